@@ -1,0 +1,1 @@
+"""A drop-in for the attention of TransformerEngine, exact under context parallelism."""

@@ -1,0 +1,1 @@
+"""Single-device attention kernels behind one protocol, and the choice between them."""

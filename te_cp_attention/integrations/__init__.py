@@ -1,0 +1,1 @@
+"""Routes into training frameworks. Each module imports its framework only when used."""

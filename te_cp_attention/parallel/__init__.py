@@ -1,0 +1,1 @@
+"""Context parallelism: the planner, and the executor that runs its plans."""
