@@ -1,0 +1,109 @@
+"""What the executor asks of a kernel, and what it gets back.
+
+Tensors are strided `[tokens, batch, heads, dim]` views. LSE is a strided `[tokens, batch, heads]`
+view in fp32 (fp64 for fp64 input), natural log, and `-inf` for a row that sees nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .hardware import Hardware
+from .tile import Shape, Tile
+
+
+class Traits(NamedTuple):
+    """What one attention call asks for, apart from its shapes. Equal on all ranks."""
+
+    hardware: Hardware
+    dtype: torch.dtype
+    qk_dim: int
+    v_dim: int
+    needs_grad: bool = True
+    deterministic: bool = False
+    dropout: bool = False
+    softcap: bool = False
+    bias: str | None = None  # "pre_scale_bias", "post_scale_bias" or "alibi"
+    bias_needs_grad: bool = False
+    mask: bool = False
+    max_logit: bool = False
+    seed_on_device: bool = False  # dropout during CUDA graph capture
+
+
+class Request(NamedTuple):
+    """Everything on which a kernel may base an objection."""
+
+    traits: Traits
+    shape: Shape
+    batch: int
+    heads: int
+    kv_heads: int
+
+
+class Call(NamedTuple):
+    """One kernel call. Scores are `scale * (q.k + pre-scale bias)`, capped, then biased."""
+
+    tile: Tile
+    traits: Traits
+    scale: float
+    softcap: float = 0.0
+    dropout: float = 0.0
+    seed: int | Tensor = 0  # an int64 scalar on the device if `traits.seed_on_device`
+    bias: Tensor | None = None  # [rows, batch or 1, heads or 1, keys]
+    mask: Tensor | None = None  # bool, laid out like `bias`; True hides
+    slopes: Tensor | None = None  # ALiBi, fp32: [sequences or 1, heads]
+
+
+class Partial(NamedTuple):
+    """Attention over the keys of one call. Rows in no segment hold 0 and `-inf`."""
+
+    out: Tensor
+    lse: Tensor
+    state: Any = None  # handed back to `backward`
+    max_logit: Tensor | None = None  # [heads], if `traits.max_logit`
+
+
+class Gradients(NamedTuple):
+    """Rows and keys in no segment hold 0."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None = None  # shaped like `Call.bias`, if `traits.bias_needs_grad`
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What `launch` must arrange before it calls a kernel, and undo afterwards."""
+
+    dim_multiple: int = 1  # zero-pad head sizes to a multiple of this
+    equal_dims: bool = False  # zero-pad the narrower of Q/K and V
+    no_gaps: bool = False  # segments lie end to end and fill the tensors
+    aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
+    default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
+
+
+class Kernel(Protocol):
+    name: str
+    backend: str  # "fused", "flash" or "sdpa"
+    needs: Needs
+
+    def why_not(self, request: Request) -> list[str]:
+        """Plain sentences, covering the backward if it is needed. Empty if the kernel can run."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial: ...
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        """`out` and `lse` may be merged over more keys than this call has."""

@@ -1,0 +1,98 @@
+"""The geometry of one kernel call: sequences of rows and keys, and the band between them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..indexing import DeviceArray, Ints, Rows, exclusive_sum, expand_runs
+
+
+class Shape(NamedTuple):
+    """A tile as selection sees it."""
+
+    rows: int  # of the longest sequence
+    keys: int
+    sequences: int = 1
+    varlen: bool = False
+    causal: bool = False  # the band ends on the diagonal
+    windowed: bool = False  # the band has a left edge, or a right edge off the diagonal
+    square: bool = True  # there is no band, or every sequence has as many rows as keys
+    natural: bool = True  # ALiBi's distance is the distance from the tile's own diagonal
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Independent, non-empty, ascending sequences inside tensors of batch 1."""
+
+    q_start: Ints
+    q_len: Ints
+    k_start: Ints
+    k_len: Ints
+
+    @cached_property
+    def cu_q(self) -> DeviceArray:
+        """flash-attn's int32 running totals, which locate the segments if there are no gaps."""
+        return DeviceArray(exclusive_sum(self.q_len).astype(np.int32))
+
+    @cached_property
+    def cu_k(self) -> DeviceArray:
+        return DeviceArray(exclusive_sum(self.k_len).astype(np.int32))
+
+
+class Positions(NamedTuple):
+    """Where rows and keys lie in their sequences. ALiBi's distance is `abs(row - key)`."""
+
+    rows: DeviceArray
+    keys: DeviceArray
+    natural: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """In a sequence of m rows and n keys, row i sees key j if `-left <= j - i - (n - m) <= right`.
+
+    None is unbounded. The planner promises that a tile with a bound has m <= n and a `right`, so no
+    row is empty and no kernel meets the tall windows that some of them get wrong.
+    """
+
+    rows: int
+    keys: int
+    left: int | None = None
+    right: int | None = None
+    segments: Segments | None = None  # None: each batch entry is one sequence
+    positions: Positions | None = None  # given when a bias, a mask or ALiBi needs them
+
+    @cached_property
+    def shape(self) -> Shape:
+        parts, banded = self.segments, self.right is not None
+        equal = self.rows == self.keys if parts is None else (parts.q_len == parts.k_len).all()
+        return Shape(
+            rows=self.rows if parts is None else int(parts.q_len.max()),
+            keys=self.keys if parts is None else int(parts.k_len.max()),
+            sequences=1 if parts is None else len(parts.q_len),
+            varlen=parts is not None,
+            causal=self.right == 0,
+            windowed=self.left is not None or bool(self.right),
+            square=not banded or bool(equal),
+            natural=self.positions is None or self.positions.natural,
+        )
+
+    @cached_property
+    def has_gaps(self) -> bool:
+        parts = self.segments
+        if parts is None:
+            return False
+        return bool(parts.q_len.sum() < self.rows or parts.k_len.sum() < self.keys)
+
+    @cached_property
+    def compacted(self) -> tuple["Tile", Rows, Rows]:
+        """The same sequences end to end, with the rows and the keys that they come from."""
+        parts = self.segments
+        assert parts is not None
+        rows = Rows.of(expand_runs(parts.q_start, parts.q_len))
+        keys = Rows.of(expand_runs(parts.k_start, parts.k_len))
+        q_start, k_start = exclusive_sum(parts.q_len)[:-1], exclusive_sum(parts.k_len)[:-1]
+        tight = Segments(q_start, parts.q_len, k_start, parts.k_len)
+        return Tile(len(rows), len(keys), self.left, self.right, tight), rows, keys
