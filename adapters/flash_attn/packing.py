@@ -1,0 +1,51 @@
+"""Index arithmetic on `cu_seqlens`. None of it reads a value back from the device."""
+
+import torch
+from torch import Tensor
+
+
+def even_boundaries(batch: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(0, (batch + 1) * length, length, dtype=torch.int32, device=device)
+
+
+def pack_lse(lse: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """[batch, heads, max_seqlen] -> [heads, tokens]."""
+    rows, sequence = _locate(cu_seqlens, tokens)
+    # The clamp keeps tokens beyond the last boundary inside the tensor.
+    position = (rows - cu_seqlens.index_select(0, sequence)).clamp_max_(lse.shape[2] - 1)
+    return lse.transpose(0, 1)[:, sequence, position]
+
+
+def unpack_lse(lse: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> Tensor:
+    """[heads, tokens] -> [batch, heads, max_seqlen]. No kernel reads beyond a sequence's end."""
+    heads, tokens = lse.shape
+    rows = cu_seqlens[:-1].view(-1, 1, 1) + torch.arange(max_seqlen, device=lse.device)
+    rows = rows.clamp_max_(tokens - 1).expand(-1, heads, -1)
+    return lse.expand(rows.shape[0], -1, -1).gather(2, rows)
+
+
+def without_partner(cu_seqlens: Tensor, cu_partner: Tensor, tokens: int) -> Tensor:
+    """[tokens] bool: the tokens of sequences that are empty on the other side."""
+    return (cu_partner.diff() == 0)[_locate(cu_seqlens, tokens)[1]]
+
+
+def align_ends(cu_source: Tensor, cu_target: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Lay each source sequence against the end of its target sequence.
+
+    For each of the target's `tokens`: the source row that lands there, and whether none does.
+    """
+    rows, sequence = _locate(cu_target, tokens)
+    source = rows + (cu_source - cu_target)[1:][sequence]
+    vacant = (source < cu_source[sequence]) | (rows >= cu_target[-1])
+    return source.masked_fill_(vacant, 0), vacant
+
+
+def take_rows(x: Tensor, alignment: tuple[Tensor, Tensor], fill: float = 0.0) -> Tensor:
+    source, vacant = alignment
+    return x[source].masked_fill_(vacant.view(-1, *[1] * (x.dim() - 1)), fill)
+
+
+def _locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Every token's number, and the number of its sequence."""
+    rows = torch.arange(tokens, dtype=torch.int32, device=cu_seqlens.device)
+    return rows, torch.bucketize(rows, cu_seqlens[1:-1], right=True)

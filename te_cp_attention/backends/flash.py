@@ -1,0 +1,136 @@
+"""The `flash` backend: one kernel for each generation of flash-attn."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from ..adapters import flash_attn
+from .protocol import Call, Gradients, Needs, Partial, Request
+
+
+class FlashKernel:
+    backend = "flash"
+    needs = Needs(no_gaps=True, aligned=True, default_generator=True)
+
+    def __init__(self, generation: int) -> None:
+        self.generation = generation
+        self.name = f"flash-attn-{generation}"
+
+    @cached_property
+    def loaded(self) -> flash_attn.Adapter | str:
+        """The adapter, or the reason why there is none. The first use imports flash-attn."""
+        try:
+            return flash_attn.load_generation(self.generation)
+        except flash_attn.Unavailable as error:
+            return str(error)
+
+    def why_not(self, request: Request) -> list[str]:
+        traits, shape, hardware = request.traits, request.shape, request.traits.hardware
+        if not hardware.is_gpu:
+            return [f"flash-attn needs a CUDA or ROCm GPU, not {hardware}."]
+        adapter = self.loaded
+        if isinstance(adapter, str):
+            return [adapter]
+        if adapter.release.rocm != (hardware.kind == "rocm"):
+            return [f"{adapter.release} is not built for {hardware}. Install a build that is."]
+        alibi = traits.bias == "alibi"
+        lacking = {
+            f"take a {traits.bias} tensor": traits.bias is not None and not alibi,
+            "measure ALiBi's distance across shards": alibi and not shape.natural,
+            "take an arbitrary mask": traits.mask,
+            "return the largest logit": traits.max_logit,
+            "seed dropout during CUDA graph capture": traits.seed_on_device,
+        }
+        reasons = [
+            f"flash-attn cannot {action}. Use another backend."
+            for action, wanted in lacking.items()
+            if wanted
+        ]
+        return reasons + adapter.why_not(
+            capability=hardware.capability,
+            dtype=traits.dtype,
+            qk_dim=traits.qk_dim,
+            v_dim=traits.v_dim,
+            heads=request.heads,
+            kv_heads=request.kv_heads,
+            sequences=request.batch * shape.sequences,
+            rows=shape.rows,
+            keys=shape.keys,
+            varlen=shape.varlen,
+            causal=shape.causal and not shape.windowed,
+            windowed=shape.windowed,
+            softcap=traits.softcap,
+            dropout=traits.dropout,
+            alibi=alibi,
+            deterministic=traits.deterministic,
+            needs_grad=traits.needs_grad,
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        adapter, options = self._adapter(), _options(call, q)
+        if call.tile.segments is None:
+            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+            out, lse, state = adapter.forward(q, k, v, **options)
+            return Partial(out.transpose(0, 1), lse.permute(2, 0, 1), state)
+        out, lse, state = adapter.forward(q.squeeze(1), k.squeeze(1), v.squeeze(1), **options)
+        return Partial(out.unsqueeze(1), lse.T.unsqueeze(1), state)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        adapter, options = self._adapter(), _options(call, q)
+        options |= {"rng_state": state, "deterministic": call.traits.deterministic}
+        if call.tile.segments is None:
+            dout, q, k, v, out = (x.transpose(0, 1) for x in (dout, q, k, v, out))
+            dq, dk, dv = adapter.backward(dout, q, k, v, out, lse.permute(1, 2, 0), **options)
+            return Gradients(dq.transpose(0, 1), dk.transpose(0, 1), dv.transpose(0, 1))
+        dout, q, k, v, out, lse = (x.squeeze(1) for x in (dout, q, k, v, out, lse))
+        dq, dk, dv = adapter.backward(dout, q, k, v, out, lse.T, **options)
+        return Gradients(dq.unsqueeze(1), dk.unsqueeze(1), dv.unsqueeze(1))
+
+    def _adapter(self) -> flash_attn.Adapter:
+        if isinstance(self.loaded, str):
+            raise flash_attn.Unavailable(self.loaded)
+        return self.loaded
+
+
+def _options(call: Call, q: Tensor) -> dict[str, Any]:
+    tile, segments = call.tile, call.tile.segments
+    options = {
+        "softmax_scale": call.scale,
+        "window_size": (tile.left, tile.right),
+        "softcap": call.softcap,
+        "dropout_p": call.dropout,
+        "alibi_slopes": call.slopes,
+    }
+    if segments is None:
+        return options
+    shape, cu_q = tile.shape, segments.cu_q.on(q.device)
+    # One tensor for both sides tells the adapter that no sequence is empty or off the diagonal.
+    cu_k = cu_q if tile.right is not None and shape.square else segments.cu_k.on(q.device)
+    lengths = {"max_seqlen_q": shape.rows, "max_seqlen_k": shape.keys}
+    return {**options, **lengths, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
+
+
+FLASH_2, FLASH_3, FLASH_4 = FlashKernel(2), FlashKernel(3), FlashKernel(4)
+
+
+def report() -> dict[str, dict[str, Any]]:
+    """For `doctor`: what was detected about each generation, or why it is unavailable."""
+    return {
+        kernel.name: (
+            {"available": False, "reason": kernel.loaded}
+            if isinstance(kernel.loaded, str)
+            else {"available": True, **kernel.loaded.describe()}
+        )
+        for kernel in (FLASH_2, FLASH_3, FLASH_4)
+    }
