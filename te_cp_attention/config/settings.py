@@ -1,0 +1,47 @@
+"""The settings of a `cp_attention` block, and how they rank against a framework's own."""
+
+import functools
+import logging
+from dataclasses import dataclass
+
+from te_cp_attention.choices import CP_COMM_TYPES, choose
+from te_cp_attention.config.document import ConfigError
+
+logger = logging.getLogger("te_cp_attention")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A `cp_attention` block. None stands for an omitted key, which follows the framework."""
+
+    enabled: bool = True
+    backend: str | None = None
+    cp_comm_type: str | tuple[str, ...] | None = None
+    deterministic: bool | None = None
+    check_ranks: bool | None = None
+    link_gb_per_s: float | None = None
+
+    def layer_cp_comm_type(self, framework: str | None, layer_number: int, num_layers: int) -> str:
+        """The type for layer `layer_number` (from 1), given the framework's own setting."""
+        if isinstance(self.cp_comm_type, str):
+            return self.cp_comm_type
+        if self.cp_comm_type is not None:
+            if len(self.cp_comm_type) != num_layers:
+                raise ConfigError(
+                    f"cp_attention.cp_comm_type lists {len(self.cp_comm_type)} types, but the "
+                    f"model has {num_layers} layers. Give one type per layer, or a single type."
+                )
+            # Multi-token-prediction layers can be numbered past the decoder's last.
+            return self.cp_comm_type[min(layer_number, num_layers) - 1]
+        if framework == "p2p":
+            _log_p2p_means_auto()
+            return "auto"
+        return choose("cp_comm_type", "auto" if framework is None else framework, CP_COMM_TYPES)
+
+
+@functools.cache
+def _log_p2p_means_auto() -> None:
+    logger.info(
+        "cp_comm_type='p2p' is the framework's default, so it is read as 'auto'. "
+        "Set cp_attention.cp_comm_type to p2p to force it."
+    )
