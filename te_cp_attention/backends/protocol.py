@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     mask: bool = False
     max_logit: bool = False
     seed_on_device: bool = False  # dropout during CUDA graph capture
+    bias_dtype: torch.dtype | None = None
 
 
 class Request(NamedTuple):

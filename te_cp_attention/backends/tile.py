@@ -41,12 +41,18 @@ class Segments:
         return DeviceArray(exclusive_sum(self.k_len).astype(np.int32))
 
 
-class Positions(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Positions:
     """Where rows and keys lie in their sequences. ALiBi's distance is `abs(row - key)`."""
 
     rows: DeviceArray
     keys: DeviceArray
     natural: bool
+
+    @cached_property
+    def key_columns(self) -> Rows:
+        """The columns of a dense bias or mask that belong to these keys."""
+        return Rows.of(self.keys.host)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,4 +101,22 @@ class Tile:
         keys = Rows.of(expand_runs(parts.k_start, parts.k_len))
         q_start, k_start = exclusive_sum(parts.q_len)[:-1], exclusive_sum(parts.k_len)[:-1]
         tight = Segments(q_start, parts.q_len, k_start, parts.k_len)
-        return Tile(len(rows), len(keys), self.left, self.right, tight), rows, keys
+        at = self.positions
+        if at is not None:
+            at_row, at_key = at.rows.host[rows.host], at.keys.host[keys.host]
+            at = Positions(DeviceArray(at_row), DeviceArray(at_key), at.natural)
+        return Tile(len(rows), len(keys), self.left, self.right, tight, at), rows, keys
+
+    @cached_property
+    def row_ranges(self) -> DeviceArray:
+        """`[3, rows]`: each row's first key, the key after its last, and its sequence. No gaps."""
+        whole = np.array([[0], [self.rows], [0], [self.keys]])
+        parts = self.segments or Segments(*whole)
+        sequence = np.repeat(np.arange(len(parts.q_len)), parts.q_len)
+        first, stop = parts.k_start[sequence], (parts.k_start + parts.k_len)[sequence]
+        diagonal = np.arange(self.rows) + stop - (parts.q_start + parts.q_len)[sequence]
+        if self.left is not None:
+            first = np.maximum(first, diagonal - self.left)
+        if self.right is not None:
+            stop = np.minimum(stop, diagonal + self.right + 1)
+        return DeviceArray(np.stack([first, stop, sequence]))

@@ -1,0 +1,310 @@
+"""`DotProductAttention`, with the interface of TransformerEngine 2.21."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES, choose
+from .frontend import compiled, eager
+from .frontend.boundaries import Boundaries
+from .frontend.jobs import Hints
+from .frontend.layouts import Arguments, unpack_qkv
+from .frontend.ranks import check_group, comm_type_for, ranks_of
+from .frontend.settings import (
+    Settings,
+    head_sizes,
+    heads_per_rank,
+    is_bottom_right,
+    is_contiguous,
+    mask_type_of,
+    refuse_unsupported,
+    softcap_of,
+    switch_is_on,
+    window_of,
+)
+
+CHECK_RANKS_VARIABLE = "TE_CP_CHECK_RANKS"
+
+CpGroup = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
+
+
+class DotProductAttention(torch.nn.Module):
+    """Exact attention, alone or over a context-parallel (CP) group.
+
+    The positional arguments are TransformerEngine's, with its meanings; `docs/interface.md` lists
+    them and the deliberate differences. The rest:
+
+    backend: "auto", "fused", "flash" or "sdpa". A named backend that cannot run a call raises.
+    deterministic: bit-identical gradients. None follows torch and NVTE_ALLOW_NONDETERMINISTIC_ALGO.
+    check_ranks: compare each call between the CP ranks. None follows TE_CP_CHECK_RANKS.
+    link_gb_per_s: the speed between CP ranks, for cp_comm_type="auto". None guesses.
+    follow_nvte: whether NVTE_FUSED_ATTN and its like restrict backend="auto".
+    """
+
+    softmax_offset: Tensor | None
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: dist.ProcessGroup | None = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: CpGroup = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "auto",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        name: str | None = None,
+        *,
+        backend: str | None = "auto",
+        deterministic: bool | None = None,
+        check_ranks: bool | None = None,
+        link_gb_per_s: float | None = None,
+        follow_nvte: bool = True,
+    ) -> None:
+        super().__init__()
+        self.tp_group = tp_group
+        self.tp_size = tp_size if tp_group is None else dist.get_world_size(tp_group)
+        self.num_attention_heads = num_attention_heads
+        self.num_gqa_groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
+        self._heads = heads_per_rank(num_attention_heads, self.num_gqa_groups, self.tp_size)
+        self.qk_head_dim, v_head_dim = head_sizes(kv_channels)
+        self.v_head_dim: int | None = v_head_dim  # None takes it from the tensor.
+        if not 0 <= attention_dropout < 1:
+            raise ValueError(f"attention_dropout={attention_dropout} must be at least 0, below 1.")
+        if softmax_scale is not None and not 0 < softmax_scale < math.inf:
+            raise ValueError(f"softmax_scale={softmax_scale} must be above 0 and finite, or None.")
+        if link_gb_per_s is not None and not 0 < link_gb_per_s < math.inf:
+            raise ValueError(f"link_gb_per_s={link_gb_per_s} must be above 0 and finite, or None.")
+        self.attention_dropout = attention_dropout
+        self.softmax_scale = softmax_scale or self.qk_head_dim**-0.5
+        self.qkv_format = choose("qkv_format", qkv_format, QKV_FORMATS)
+        self.attn_mask_type = mask_type_of(attn_mask_type)
+        self.window_size = window_of(window_size, self.attn_mask_type)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.softcap = softcap_of(softcap)
+        self.attention_type = choose("attention_type", attention_type, ("self", "cross"))
+        self.return_max_logit = return_max_logit
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.name = name
+        # Under sequence parallelism the default generator already differs between ranks.
+        self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
+        self._tracker_number = compiled.tracker_number(self.get_rng_state_tracker)
+
+        self.backend = choose("backend", "auto" if backend is None else backend, BACKENDS)
+        self.follow_nvte, self.link_gb_per_s = follow_nvte, link_gb_per_s
+        if deterministic is None and not switch_is_on("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True):
+            deterministic = True
+        self.deterministic = deterministic
+        self.check_ranks = (
+            switch_is_on(CHECK_RANKS_VARIABLE) if check_ranks is None else check_ranks
+        )
+
+        self.softmax_type = choose("softmax_type", softmax_type, SOFTMAX_TYPES)
+        sinks = None if softmax_type == "vanilla" else torch.zeros(self._heads[0], device=_device())
+        if sinks is not None and softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(sinks)
+        else:
+            self.register_buffer("softmax_offset", sinks, persistent=False)
+        DotProductAttention.set_context_parallel_group(
+            self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        )
+
+    def set_context_parallel_group(
+        self,
+        cp_group: CpGroup,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "auto",
+        load_balancing_strategy: Any = "dual_chunk_swap",
+    ) -> None:
+        """Takes effect from the next forward; backwards in flight keep the group that they had.
+
+        `cp_stream` is only stored: transfers run on the process group's own stream.
+        "no_load_balance" selects the contiguous token layout.
+        """
+        comm_type_for(cp_group, cp_comm_type)
+        check_group(cp_group, cp_global_ranks)
+        is_contiguous(load_balancing_strategy)
+        self.cp_group, self.cp_global_ranks, self.cp_stream = cp_group, cp_global_ranks, cp_stream
+        self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
+
+    def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
+        """TransformerEngine's layers call this on their children. Attention sends nothing over it."""
+        self.tp_group = tp_group
+
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softcap: float | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool | None = False,
+        bf16_backward: bool | None = False,
+        num_splits: int | None = 1,
+        score_mod: Any = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+        thd_attention_policies: Any = None,
+        thd_attention_policy_dispatch: str = "auto",
+    ) -> Any:
+        """The output with its heads flattened; with `return_max_logit`, also each head's top score.
+
+        Under CP the tensors are this rank's shard, and `cu_seqlens` and padding masks are global.
+        Padding is zeroed whichever way `fast_zero_fill` asks for it to be done.
+        """
+
+        def resolve() -> tuple[Arguments, Settings]:
+            refuse_unsupported(
+                inference_params=inference_params,
+                fp8_output=fp8_output or None,
+                bf16_backward=bf16_backward or None,
+                num_splits=None if num_splits == 1 else num_splits,
+                score_mod=score_mod,
+                score_mod_bprop=score_mod_bprop,
+                score_mod_tensors=score_mod_tensors,
+                score_mod_bprop_tensors=score_mod_bprop_tensors,
+                thd_attention_policies=thd_attention_policies,
+            )
+            choose(
+                "thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped")
+            )
+            layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
+            given = Arguments(
+                *unpack_qkv(*layers, qkv_interleave_dim),
+                attention_mask,
+                core_attention_bias,
+                alibi_slopes,
+                self.softmax_offset,
+                Boundaries(cu_seqlens_q, cu_seqlens_q_padded),
+                Boundaries(cu_seqlens_kv, cu_seqlens_kv_padded),
+            )
+            overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap
+            return given, self._settings(
+                *overrides, core_attention_bias_type, checkpoint_core_attention
+            )
+
+        ranks = ranks_of(self.cp_group)
+        if torch.compiler.is_compiling():
+            out, max_logit = compiled.attend(*resolve(), ranks, self._tracker_number)
+        else:
+            hints = Hints(max_seqlen_q, max_seqlen_kv, pad_between_seqs)
+            tracker = self.get_rng_state_tracker
+            out, max_logit = eager.attend(
+                resolve, ranks, self.check_ranks, hints, tracker, id(self)
+            )
+        return out if max_logit is None else (out, max_logit.to(out.dtype))
+
+    def _settings(
+        self,
+        qkv_format: str | None,
+        attn_mask_type: str | None,
+        window_size: tuple[int, int] | None,
+        bottom_right_diagonal: bool | None,
+        softcap: float | None,
+        bias_type: str,
+        recompute: bool,
+    ) -> Settings:
+        mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
+        if window_size is None and self.window_size[0] == -1 and self.window_size[1] <= 0:
+            window = window_of(None, mask_type)
+        else:
+            window = window_of(self.window_size if window_size is None else window_size, mask_type)
+        corner = (
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
+        )
+        deterministic = self.deterministic
+        if deterministic is None:
+            deterministic = torch.are_deterministic_algorithms_enabled()
+        return Settings(
+            qkv_format=choose("qkv_format", qkv_format or self.qkv_format, QKV_FORMATS),
+            mask_type=mask_type,
+            window=window,
+            bottom_right=is_bottom_right(mask_type, corner),
+            attention_type=self.attention_type,
+            heads=self._heads[0],
+            kv_heads=self._heads[1],
+            qk_dim=self.qk_head_dim,
+            v_dim=self.v_head_dim,
+            scale=float(self.softmax_scale),
+            softcap=self.softcap if softcap is None else softcap_of(softcap),
+            dropout=float(self.attention_dropout) if self.training else 0.0,
+            bias_type=choose("core_attention_bias_type", bias_type, BIAS_TYPES),
+            max_logit=bool(self.return_max_logit),
+            recompute=bool(recompute),
+            deterministic=deterministic,
+            backend=self.backend,
+            follow_nvte=self.follow_nvte,
+            comm_type=comm_type_for(self.cp_group, self.cp_comm_type),
+            contiguous=is_contiguous(self.load_balancing_strategy),
+            link_gb_per_s=self.link_gb_per_s,
+            check_ranks=self.check_ranks,
+        )
+
+    def reset_parameters(self) -> None:
+        if self.softmax_offset is not None:
+            torch.nn.init.zeros_(self.softmax_offset)
+
+    def get_extra_state(self) -> Tensor:
+        """What TransformerEngine stores when it has no FP8 state."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        """TransformerEngine keeps only FP8 scaling history here, which 16-bit attention has none of."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Megatron's local attention writes no such key, and TransformerEngine 1.6 and 1.7 nest it.
+        nested = state_dict.pop(f"{prefix}fused_attention._extra_state", None)
+        state_dict.setdefault(f"{prefix}_extra_state", nested)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        return (
+            f"heads={self._heads[0]}/{self._heads[1]}, mask={self.attn_mask_type}, "
+            f"window={self.window_size}, backend={self.backend}, cp_comm_type={self.cp_comm_type}"
+        )
+
+
+def _device() -> torch.device | None:
+    """TransformerEngine makes its sinks on the GPU, and callers count on that."""
+    on_gpu = torch.cuda.is_available() and torch.get_default_device().type == "cpu"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else None

@@ -1,0 +1,123 @@
+"""A tile as cuDNN graphs see it. Building a graph is slow, so ragged sizes come in buckets."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+
+from ..adapters.cudnn import ON_KEY_SIDE
+from ..indexing import DeviceArray
+from .tile import Segments, Tile
+
+FEWEST_SEQUENCES = 64
+SHORTEST_BUCKET = 1024
+# Dense lengths get graphs of their own until there are this many; later ones run as ragged.
+EXACT_DENSE_SHAPES = 48
+
+
+class Sizes(NamedTuple):
+    """The part of `adapters.cudnn.Spec` that the tile decides."""
+
+    batch: int
+    rows: int
+    keys: int
+    left: int | None
+    right: int | None
+    bottom_right: bool
+    with_lengths: bool
+    totals: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Geometry:
+    sizes: Sizes
+    lengths: DeviceArray | None = None  # [2, batch]
+    starts: DeviceArray | None = None  # [2, batch + 1]
+    _small: dict[object, Tensor] = field(default_factory=dict)
+
+    def small_tensors(self, matrices: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Lengths, and where each sequence starts in each matrix, in elements."""
+        if self.lengths is None:
+            return {}
+        device, made = matrices["q"].device, self._small
+        if ("q_len", device) not in made:
+            made["q_len", device], made["k_len", device] = self.lengths.on(device)
+        found = {"q_len": made["q_len", device], "k_len": made["k_len", device]}
+        if self.starts is not None:
+            for name, x in matrices.items():
+                side, stride = int(name in ON_KEY_SIDE), x.stride(0)
+                if (side, stride, device) not in made:
+                    made[side, stride, device] = self.starts.on(device)[side] * stride
+                found[f"{name}_start"] = made[side, stride, device]
+        return found
+
+
+def _power_of_two(count: int, least: int) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+def _total_bucket(count: int) -> int:
+    """Totals size the workspace, so their steps are finer: 2, 3, 4, 6, 8, ..."""
+    bucket = _power_of_two(count, SHORTEST_BUCKET)
+    return bucket * 3 // 4 if SHORTEST_BUCKET < count <= bucket * 3 // 4 else bucket
+
+
+def _ragged(tile: Tile, parts: Segments) -> Geometry:
+    count = len(parts.q_len)
+    batch = _power_of_two(count, FEWEST_SEQUENCES)
+    lengths, starts = np.zeros((2, batch), np.int32), np.empty((2, batch + 1), np.int64)
+    lengths[:, :count], starts[:, :count] = (
+        (parts.q_len, parts.k_len),
+        (parts.q_start, parts.k_start),
+    )
+    starts[:, count:] = starts[:, count - 1 : count] + lengths[:, count - 1 : count]
+    totals = _total_bucket(tile.rows), _total_bucket(tile.keys)
+    longest = (_power_of_two(total, SHORTEST_BUCKET) for total in totals)
+    rows, keys = longest
+    sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
+    return Geometry(sizes, DeviceArray(lengths), DeviceArray(starts))
+
+
+def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
+    left, right, extra = tile.left, tile.right, tile.keys - tile.rows
+    if top_left and right is not None:  # The same band, measured from the other corner.
+        left, right = None if left is None else left - extra, right + extra
+    # Without lengths, backward takes exp(0 - lse) for the keys that fill its last block, which
+    # overflows into dQ when all scores are very negative.
+    with_lengths = tile.keys % 128 != 0
+    bottom_right = not top_left and not tile.shape.square
+    sizes = Sizes(batch, tile.rows, tile.keys, left, right, bottom_right, with_lengths, None)
+    lengths = np.repeat(np.array([[tile.rows], [tile.keys]], np.int32), batch, 1)
+    return Geometry(sizes, DeviceArray(lengths) if with_lengths else None)
+
+
+_geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool], Geometry]] = WeakKeyDictionary()
+_exact_shapes: set[tuple[int, int, int]] = set()
+
+
+def geometry_of(tile: Tile, batch: int, top_left: bool) -> Geometry:
+    known = _geometries.setdefault(tile, {})
+    if (batch, top_left) not in known:
+        parts = tile.segments
+        known[batch, top_left] = _ragged(tile, parts) if parts else _dense(tile, batch, top_left)
+    return known[batch, top_left]
+
+
+def runs_as_ragged(tile: Tile, batch: int) -> bool:
+    """Whether a dense tile should share a bucket. The answer for a shape never changes."""
+    shape = batch, tile.rows, tile.keys
+    if tile.keys == 1 or tile.rows == 1:  # cuDNN treats these as decoding, with fewer features.
+        return True
+    if len(_exact_shapes) < EXACT_DENSE_SHAPES:
+        _exact_shapes.add(shape)
+    return shape not in _exact_shapes
+
+
+@lru_cache(maxsize=64)
+def batch_as_pack(tile: Tile, batch: int) -> Tile:
+    entry, ones = np.arange(batch), np.ones(batch, np.int64)
+    parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
+    return Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)

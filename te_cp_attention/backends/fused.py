@@ -1,0 +1,257 @@
+"""cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import rowops
+from ..adapters import cudnn
+from ..capture import is_capturing, keep_for_replay
+from .cudnn_geometry import Geometry, Sizes, batch_as_pack, geometry_of, runs_as_ragged
+from .hardware import hardware_of
+from .launch import padded_dims
+from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
+from .protocol import Call, Gradients, Needs, Partial, Request, Traits
+
+_FEATURES = (
+    "dropout",
+    "seed_on_device",
+    "post_scale_bias",
+    "mask",
+    "max_logit",
+    "varlen",
+    "windowed",
+    "offset",
+)
+_HAS_RAGGED = (9, 10)  # Other generations lay a packed LSE out differently, or lack the kernels.
+
+
+def _is_pairwise(traits: Traits) -> bool:
+    return traits.bias is not None or traits.mask
+
+
+def _needs_top_left(traits: Traits) -> bool:
+    return traits.dropout or _is_pairwise(traits)
+
+
+def _head_limit(traits: Traits) -> list[str]:
+    major = traits.hardware.capability[0]
+    is_deepseek = major == 10 and (traits.qk_dim, traits.v_dim) == (192, 128)
+    if major == 9 or is_deepseek or not traits.needs_grad:
+        return beyond_head_size(traits, 256)
+    return beyond_head_size(traits, 128, f" in backward on {traits.hardware}")
+
+
+def _additive(call: Call, dtype: torch.dtype) -> Tensor | None:
+    """The bias and the mask as one contiguous `[batch, heads, rows, keys]` tensor."""
+    bias = None if call.bias is None else call.bias.permute(1, 2, 0, 3)
+    if call.mask is not None:
+        visible = call.mask.new_zeros((), dtype=dtype) if bias is None else bias
+        bias = torch.where(call.mask.permute(1, 2, 0, 3), -torch.inf, visible)
+    if bias is None or (bias.is_contiguous() and bias.data_ptr() % 16 == 0):
+        return bias
+    return bias.new_empty(bias.shape).copy_(bias)
+
+
+def _spec(
+    sizes: Sizes, matrices: dict[str, Tensor], call: Call, bias: Tensor | None, device: int
+) -> cudnn.Spec:
+    q, v, backward = matrices["q"], matrices["v"], "dout" in matrices
+    strides = []
+    for name, x in matrices.items():
+        token, batch, head = x.stride()[:3]
+        if x.size(1) == 1:  # The stride of a lone entry is arbitrary, and must not split the cache.
+            longest = sizes.keys if name in cudnn.ON_KEY_SIDE else sizes.rows
+            batch = max(token * longest, head * x.size(2) if sizes.totals is None else 0)
+        strides.append((name, token, batch, head))
+    return cudnn.Spec(
+        device, q.dtype, sizes.batch, q.size(2), v.size(2), sizes.rows, sizes.keys,
+        q.size(3), v.size(3), call.scale, *sizes[3:], call.dropout,
+        backward and call.traits.deterministic,
+        None if bias is None else (bias.size(0), bias.size(1)),
+        backward and call.traits.bias_needs_grad,
+        tuple(strides),
+    )  # fmt: skip
+
+
+def _run(geometry: Geometry, matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
+    q = matrices["q"]
+    graph = cudnn.graph_for(_spec(geometry.sizes, matrices, call, pairs["bias"], q.get_device()))
+    if is_capturing():
+        keep_for_replay(graph)
+        keep_for_replay(geometry)
+    tensors = matrices | geometry.small_tensors(matrices)
+    tensors |= {name: x for name, x in pairs.items() if x is not None}
+    if call.dropout:
+        stream = q.new_zeros(4, dtype=torch.int64)
+        tensors["seed"], tensors["position"] = stream[0].add_(call.seed), stream[2]
+    cudnn.execute(graph, tensors)
+
+
+def _as_pack(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
+
+
+def _as_batch(x: Tensor, batch: int) -> Tensor:
+    return x.view(batch, -1, *x.shape[2:]).transpose(0, 1)
+
+
+def _token_major(x: Tensor) -> Tensor:
+    """Ragged offsets count whole tokens, so the heads of a token must lie together."""
+    return x if x.stride(0) >= x.size(2) * x.stride(2) else x.new_empty(x.shape).copy_(x)
+
+
+def _should_pack(call: Call, batch: int) -> bool:
+    tile, traits = call.tile, call.traits
+    if tile.segments or _is_pairwise(traits) or traits.hardware.capability[0] not in _HAS_RAGGED:
+        return False
+    can = not traits.deterministic and (tile.shape.square or not traits.dropout)
+    return can and runs_as_ragged(tile, batch)
+
+
+def _output(like: Tensor, dim: int, call: Call) -> Tensor:
+    x = rowops.empty_rows(like, (*like.shape[:3], dim))
+    return x.zero_() if call.tile.has_gaps else x
+
+
+def _statistic(q: Tensor, call: Call) -> Tensor:
+    rows, batch, heads = q.shape[:3]
+    if call.tile.segments is None:
+        return q.new_empty((batch, heads, rows), dtype=torch.float32).permute(2, 0, 1)
+    x = q.new_empty((rows, 1, heads), dtype=torch.float32)
+    return x.fill_(-torch.inf) if call.tile.has_gaps else x
+
+
+@lru_cache(maxsize=256)
+def _build_failure(request: Request) -> list[str]:
+    """Build small graphs of this kind: only cuDNN knows all its limits, and installs can be broken."""
+    traits, shape, size = request.traits, request.shape, 256
+    qk_dim, v_dim = padded_dims(Fused.needs, traits.qk_dim, traits.v_dim)
+    keys, left = size if shape.square else 2 * size, 63 if shape.windowed else None
+    right = 0 if shape.causal else 63 if shape.windowed else None
+    bottom_right = not shape.square and not _needs_top_left(traits)
+    totals = (2 * size, 2 * keys) if shape.varlen else None
+    widths = {"q": qk_dim, "k": qk_dim, "v": v_dim, "out": v_dim}
+    statistics = {"peak": 1, "mass": 1} if traits.max_logit else {"lse": 1}
+    gradients = {"lse": 1, "dout": v_dim, "dq": qk_dim, "dk": qk_dim, "dv": v_dim}
+    for more in (statistics, gradients)[: 1 + traits.needs_grad]:
+        strides = []
+        for name, width in (widths | more).items():
+            heads, length = (
+                (request.kv_heads, keys) if name in cudnn.ON_KEY_SIDE else (request.heads, size)
+            )
+            by_head = width == 1 and not shape.varlen
+            token, head = (1, length) if by_head else (heads * width, width)
+            strides.append((name, token, length * heads * width, head))
+        backward = more is gradients
+        spec = cudnn.Spec(
+            torch.cuda.current_device(), traits.dtype, 2, request.heads, request.kv_heads, size,
+            keys, qk_dim, v_dim, 0.125, left, right, bottom_right, shape.varlen, totals,
+            0.5 * traits.dropout, backward and traits.deterministic,
+            (1, request.heads) if _is_pairwise(traits) else None,
+            backward and traits.bias_needs_grad, tuple(strides),
+        )  # fmt: skip
+        try:
+            cudnn.graph_for(spec)
+        except Exception as error:
+            which = "backward" if backward else "forward"
+            return [f"cuDNN cannot build its {which}: {' '.join(str(error).split())[:300]}"]
+    return []
+
+
+class Fused:
+    name = "cudnn"
+    backend = "fused"
+    needs = Needs(dim_multiple=16, aligned=True)
+
+    def why_not(self, request: Request) -> list[str]:
+        traits, shape, hardware = request.traits, request.shape, request.traits.hardware
+        reasons = unless_16_bit_on_ampere(traits)
+        reasons = (reasons or _head_limit(traits)) + lacking(request, *_FEATURES)
+        if traits.bias_dtype not in (None, traits.dtype):
+            reasons.append(f"it needs the bias in {traits.dtype}, not {traits.bias_dtype}")
+        if shape.varlen and hardware.kind == "cuda" and hardware.capability[0] not in _HAS_RAGGED:
+            reasons.append(f"it runs packed or padded sequences on sm90 to sm103, not {hardware}")
+        if shape.varlen and traits.dropout and not shape.square:
+            reasons.append("it has no dropout for packed masks with more keys than queries")
+        if (
+            not shape.varlen
+            and min(shape.rows, shape.keys) == 1
+            and (
+                _needs_top_left(traits)
+                or traits.deterministic
+                or hardware.capability[0] not in _HAS_RAGGED
+            )
+        ):
+            reasons.append("it does not support these features for a single query or key")
+        if reasons:
+            return reasons
+        if isinstance(versions := cudnn.versions(), str):
+            return [versions]
+        if not torch.cuda.is_available() or hardware != hardware_of(torch.device("cuda")):
+            return []  # A question about another machine, whose cuDNN cannot be asked.
+        kind = shape._replace(rows=0, keys=0, sequences=0, natural=True)
+        return _build_failure(request._replace(shape=kind, batch=0))
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        batch, traits = q.size(1), call.traits
+        if _should_pack(call, batch):
+            packed = call._replace(tile=batch_as_pack(call.tile, batch))
+            part = self.forward(_as_pack(q), _as_pack(k), _as_pack(v), packed)
+            return part._replace(out=_as_batch(part.out, batch), lse=_as_batch(part.lse, batch))
+        if call.tile.segments is not None:
+            q, k, v = _token_major(q), _token_major(k), _token_major(v)
+        out, lse, greatest = _output(q, v.size(3), call), _statistic(q, call), None
+        matrices = {"q": q, "k": k, "v": v, "out": out}
+        geometry, bias = (
+            geometry_of(call.tile, batch, _needs_top_left(traits)),
+            _additive(call, q.dtype),
+        )
+        if traits.max_logit:
+            peak, mass = lse, torch.zeros_like(lse)
+            _run(geometry, matrices | {"peak": peak, "mass": mass}, call, bias=bias)
+            lse, greatest = peak + mass.log_(), peak.amax((0, 1))
+        else:
+            _run(geometry, matrices | {"lse": lse}, call, bias=bias)
+        return Partial(out, lse, None, greatest)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        batch, traits = q.size(1), call.traits
+        if _should_pack(call, batch):
+            dout, q, k, v, out, lse = map(_as_pack, (dout, q, k, v, out, lse))
+            packed = call._replace(tile=batch_as_pack(call.tile, batch))
+            dq, dk, dv, _ = self.backward(dout, q, k, v, out, lse, packed, state)
+            return Gradients(_as_batch(dq, batch), _as_batch(dk, batch), _as_batch(dv, batch))
+        bias, dbias = _additive(call, q.dtype), None
+        if bias is not None:
+            lse = lse.masked_fill(lse == -torch.inf, 0)
+            dbias = torch.zeros_like(bias) if traits.bias_needs_grad else None
+        rows, _, heads = lse.shape
+        if call.tile.segments is not None:
+            dout, q, k, v, out = map(_token_major, (dout, q, k, v, out))
+        wanted = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
+        if lse.stride() != wanted or lse.data_ptr() % 16:
+            lse = lse.new_empty_strided(lse.shape, wanted).copy_(lse)
+        dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
+        matrices = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
+        matrices |= {"dq": dq, "dk": dk, "dv": dv}
+        geometry = geometry_of(call.tile, batch, _needs_top_left(traits))
+        _run(geometry, matrices, call, bias=bias, dbias=dbias)
+        if dbias is not None and call.bias is not None:
+            dbias = dbias.permute(2, 0, 1, 3).sum_to_size(call.bias.shape)
+        return Gradients(dq, dk, dv, dbias)
+
+
+CUDNN = Fused()

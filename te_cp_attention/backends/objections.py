@@ -1,0 +1,46 @@
+"""Objections that several kernels share."""
+
+import torch
+
+from .protocol import Request, Traits
+
+_FEATURES = {
+    "dropout": "dropout",
+    "softcap": "softcap",
+    "pre_scale_bias": "a pre-scale bias",
+    "post_scale_bias": "a post-scale bias",
+    "alibi": "ALiBi",
+    "mask": "an explicit mask",
+    "max_logit": "return_max_logit",
+    "seed_on_device": "dropout under CUDA graph capture",
+    "varlen": "packed or padded sequences",
+    "windowed": "sliding windows",
+    "offset": "a causal mask with more keys than queries",
+}
+
+
+def lacking(request: Request, *has: str) -> list[str]:
+    """An objection for each feature of the request that is not in `has`."""
+    traits, shape = request.traits, request.shape
+    asked = (
+        traits._asdict() | shape._asdict() | {str(traits.bias): True, "offset": not shape.square}
+    )
+    missing = (words for name, words in _FEATURES.items() if asked.get(name) and name not in has)
+    return [f"it does not support {words}" for words in missing]
+
+
+def unless_16_bit_on_ampere(traits: Traits, rocm: bool = False) -> list[str]:
+    hardware, reasons = traits.hardware, []
+    if not (
+        (hardware.kind == "cuda" and hardware.capability >= (8, 0))
+        or (rocm and hardware.kind == "rocm")
+    ):
+        reasons.append(f"it needs an NVIDIA GPU of sm80 or later, not {hardware}")
+    if traits.dtype not in (torch.float16, torch.bfloat16):
+        reasons.append(f"it needs fp16 or bf16, not {traits.dtype}")
+    return reasons
+
+
+def beyond_head_size(traits: Traits, limit: int, when: str = "") -> list[str]:
+    size = max(traits.qk_dim, traits.v_dim)
+    return [f"head size {size} is above its limit of {limit}{when}"] if size > limit else []

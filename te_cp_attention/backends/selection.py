@@ -1,0 +1,136 @@
+"""Choose a kernel for each call: the first one, in order of speed, that has no objection."""
+
+import logging
+import os
+import warnings
+from functools import lru_cache
+from typing import NamedTuple
+
+from .blockwise import BLOCKWISE
+from .flash import FLASH_2, FLASH_3, FLASH_4
+from .fused import CUDNN
+from .protocol import Kernel, Request
+from .splitting import cannot_be_split
+from .torch_ops import TORCH_CPU_FLASH, TORCH_CUDNN, TORCH_EFFICIENT, TORCH_FLASH
+
+logger = logging.getLogger("te_cp_attention")
+
+_SWITCHES = {"fused": "NVTE_FUSED_ATTN", "flash": "NVTE_FLASH_ATTN", "sdpa": "NVTE_UNFUSED_ATTN"}
+
+
+class Allowed(NamedTuple):
+    backends: frozenset[str] = frozenset(_SWITCHES)
+    because: str = ""  # the setting that excluded the others
+
+
+class NoKernelError(ValueError):
+    """No allowed kernel can run a call. The message has each one's reasons."""
+
+
+@lru_cache(maxsize=64)
+def _allowed(backend: str, switches: tuple[str | None, ...]) -> Allowed:
+    if backend != "auto":
+        return Allowed(frozenset([backend]), f"backend={backend!r}")
+    off = [name for name, value in zip(_SWITCHES, switches, strict=False) if value == "0"]
+    # Megatron switches all three off for attention_backend=local, which is plain torch.
+    left = frozenset(_SWITCHES).difference(off) or frozenset(["sdpa"])
+    return Allowed(left, " ".join(f"{_SWITCHES[name]}=0" for name in off))
+
+
+def allowed_by(backend: str, follow_nvte: bool = True) -> Allowed:
+    """An explicit backend wins; otherwise TransformerEngine's variables restrict the choice."""
+    follows = follow_nvte and backend == "auto"
+    return _allowed(backend, tuple(map(os.environ.get, _SWITCHES.values())) if follows else ())
+
+
+def in_order(request: Request) -> list[Kernel]:
+    """Fastest first. `docs/backends.md` has the measurements, which are from sm90 only."""
+    hardware, shape = request.traits.hardware, request.shape
+    fast: list[Kernel]
+    if hardware.kind != "cuda" or hardware.capability < (9, 0):
+        fast = [FLASH_2, FLASH_3, FLASH_4, CUDNN, TORCH_FLASH, TORCH_CUDNN]
+    elif shape.windowed and not shape.square and request.traits.needs_grad:
+        # cuDNN's backward skips no block of such a window.
+        fast = [FLASH_3, FLASH_4, FLASH_2, TORCH_FLASH, CUDNN, TORCH_CUDNN]
+    else:
+        fast = [CUDNN, FLASH_3, FLASH_4, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
+    return [*fast, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]
+
+
+def objections(kernel: Kernel, request: Request) -> list[str]:
+    return kernel.why_not(request) + (cannot_be_split(request) if kernel.needs.aligned else [])
+
+
+def describe(request: Request) -> str:
+    """The kind of call, without its lengths."""
+    traits, shape = request.traits, request.shape
+    flags = {
+        "packed": shape.varlen,
+        "causal": shape.causal,
+        "windowed": shape.windowed,
+        "more keys than queries": not shape.square,
+        "dropout": traits.dropout,
+        "softcap": traits.softcap,
+        str(traits.bias): traits.bias,
+        "explicit mask": traits.mask,
+        "max logit": traits.max_logit,
+        "deterministic": traits.deterministic,
+        "with gradients" if traits.needs_grad else "forward only": True,
+    }
+    sizes = f"{request.heads}/{request.kv_heads} heads of {traits.qk_dim}/{traits.v_dim}"
+    return ", ".join([str(traits.hardware), str(traits.dtype), sizes, *filter(flags.get, flags)])
+
+
+def _report(kernels: list[Kernel], request: Request, allowed: Allowed) -> str:
+    lines = []
+    for kernel in kernels:
+        reasons = objections(kernel, request)
+        if kernel.backend not in allowed.backends:
+            reasons.insert(0, f"excluded by {allowed.because}")
+        lines.append(f"  {kernel.backend} ({kernel.name}): {'; '.join(reasons)}")
+    return "\n".join(lines)
+
+
+@lru_cache(maxsize=1024)
+def _first_willing(request: Request, backends: frozenset[str]) -> Kernel | None:
+    allowed = (kernel for kernel in in_order(request) if kernel.backend in backends)
+    return next((kernel for kernel in allowed if not objections(kernel, request)), None)
+
+
+def require_kernel(request: Request, allowed: Allowed) -> Kernel:
+    kernel = _first_willing(request, allowed.backends)
+    if kernel is None:
+        report = _report(in_order(request), request, allowed)
+        fix = f"Remove {allowed.because} to allow every backend." if allowed.because else ""
+        raise NoKernelError(f"No backend can run attention ({describe(request)}):\n{report}\n{fix}")
+    return kernel
+
+
+_announced: set[tuple[str, str]] = set()
+
+
+@lru_cache(maxsize=1024)
+def select(request: Request, allowed: Allowed) -> Kernel:
+    """The kernel for one call of a job that `require_kernel` has accepted.
+
+    If only this rank's tile defeats the allowed kernels, raising would leave the other ranks
+    waiting, so another exact kernel takes it, with a warning.
+    """
+    kernel = _first_willing(request, allowed.backends) or require_kernel(request, Allowed())
+    kind = describe(request)
+    if (kind, kernel.name) not in _announced:
+        _announced.add((kind, kernel.name))
+        logger.info("attention (%s) runs on %s (%s)", kind, kernel.backend, kernel.name)
+        is_slow = kernel is BLOCKWISE and request.traits.hardware.is_gpu
+        if is_slow or kernel.backend not in allowed.backends:
+            order = in_order(request)
+            report = _report(order[: order.index(kernel)], request, allowed)
+            how = "plain torch, which is slow" if is_slow else kernel.name
+            warnings.warn(f"Attention ({kind}) falls back to {how}:\n{report}", stacklevel=2)
+    return kernel
+
+
+def forget_choices() -> None:
+    _first_willing.cache_clear()
+    select.cache_clear()
+    _announced.clear()

@@ -1,0 +1,298 @@
+"""torch's own attention operators, called directly: its public function hides the LSE."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import rowops
+from ..indexing import expand_runs
+from .hardware import Hardware
+from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
+from .protocol import Call, Gradients, Needs, Partial, Request
+from .tile import Tile
+
+aten = torch.ops.aten
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.permute(1, 2, 0, 3)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    return x.permute(2, 0, 1, 3)
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.size(2) == heads else x.repeat_interleave(heads // x.size(2), 2)
+
+
+def _sum_heads(grad: Tensor, like: Tensor) -> Tensor:
+    if grad.size(2) != like.size(2):
+        grad = grad.unflatten(2, (like.size(2), -1)).sum(3, dtype=rowops.sum_dtype(grad.dtype))
+    return grad.to(like.dtype)
+
+
+def _running_totals(tile: Tile, device: torch.device) -> tuple[Any, Any, int, int]:
+    if tile.segments is None:
+        return None, None, tile.rows, tile.keys
+    cu_q, cu_k = tile.segments.cu_q.on(device), tile.segments.cu_k.on(device)
+    return cu_q, cu_k, tile.shape.rows, tile.shape.keys
+
+
+@contextmanager
+def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
+    """The flash backward has no argument for this; it reads torch's global switch."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    if not wanted or (enabled and not warn_only):
+        yield
+        return
+    torch._C._set_deterministic_algorithms(True, warn_only=False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def _flash_backward_head_limit(hardware: Hardware) -> int:
+    """GPUs with about 100 KB of shared memory run a forward whose backward they refuse."""
+    if (
+        hardware.kind != "cuda"
+        or hardware.capability[0] in (9, 10)
+        or hardware.capability == (8, 0)
+    ):
+        return 256
+    return 64 if hardware.torch_release < (2, 1) else 192
+
+
+class TorchFlash:
+    name = "torch-flash"
+    backend = "sdpa"
+    needs = Needs(8, equal_dims=True, no_gaps=True, aligned=True, default_generator=True)
+
+    def why_not(self, request: Request) -> list[str]:
+        traits, hardware = request.traits, request.traits.hardware
+        reasons = unless_16_bit_on_ampere(traits) + beyond_head_size(traits, 256)
+        if traits.needs_grad and not reasons:
+            limit = _flash_backward_head_limit(hardware)
+            reasons += beyond_head_size(traits, limit, f" in backward on {hardware}")
+        if hardware.torch_release < (2, 5):  # Before it, no GQA, and another packed LSE layout.
+            reasons += lacking(request, "dropout", "windowed", "offset")
+            if request.heads != request.kv_heads:
+                reasons.append("it has no grouped-query attention before torch 2.5")
+            return reasons
+        return reasons + lacking(request, "dropout", "varlen", "windowed", "offset")
+
+    def _options(self, call: Call, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        tile = call.tile
+        options: dict[str, Any] = {"scale": call.scale}
+        if tile.shape.windowed:
+            left = -1 if tile.left is None else tile.left
+            options.update(window_size_left=left, window_size_right=tile.right)
+        causal = tile.shape.causal and not tile.shape.windowed
+        return (*_running_totals(tile, device), call.dropout, causal), options
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        arguments, options = self._options(call, q.device)
+        inputs = (_sequences(x, call.tile) for x in (q, k, v))
+        out, lse, *rng, _ = aten._flash_attention_forward(*inputs, *arguments, False, **options)
+        lse = lse.permute(2, 0, 1) if call.tile.segments is None else lse.T.unsqueeze(1)
+        return Partial(_tokens(out, call.tile), lse, rng if call.dropout else None)
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        arguments, options = self._options(call, q.device)
+        inputs = (_sequences(x, call.tile) for x in (dout, q, k, v, out))
+        lse = lse.permute(1, 2, 0).contiguous()  # It is read through a bare pointer.
+        lse = lse if call.tile.segments is None else lse[0]
+        rng = state or [q.new_empty(2, dtype=torch.int64)] * 2
+        with _deterministic_algorithms(call.traits.deterministic):
+            grads = aten._flash_attention_backward(*inputs, lse, *arguments, *rng, **options)
+        dq, dk, dv = (_tokens(grad, call.tile) for grad in grads)
+        return Gradients(dq, dk, dv)
+
+
+def _sequences(x: Tensor, tile: Tile) -> Tensor:
+    return x.transpose(0, 1) if tile.segments is None else x[:, 0]
+
+
+def _tokens(x: Tensor, tile: Tile) -> Tensor:
+    return x.transpose(0, 1) if tile.segments is None else x.unsqueeze(1)
+
+
+class TorchEfficient:
+    """The route for fp32, for GPUs before Ampere, and for head sizes above 256."""
+
+    name = "torch-efficient"
+    backend = "sdpa"
+    needs = Needs(8, no_gaps=True, aligned=True)
+    _NO_MASK, _BOTTOM_RIGHT_CAUSAL = 0, 2
+    _LSE_MULTIPLE = 32
+    _MOST_PADDED_ROWS = 1 << 24
+
+    def why_not(self, request: Request) -> list[str]:
+        traits, hardware, shape = request.traits, request.traits.hardware, request.shape
+        reasons = lacking(request, "varlen", "offset")
+        if hardware.kind != "cuda":
+            reasons.append(f"it needs an NVIDIA GPU, not {hardware}")
+        elif traits.dtype == torch.float64 or (
+            traits.dtype == torch.bfloat16 and hardware.capability < (8, 0)
+        ):
+            reasons.append(f"it has no {traits.dtype} kernel on {hardware}")
+        if shape.sequences * shape.rows > self._MOST_PADDED_ROWS:
+            reasons.append(f"it would pad {shape.sequences} sequences to {shape.rows} rows each")
+        return reasons
+
+    def _mask(self, tile: Tile) -> int:
+        return self._BOTTOM_RIGHT_CAUSAL if tile.shape.causal else self._NO_MASK
+
+    def _lse_places(self, tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Its LSE is `[sequences, heads, longest]` even for packed input."""
+        parts = tile.segments
+        assert parts is not None
+        within = torch.from_numpy(expand_runs(0 * parts.q_len, parts.q_len))
+        return tile.row_ranges.on(device)[2], within.to(device, non_blocking=True)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        tile = call.tile
+        inputs = (_repeat_heads(x, q.size(2)).transpose(0, 1) for x in (q, k, v))
+        out, lse, *_ = aten._efficient_attention_forward(
+            *inputs, None, *_running_totals(tile, q.device), 0.0, self._mask(tile), True,
+            scale=call.scale,
+        )  # fmt: skip
+        if tile.segments is None:
+            return Partial(out.transpose(0, 1), lse[..., : tile.rows].permute(2, 0, 1))
+        sequence, within = self._lse_places(tile, q.device)
+        return Partial(out.transpose(0, 1), lse[sequence, :, within].unsqueeze(1))
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        tile, shape, heads = call.tile, call.tile.shape, q.size(2)
+        longest = shape.rows + -shape.rows % self._LSE_MULTIPLE
+        padded = lse.new_full((shape.sequences * q.size(1), heads, longest), torch.inf)
+        if tile.segments is None:
+            padded[..., : tile.rows] = lse.permute(1, 2, 0)
+        else:
+            sequence, within = self._lse_places(tile, q.device)
+            padded[sequence, :, within] = lse[:, 0]
+        inputs = (_repeat_heads(x, heads).transpose(0, 1) for x in (dout, q, k, v))
+        unused_rng = torch.zeros((), dtype=torch.int64, device="cpu")
+        dq, dk, dv, _ = aten._efficient_attention_backward(
+            # It assumes the strides of a contiguous `out`.
+            *inputs, None, out.transpose(0, 1).contiguous(), *_running_totals(tile, q.device),
+            padded, 0.0, unused_rng, unused_rng, self._mask(tile), False,
+            scale=call.scale, num_splits_key=1 if call.traits.deterministic else None,
+        )  # fmt: skip
+        dq, dk, dv = (grad.transpose(0, 1) for grad in (dq, dk, dv))
+        return Gradients(dq, _sum_heads(dk, k), _sum_heads(dv, v))
+
+
+class TorchCpuFlash:
+    """Runs 16-bit input in fp32, because its backward sums gradients in the input's dtype."""
+
+    name = "torch-cpu-flash"
+    backend = "sdpa"
+    needs = Needs(equal_dims=True, aligned=True)
+
+    def why_not(self, request: Request) -> list[str]:
+        hardware = request.traits.hardware
+        return lacking(request) if hardware.kind == "cpu" else [f"it is for CPUs, not {hardware}"]
+
+    def _inputs(self, heads: int, *tensors: Tensor) -> Iterator[Tensor]:
+        return (_by_head(_repeat_heads(x.to(rowops.sum_dtype(x.dtype)), heads)) for x in tensors)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            *self._inputs(q.size(2), q, k, v), 0.0, call.tile.shape.causal, scale=call.scale
+        )
+        return Partial(_by_token(out).to(q.dtype), lse.permute(2, 0, 1))
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *self._inputs(q.size(2), dout, q, k, v, out), lse.permute(1, 2, 0), 0.0,
+            call.tile.shape.causal, scale=call.scale,
+        )  # fmt: skip
+        dq, dk, dv = map(_by_token, grads)
+        return Gradients(dq.to(q.dtype), _sum_heads(dk, k), _sum_heads(dv, v))
+
+
+class TorchCudnn:
+    """cuDNN without nvidia-cudnn-frontend. Dense only: torch's packed route is ten times slower."""
+
+    name = "torch-cudnn"
+    backend = "fused"
+    needs = Needs(8, aligned=True)
+
+    def why_not(self, request: Request) -> list[str]:
+        traits, shape = request.traits, request.shape
+        reasons = unless_16_bit_on_ampere(traits) + beyond_head_size(traits, 128) + lacking(request)
+        if traits.hardware.torch_release < (2, 9):
+            reasons.append("it mishandles strided input before torch 2.9")
+        if traits.deterministic and traits.needs_grad:
+            reasons.append("it has no deterministic backward")
+        if min(shape.rows, shape.keys) == 1:
+            reasons.append("it does not support a single query or key")
+        return reasons
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            *map(_by_head, (q, k, v)), None, True, 0.0, call.tile.shape.causal, scale=call.scale
+        )
+        return Partial(_by_token(out), lse.view(out.shape[:3]).permute(2, 0, 1))
+
+    def backward(
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        call: Call,
+        state: Any,
+    ) -> Gradients:
+        # torch caches its graphs by the strides of q, k and v alone, so the rest must not vary.
+        dout, q, k, v, out = (_by_head(x.contiguous()) for x in (dout, q, k, v, out))
+        unused_rng = q.new_zeros((), dtype=torch.int64)
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            dout, q, k, v, out, lse.permute(1, 2, 0).contiguous().unsqueeze(3),
+            unused_rng, unused_rng, None, None, None, call.tile.rows, call.tile.keys,
+            0.0, call.tile.shape.causal, scale=call.scale,
+        )  # fmt: skip
+        dq, dk, dv = map(_by_token, grads)
+        return Gradients(dq, dk, dv)
+
+
+TORCH_FLASH, TORCH_EFFICIENT = TorchFlash(), TorchEfficient()
+TORCH_CPU_FLASH, TORCH_CUDNN = TorchCpuFlash(), TorchCudnn()

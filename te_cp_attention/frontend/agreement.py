@@ -1,0 +1,81 @@
+"""The opt-in check that turns ranks that disagree into an error, where they would hang."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import blake2b
+
+import torch.distributed as dist
+
+from ..parallel.function import Job
+from ..parallel.plan import Placement
+from ..problem import Documents, Problem
+from ..sharding import preview
+from .layouts import Arranged
+from .ranks import Ranks
+
+Facts = dict[str, str]
+
+
+class RankMismatchError(RuntimeError):
+    """The ranks of a context-parallel group were given different calls."""
+
+
+def _documents(documents: Documents) -> str:
+    digest = blake2b(documents.fingerprint, digest_size=4).hexdigest()
+    return f"lengths {preview(documents.lengths)} at {preview(documents.starts)} (hash {digest})"
+
+
+def facts_of(arranged: Arranged, problem: Problem, placement: Placement, job: Job) -> Facts:
+    facts: dict[str, object] = {
+        f"shape of {name}": None if x is None else tuple(x.shape)
+        for name, x in arranged.operands._asdict().items()
+    }
+    facts |= arranged.settings._asdict()
+    facts |= {
+        "documents of the queries": _documents(problem.queries),
+        "documents of the keys": _documents(problem.keys),
+        "dtype": job.scoring.traits.dtype,
+        "needs gradients": job.scoring.traits.needs_grad,
+        "bias needs gradients": job.scoring.traits.bias_needs_grad,
+        "link_gb_per_s": placement.link_gb_per_s,
+    }
+    return {name: str(value) for name, value in facts.items()}
+
+
+def _from_all_ranks(own: Facts, ranks: Ranks) -> list[Facts]:
+    gathered = [own]
+    for group in dict.fromkeys(ranks.groups):
+        parts: list[list[Facts]] = [[] for _ in range(dist.get_world_size(group))]
+        dist.all_gather_object(parts, gathered, group=group)
+        gathered = [facts for part in parts for facts in part]
+    return gathered
+
+
+def _difference(name: str, gathered: list[Facts]) -> str | None:
+    holders: dict[str, list[int]] = {}
+    for rank, facts in enumerate(gathered):
+        holders.setdefault(facts.get(name, "none"), []).append(rank)
+    values = "; ".join(f"{value} on CP ranks {ranks}" for value, ranks in holders.items())
+    return f"  {name}: {values}" if len(holders) > 1 else None
+
+
+@contextmanager
+def agreement(ranks: Ranks) -> Iterator[Facts]:
+    """Compare the facts that the block records, or the error that it raises, between ranks."""
+    facts: Facts = {}
+    failure = None
+    try:
+        yield facts
+    except Exception as error:
+        failure, facts = error, {"error": f"{type(error).__name__}: {error}"}
+    gathered = _from_all_ranks(facts, ranks)
+    names = ["error"] if any("error" in each for each in gathered) else list(facts)
+    differences = [line for name in names if (line := _difference(name, gathered))]
+    if differences:
+        raise RankMismatchError(
+            "The context-parallel ranks disagree about this attention call:\n"
+            + "\n".join(differences)
+            + "\nEvery rank needs the same settings, shapes and global cu_seqlens."
+        ) from failure
+    if failure is not None:
+        raise failure

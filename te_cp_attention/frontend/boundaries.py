@@ -1,0 +1,186 @@
+"""Where the documents lie, from `cu_seqlens` or a padding mask. Both are global under CP."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..indexing import Ints
+from ..problem import Documents
+from ..sharding import ZIGZAG, check_divisible, check_offsets, preview
+from .host_values import read_once
+
+MOST_DOCUMENTS = 1 << 18
+
+
+class Boundaries(NamedTuple):
+    """The arguments that describe one side, queries or keys."""
+
+    cu_seqlens: Tensor | None = None
+    cu_seqlens_padded: Tensor | None = None
+    padding_mask: Tensor | None = None
+
+
+class Frame(NamedTuple):
+    """The tensors that the boundaries describe."""
+
+    tokens: tuple[int, int]  # global: of the queries and of the keys
+    batch: int | None  # None for thd
+    size: int
+    layout: str
+
+
+class Sides(NamedTuple):
+    queries: Documents
+    keys: Documents
+    longest: tuple[int, int]
+    has_inner_gaps: bool
+
+
+def _check_cu_seqlens(name: str, x: Tensor) -> None:
+    if x.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has dtype {x.dtype}. Pass torch.int32 running totals.")
+    if x.dim() != 1:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}. Pass a 1-D tensor such as [0, 8, 24]."
+        )
+    if len(x) - 1 > MOST_DOCUMENTS:
+        raise ValueError(
+            f"{name} describes {len(x) - 1} documents, and the limit is {MOST_DOCUMENTS} per pack. "
+            "Use smaller packs."
+        )
+
+
+def _real_run(mask: Tensor, batch: int, tokens: int, size: int) -> Tensor:
+    """For each sequence: its first real token, their number, and how many runs they form."""
+    if mask.shape not in ((batch, 1, 1, tokens), (batch, tokens)):
+        whole = f", the whole sequence over all {size} CP ranks" if size > 1 else ""
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}. A padding mask must be "
+            f"[{batch}, 1, 1, {tokens}]{whole}; for other masks use attn_mask_type='arbitrary'."
+        )
+    real = ~mask.reshape(batch, tokens)
+    runs = real[:, :1].sum(1) + (real[:, 1:] & ~real[:, :-1]).sum(1)
+    return torch.cat([real.to(torch.uint8).argmax(1), real.sum(1), runs])
+
+
+def _to_host(tensors: list[Tensor]) -> list[Ints]:
+    """With one wait for the device, however many tensors there are."""
+    on_device = list({id(x): x for x in tensors if not x.is_cpu}.values())
+    copies = {}
+    if on_device:
+        joined = torch.cat(on_device) if len(on_device) > 1 else on_device[0]
+        parts = joined.cpu().split([len(x) for x in on_device])
+        copies = dict(zip(map(id, on_device), parts, strict=True))
+    return [np.array(copies.get(id(x), x).numpy(), np.int64) for x in tensors]
+
+
+def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Frame) -> Documents:
+    check_offsets(name, real)
+    lengths, offsets = np.diff(real), real
+    if padded is not None:
+        check_offsets(f"{name}_padded", padded)
+        if len(padded) != len(real):
+            raise ValueError(
+                f"{name} has {len(real)} entries and {name}_padded has {len(padded)}. Both need "
+                "one entry per document, plus one."
+            )
+        overfull = np.flatnonzero(lengths > np.diff(padded))
+        if len(overfull):
+            at = overfull[0]
+            raise ValueError(
+                f"Document {at} has {lengths[at]} tokens in {name} but room for only "
+                f"{padded[at + 1] - padded[at]} in {name}_padded. Are the two swapped?"
+            )
+        name, offsets = f"{name}_padded", padded
+    size, end = frame.size, int(offsets[-1])
+    if size > 1 and end < tokens and end <= tokens // size:
+        raise ValueError(
+            f"{name}={preview(offsets)} ends at {end}, within this rank's {tokens // size} tokens. "
+            "Under context parallelism cu_seqlens are global: they describe the whole pack of "
+            f"{tokens} tokens over all {size} ranks, and are the same on each. Pass the offsets "
+            "from before sharding, and rejoin outputs with te_cp_attention.unshard, not torch.cat."
+        )
+    check_divisible(
+        name, offsets if frame.layout == ZIGZAG else np.array([0, tokens]), size, frame.layout
+    )
+    # Zigzag cuts each document by its own length, so a tail of unknown extent cannot be located.
+    if end > tokens or (end < tokens and size > 1 and frame.layout == ZIGZAG):
+        ranks = f" over {size} ranks" if size > 1 else ""
+        raise ValueError(
+            f"{name} ends at {end}, but the tensor has {tokens} tokens{ranks}. The global offsets "
+            "must cover the pack; count trailing padding in the last padded offset."
+        )
+    return Documents(np.append(offsets[:-1], tokens), offsets[:-1], lengths)
+
+
+def _batched(name: str, real: Ints | None, run: Ints | None, tokens: int, batch: int) -> Documents:
+    offsets, first, lengths = np.arange(batch + 1) * tokens, 0, np.full(batch, tokens)
+    if run is not None:
+        first, lengths, runs = run.reshape(3, batch)
+        if (runs > 1).any():
+            raise ValueError(
+                f"attention_mask hides tokens in the middle of sequence {int(runs.argmax())}. A "
+                "padding mask may hide only the two ends; use attn_mask_type='arbitrary'."
+            )
+    if real is not None:
+        check_offsets(name, real)
+        if len(real) != batch + 1 or np.diff(real).max() > tokens:
+            raise ValueError(
+                f"{name}={preview(real)} must give one global length of at most {tokens} for each "
+                f"of the {batch} sequences. To pack several documents in one, use qkv_format='thd'."
+            )
+        if run is not None and (np.diff(real) != lengths).any():
+            raise ValueError(
+                f"{name} gives lengths {preview(np.diff(real))} but attention_mask gives "
+                f"{preview(lengths)}. Pass only one of them."
+            )
+        lengths = np.diff(real)
+    return Documents(offsets, offsets[:-1] + first, lengths)
+
+
+def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
+    names, small = ("cu_seqlens_q", "cu_seqlens_kv"), []
+    for name, side, tokens in zip(names, sides, frame.tokens, strict=True):
+        real, padded, mask = side
+        for suffix, x in ("", real), ("_padded", padded):
+            if x is not None:
+                _check_cu_seqlens(name + suffix, x)
+        run = None if mask is None else _real_run(mask, frame.batch or 1, tokens, frame.size)
+        small.append((real, padded, run))
+    arrays = iter(_to_host([x for side in small for x in side if x is not None]))
+    found = []
+    for name, given, tokens in zip(names, small, frame.tokens, strict=True):
+        totals, offsets, runs = (None if x is None else next(arrays) for x in given)
+        if frame.batch is None:
+            assert totals is not None
+            found.append(_packed(name, totals, offsets, tokens, frame))
+            continue
+        found.append(_batched(name, totals, runs, tokens, frame.batch))
+        if offsets is not None and not any(
+            np.array_equal(offsets, x) for x in (found[-1].offsets, totals)
+        ):
+            raise ValueError(f"{name}_padded={preview(offsets)} needs qkv_format='thd'.")
+    queries, keys = found
+    if frame.batch is None and (sides[0][1] is None) != (sides[1][1] is None) and queries != keys:
+        same_lengths = np.array_equal(queries.lengths, keys.lengths)
+        if same_lengths and queries.tokens == keys.tokens:
+            raise ValueError(
+                "Only one of cu_seqlens_q_padded and cu_seqlens_kv_padded is given, though queries "
+                "and keys have the same documents and size. Pass both."
+            )
+    if queries.count != keys.count:
+        raise ValueError(
+            f"cu_seqlens_q has {queries.count} documents and cu_seqlens_kv has {keys.count}. "
+            "Each document of queries needs one of keys, even if it is empty."
+        )
+    gaps = any((np.diff(side.offsets) > side.lengths)[:-1].any() for side in found)
+    return Sides(queries, keys, (int(queries.lengths.max()), int(keys.lengths.max())), gaps)
+
+
+def documents_of(queries: Boundaries, keys: Boundaries, frame: Frame, reader: int) -> Sides:
+    arguments = (*queries, *keys)
+    context = frame, *(x is None for x in arguments)
+    given = [x for x in arguments if x is not None]
+    return read_once(given, context, lambda: _read((queries, keys), frame), reader)

@@ -1,0 +1,67 @@
+"""Read small device tensors on the host once per microbatch, not once per layer."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..capture import is_capturing
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class _Entry:
+    versions: list[int]
+    snapshots: list[Tensor]
+    value: Any
+    readers: set[int] = field(default_factory=set)
+    watches: list[weakref.ref[Tensor]] = field(default_factory=list)
+
+
+_entries: dict[tuple[Hashable, ...], _Entry] = {}
+
+
+def _check_unchanged(tensors: Sequence[Tensor], entry: _Entry) -> None:
+    """Collectives and `.data` write to a tensor without raising its version.
+
+    Reading it again would make the host wait, so the device checks, and stops the run.
+    """
+    for x, snapshot in zip(tensors, entry.snapshots, strict=True):
+        torch._assert_async(
+            (x == snapshot).all(),
+            "cu_seqlens or a padding mask was overwritten without torch noticing (by a collective "
+            "or through .data). Pass a new tensor for each microbatch, or fill it with copy_().",
+        )
+
+
+def read_once(
+    tensors: Sequence[Tensor], context: Hashable, read: Callable[[], Value], reader: int
+) -> Value:
+    """`read()`, remembered while these same device tensors live unchanged.
+
+    `reader` identifies the layer. When a layer returns, the microbatch may be a new one.
+    """
+    if is_capturing():
+        raise RuntimeError(
+            "Attention with cu_seqlens or a padding mask cannot be captured in a CUDA graph: every "
+            "replay would use the document boundaries of the capture. Capture only dense, unpadded "
+            "attention, or leave attention out of the graph."
+        )
+    if any(x.is_cpu or x.is_inference() for x in tensors):  # Free to read, or has no version.
+        return read()
+    key, versions = (context, *map(id, tensors)), [x._version for x in tensors]
+    distinct = list({id(x): x for x in tensors}.values())
+    entry = _entries.get(key)
+    if entry is None or entry.versions != versions:
+        entry = _entries[key] = _Entry(versions, [x.clone() for x in distinct], read())
+        # An id is reused once its tensor is freed.
+        entry.watches = [weakref.ref(x, lambda _: _entries.pop(key, None)) for x in distinct]
+    elif reader in entry.readers:
+        _check_unchanged(distinct, entry)
+        entry.readers.clear()
+    entry.readers.add(reader)
+    return entry.value

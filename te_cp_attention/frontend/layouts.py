@@ -1,0 +1,244 @@
+"""Turn the caller's tensors into `[tokens, batch, heads, dim]` operands, and the output back.
+
+Nothing here reads a tensor's values, so `torch.compile` traces it and autograd differentiates it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..parallel.stages import Operands
+from .boundaries import Boundaries
+from .checks import check_inputs, check_mask_dtype, check_pairwise
+from .ranks import Ranks
+from .settings import Settings, warn
+
+
+class Arguments(NamedTuple):
+    """The tensors of `forward`, as given."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    attention_mask: Any
+    bias: Tensor | None
+    slopes: Tensor | None
+    sinks: Tensor | None
+    queries: Boundaries
+    keys: Boundaries
+
+
+class Arranged(NamedTuple):
+    operands: Operands
+    queries: Boundaries
+    keys: Boundaries
+    batch: int  # of the caller's tensors; 0 for thd
+    settings: Settings
+    padded_rows: Tensor | None = None  # where padding became a mask
+
+
+def unpack_qkv(
+    q: Any, k: Any, v: Any, qkv: Any, kv: Any, axis: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    given = [x is not None for x in (q, k, v, qkv, kv)]
+    if given == [True, True, True, False, False]:
+        return q, k, v
+    if given not in ([False, False, False, True, False], [True, False, False, False, True]):
+        names = "query_layer", "key_layer", "value_layer", "qkv_layer", "kv_layer"
+        raise ValueError(
+            f"forward got {[name for name, there in zip(names, given, strict=True) if there]}. Pass "
+            "query_layer, key_layer and value_layer; or query_layer and kv_layer; or qkv_layer."
+        )
+    name, packed, count = ("kv_layer", kv, 2) if qkv is None else ("qkv_layer", qkv, 3)
+    if axis not in (-3, -2) or packed.dim() < 4 or packed.size(axis) != count:
+        raise ValueError(
+            f"{name} has shape {tuple(packed.shape)} and qkv_interleave_dim={axis}. That axis must "
+            f"be -3 (before the heads) or -2 (after them), and have size {count}."
+        )
+    q, k, v = packed.unbind(axis) if count == 3 else (q, *packed.unbind(axis))
+    return q, k, v
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    follows = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(kind)) if follows else x
+
+
+def default_alibi_slopes(heads: int, device: torch.device) -> Tensor:
+    """A geometric series over the largest power of two of the heads; the rest fall between."""
+    whole = 1
+    while 2 * whole <= heads:
+        whole *= 2
+    head = torch.arange(heads, device=device)
+    return torch.exp2(-4 / whole * torch.where(head < whole, 2 * head + 2, 2 * (head - whole) + 1))
+
+
+def _slopes(given: Arguments, settings: Settings, sequences: int) -> Tensor | None:
+    slopes, heads = given.slopes, settings.heads
+    if settings.bias_type != "alibi":
+        if slopes is not None:
+            raise ValueError("alibi_slopes is given, so set core_attention_bias_type='alibi'.")
+        return None
+    if slopes is None:
+        return default_alibi_slopes(heads, given.q.device)[None]
+    if slopes.shape not in ((heads,), (1, heads), (sequences, heads)):
+        raise ValueError(
+            f"alibi_slopes has shape {tuple(slopes.shape)}. Pass [{heads}], one for each head on "
+            f"this rank, or [{sequences}, {heads}] for each sequence too."
+        )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "alibi_slopes requires a gradient, but ALiBi computes none. Detach it, or learn the "
+            "slopes through a post_scale_bias."
+        )
+    return slopes.to(given.q.device, torch.float32).reshape(-1, heads).contiguous()
+
+
+def _by_row(name: str, x: Tensor, q: Tensor, all_keys: int, settings: Settings) -> Tensor:
+    if settings.qkv_format == "thd":
+        raise ValueError(f"{name} has no meaning for qkv_format='thd'. Use 'bshd' or 'sbhd'.")
+    check_pairwise(name, x, q, all_keys)
+    return x.permute(2, 0, 1, 3).expand(q.size(0), -1, -1, -1)
+
+
+def _bias(given: Arguments, settings: Settings, q: Tensor, all_keys: int) -> Tensor | None:
+    if (given.bias is not None) != settings.bias_type.endswith("scale_bias"):
+        state = "None" if given.bias is None else "a tensor"
+        raise ValueError(
+            f"core_attention_bias is {state} with core_attention_bias_type={settings.bias_type!r}. "
+            "A bias tensor goes with 'pre_scale_bias' or 'post_scale_bias', and only with those."
+        )
+    if given.bias is None:
+        return None
+    if not given.bias.is_floating_point():
+        raise TypeError(f"core_attention_bias has dtype {given.bias.dtype}. Pass it as {q.dtype}.")
+    return _by_row("core_attention_bias", _autocast(given.bias), q, all_keys, settings)
+
+
+def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Boundaries]:
+    queries, keys, mask = given.queries, given.keys, given.attention_mask
+    has_lengths = queries.cu_seqlens is not None and keys.cu_seqlens is not None
+    if settings.qkv_format == "thd":
+        if "padding" not in settings.mask_type or not has_lengths:
+            raise ValueError(
+                "qkv_format='thd' needs cu_seqlens_q, cu_seqlens_kv and a padding mask type, such "
+                f"as 'padding_causal'. Got attn_mask_type={settings.mask_type!r}, and "
+                f"{'both' if has_lengths else 'not both'} cu_seqlens."
+            )
+        if mask is not None:
+            warn("attention_mask is not read with qkv_format='thd'; cu_seqlens are the mask.")
+    elif "padding" not in settings.mask_type:
+        if mask is not None and settings.mask_type != "arbitrary":
+            warn(
+                f"attention_mask is not read with attn_mask_type={settings.mask_type!r}, as in "
+                "TransformerEngine. To apply it, use 'arbitrary' or a padding mask type."
+            )
+    elif mask is not None:
+        is_pair = isinstance(mask, list | tuple) and len(mask) == 2
+        if settings.attention_type == "cross" and not is_pair:
+            raise ValueError("attention_type='cross' needs attention_mask=(query_mask, key_mask).")
+        q_mask, k_mask = mask if is_pair else (mask, mask)
+        check_mask_dtype(q_mask)
+        check_mask_dtype(k_mask)
+        return Boundaries(*queries[:2], q_mask), Boundaries(*keys[:2], k_mask)
+    elif not has_lengths:
+        raise ValueError(
+            f"attn_mask_type={settings.mask_type!r} needs the lengths. Pass attention_mask, or "
+            "both cu_seqlens_q and cu_seqlens_kv."
+        )
+    return queries, keys
+
+
+def _real_tokens(side: Boundaries, x: Tensor, size: int) -> Tensor:
+    """`[all tokens, batch]`."""
+    tokens, batch = x.size(0) * size, x.size(1)
+    if side.padding_mask is not None and side.padding_mask.numel() == tokens * batch:
+        return ~side.padding_mask.to(x.device).reshape(batch, tokens).T
+    if side.cu_seqlens is not None and side.cu_seqlens.shape == (batch + 1,):
+        return torch.arange(tokens, device=x.device)[:, None] < side.cu_seqlens.to(x.device).diff()
+    # The job refuses these boundaries, with the reason, before anything reads this.
+    return torch.ones((tokens, batch), dtype=torch.bool, device=x.device)
+
+
+def _local(x: Tensor, settings: Settings, ranks: Ranks) -> Tensor:
+    rows = x.size(0) // ranks.size
+    if settings.contiguous or ranks.size == 1:
+        return x[ranks.rank * rows : (ranks.rank + 1) * rows]
+    front = ranks.rank * rows // 2
+    return torch.cat([x[front : front + rows // 2], x[: x.size(0) - front][rows // 2 - rows :]])
+
+
+def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
+    """A bias is indexed by stored position, so with one the batch stays dense and padding is hidden."""
+    x, queries, keys, _, settings, _ = arranged
+    real_q, real_k = _real_tokens(queries, x.q, ranks.size), _real_tokens(keys, x.k, ranks.size)
+    padded_rows = ~_local(real_q, settings, ranks)[:, :, None, None]
+    padded_keys = ~_local(real_k, settings, ranks)[:, :, None, None]
+    hidden = padded_rows | ~real_k.T[None, :, None, :]
+    same_padding = queries[0] is keys[0] and queries[2] is keys[2] and x.q.size(0) == x.k.size(0)
+    if not same_padding and settings.window != (-1, -1):  # Each sequence has its own diagonal.
+        diagonal = real_q.cumsum(0) + (real_k.sum(0) - real_q.sum(0)) * int(settings.bottom_right)
+        diagonal = _local(diagonal, settings, ranks)[:, :, None, None]
+        key, (left, right) = real_k.cumsum(0).T[None, :, None, :], settings.window
+        hidden = hidden | (key < diagonal - left) if left >= 0 else hidden
+        hidden = hidden | (key > diagonal + right) if right >= 0 else hidden
+        settings = settings._replace(window=(-1, -1))
+    # A hidden weight is zero, but zero times NaN is not.
+    k, v = x.k.masked_fill(padded_keys, 0), x.v.masked_fill(padded_keys, 0)
+    x = Operands(x.q.masked_fill(padded_rows, 0), k, v, x.bias, x.sinks, hidden, x.slopes)
+    return Arranged(x, queries, keys, arranged.batch, settings, padded_rows)
+
+
+def is_batch_as_pack(settings: Settings) -> bool:
+    """Whether a padded batch runs as one pack with gaps, which kernels skip."""
+    dense = settings.qkv_format != "thd"
+    return (
+        dense and "padding" in settings.mask_type and not settings.bias_type.endswith("scale_bias")
+    )
+
+
+def _token_major(x: Tensor, layout: str) -> Tensor:
+    return x if layout == "sbhd" else x.transpose(0, 1) if layout == "bshd" else x.unsqueeze(1)
+
+
+def arrange(given: Arguments, settings: Settings, ranks: Ranks) -> Arranged:
+    q, k, v = _autocast(given.q), _autocast(given.k), _autocast(given.v)
+    check_inputs(q, k, v, settings, ranks.size)
+    layout = settings.qkv_format
+    q, k, v = _token_major(q, layout), _token_major(k, layout), _token_major(v, layout)
+    queries, keys = _boundaries(given, settings)
+    batch = sequences = q.size(1)
+    if layout == "thd" and queries.cu_seqlens is not None:
+        batch, sequences = 0, queries.cu_seqlens.numel() - 1
+    all_keys, mask, sinks = k.size(0) * ranks.size, None, given.sinks
+    if settings.mask_type == "arbitrary":
+        check_mask_dtype(given.attention_mask)
+        mask = given.attention_mask[(None,) * (4 - given.attention_mask.dim())]
+        mask = _by_row("attention_mask", mask, q, all_keys, settings)
+    if sinks is not None:
+        sinks = sinks.to(q.device, torch.promote_types(q.dtype, torch.float32)).reshape(
+            settings.heads
+        )
+    bias, slopes = _bias(given, settings, q, all_keys), _slopes(given, settings, sequences)
+    if is_batch_as_pack(settings):
+        q, k, v = (x.transpose(0, 1).flatten(0, 1).unsqueeze(1) for x in (q, k, v))
+    arranged = Arranged(
+        Operands(q, k, v, bias, sinks, mask, slopes), queries, keys, batch, settings
+    )
+    if bias is not None and "padding" in settings.mask_type:
+        return _padding_as_mask(arranged, ranks)
+    return arranged
+
+
+def restore(out: Tensor, arranged: Arranged) -> Tensor:
+    """The caller's layout, with the heads flattened."""
+    layout = arranged.settings.qkv_format
+    if layout == "thd":
+        return out.flatten(1)
+    if arranged.padded_rows is not None:  # Already zero; this keeps their gradient out.
+        out = out.masked_fill(arranged.padded_rows, 0)
+    if is_batch_as_pack(arranged.settings):
+        out = out.squeeze(1).unflatten(0, (arranged.batch, -1)).transpose(0, 1)
+    return _token_major(out, layout).flatten(2).contiguous()

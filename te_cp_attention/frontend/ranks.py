@@ -1,0 +1,78 @@
+"""This process's place in its context-parallel group."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from ..choices import CP_COMM_TYPES, choose
+from ..parallel.executor import Groups
+
+# Asking the machine could give each rank its own answer, and all ranks must plan alike.
+RANKS_PER_HOST = 8
+IN_HOST_GB_PER_S = 350.0
+BETWEEN_HOSTS_GB_PER_S = 45.0
+
+
+class Ranks(NamedTuple):
+    groups: Groups = Groups()
+    size: int = 1
+    rank: int = 0
+    a2a_size: int = 1
+
+
+def comm_type_for(cp_group: Any, cp_comm_type: Any) -> str:
+    comm_type = choose("cp_comm_type", cp_comm_type, CP_COMM_TYPES)
+    if isinstance(cp_group, list | tuple):
+        if len(cp_group) != 2 or comm_type not in ("auto", "a2a+p2p"):
+            raise ValueError(
+                f"cp_group is a list of {len(cp_group)} with cp_comm_type={comm_type!r}. Pass one "
+                "process group, or [a2a_group, p2p_group] with cp_comm_type='a2a+p2p'."
+            )
+        return "a2a+p2p"
+    if comm_type == "a2a+p2p" and cp_group is not None and cp_group.size() > 1:
+        raise ValueError(
+            "cp_comm_type='a2a+p2p' needs cp_group=[a2a_group, p2p_group], but got one group. In "
+            "Megatron, set hierarchical_context_parallel_sizes."
+        )
+    return comm_type
+
+
+def ranks_of(cp_group: Any) -> Ranks:
+    if cp_group is None:
+        return Ranks()
+    if not isinstance(cp_group, list | tuple):
+        size = cp_group.size()
+        return Ranks(Groups(cp_group, cp_group), size, cp_group.rank()) if size > 1 else Ranks()
+    inner, outer = cp_group
+    a2a_size = inner.size()
+    rank = outer.rank() * a2a_size + inner.rank()
+    return Ranks(Groups(inner, outer), a2a_size * outer.size(), rank, a2a_size)
+
+
+def check_group(cp_group: Any, cp_global_ranks: Sequence[int] | None) -> None:
+    """Shards follow the order of ranks in the group, so a list that says otherwise is an error."""
+    if cp_group is None:
+        return
+    groups = list(cp_group) if isinstance(cp_group, list | tuple) else [cp_group]
+    if not all(isinstance(group, dist.ProcessGroup) for group in groups):
+        raise TypeError(f"cp_group={cp_group!r} must be a process group that this rank is part of.")
+    if cp_global_ranks is None:
+        return
+    place, listed = ranks_of(cp_group), list(cp_global_ranks)
+    members = dist.get_process_group_ranks(groups[0])
+    first = place.rank - place.rank % len(members)
+    if len(listed) != place.size or listed[first : first + len(members)] != members:
+        raise ValueError(
+            f"cp_global_ranks={listed} does not match cp_group, whose first group has the ranks "
+            f"{members} of {place.size} in all. List the global ranks in group order; with two "
+            "groups, the a2a group comes first and its ranks are neighbours in the list."
+        )
+
+
+@lru_cache(maxsize=64)
+def guess_link_gb_per_s(groups: Groups) -> float:
+    members = (dist.get_process_group_ranks(group) for group in groups if group is not None)
+    in_one_host = all(len({rank // RANKS_PER_HOST for rank in ranks}) == 1 for ranks in members)
+    return IN_HOST_GB_PER_S if in_one_host else BETWEEN_HOSTS_GB_PER_S

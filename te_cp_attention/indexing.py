@@ -1,0 +1,92 @@
+"""Row indices, built on the host and copied to a device at most once."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .capture import require_warm_up
+
+Ints = NDArray[np.signedinteger]
+
+
+def exclusive_sum(lengths: Ints) -> Ints:
+    """`[0, l0, l0 + l1, ...]`, one entry longer than `lengths`."""
+    totals = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=totals[1:])
+    return totals
+
+
+def expand_runs(starts: Ints, lengths: Ints) -> Ints:
+    """Concatenate `arange(start, start + length)` over all runs, in C order."""
+    starts, lengths = starts.ravel(), lengths.ravel()
+    totals = exclusive_sum(lengths)
+    index = np.repeat((starts - totals[:-1]).astype(np.int32), lengths)
+    index += np.arange(totals[-1], dtype=np.int32)
+    return index
+
+
+class DeviceArray:
+    """A host array and its copies on devices. The copy does not make the host wait."""
+
+    def __init__(self, host: Ints) -> None:
+        self.host = host
+        self._copies: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        copy = self._copies.get(device)
+        if copy is None:
+            copy = torch.from_numpy(np.ascontiguousarray(self.host))
+            if device.type == "cuda":
+                require_warm_up()
+                copy = copy.pin_memory()
+            copy = self._copies[device] = copy.to(device, non_blocking=True)
+        return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A selection along the token axis: the range `start:stop`, or else `index`."""
+
+    start: int
+    stop: int
+    index: DeviceArray | None = None
+
+    @staticmethod
+    def of(index: Ints) -> "Rows":
+        """A range where possible, because a range is a view and an index is a copy."""
+        if len(index) == 0:
+            return Rows(0, 0)
+        first, count = int(index[0]), len(index)
+        if index[-1] == first + count - 1 and (np.diff(index) == 1).all():
+            return Rows(first, first + count)
+        return Rows(0, count, DeviceArray(index.astype(np.int32, copy=False)))
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def is_all_of(self, count: int) -> bool:
+        return self.index is None and self.start == 0 and self.stop == count
+
+    @property
+    def host(self) -> Ints:
+        return np.arange(self.start, self.stop) if self.index is None else self.index.host
+
+    @cached_property
+    def transposed(self) -> tuple[DeviceArray, DeviceArray]:
+        """The distinct rows, and for each the places where it is selected, padded with -1.
+
+        Summing through this table needs no atomics, so the order of the sum is fixed.
+        """
+        index = self.host
+        places = np.argsort(index, kind="stable")
+        counts = np.bincount(index)
+        distinct = np.flatnonzero(counts)
+        counts = counts[distinct]
+        width = int(counts.max())
+        table = np.full(len(distinct) * width, -1, np.int32)
+        table[expand_runs(np.arange(len(distinct)) * width, counts)] = places
+        return DeviceArray(distinct.astype(np.int32)), DeviceArray(table.reshape(-1, width))

@@ -1,0 +1,77 @@
+"""Combine the results of several kernel calls. All arithmetic is fp32."""
+
+import torch
+from torch import Tensor
+
+from .. import rowops
+from ..indexing import Rows
+from .plan import Overlap
+
+
+class RowSum:
+    """The sum of gradients that each cover some rows of a tensor shaped like `like`."""
+
+    def __init__(self, like: Tensor, overlap: Overlap, into: Tensor | None = None) -> None:
+        self.like, self.overlap, self.into = like, overlap, into
+        self.dtype = rowops.sum_dtype(like.dtype) if overlap is Overlap.DEEP else like.dtype
+        self.total: Tensor | None = None
+
+    def _start(self) -> Tensor:
+        total = self.into
+        if total is None or total.dtype != self.dtype:
+            total = rowops.empty_rows(self.like, self.like.shape, self.dtype)
+        return total if self.overlap is Overlap.NONE else total.zero_()
+
+    def add(self, rows: Rows, part: Tensor) -> None:
+        """May keep `part` and later write to it."""
+        if self.total is None and self.into is None and rows.is_all_of(self.like.size(0)):
+            self.total = part.to(self.dtype)
+        elif len(rows):
+            self.total = self._start() if self.total is None else self.total
+            (rowops.put if self.overlap is Overlap.NONE else rowops.add)(self.total, rows, part)
+
+    def result(self) -> Tensor:
+        total = self._start() if self.total is None else self.total
+        if self.into is None:
+            return total.to(self.like.dtype)
+        return total if total is self.into else self.into.copy_(total)
+
+
+class Merge:
+    """Attention over all keys, from attention over disjoint sets of them."""
+
+    def __init__(self, q: Tensor, v_dim: int, overlap: Overlap) -> None:
+        self.q, self.v_dim, self.overlap = q, v_dim, overlap
+        self.dtype = rowops.sum_dtype(q.dtype) if overlap is Overlap.DEEP else q.dtype
+        self.total: tuple[Tensor, Tensor] | None = None
+
+    def _start(self) -> tuple[Tensor, Tensor]:
+        shape = self.q.shape[:3]
+        out = rowops.empty_rows(self.q, (*shape, self.v_dim), self.dtype)
+        lse = self.q.new_empty(shape, dtype=rowops.sum_dtype(self.q.dtype))
+        return (out, lse) if self.overlap is Overlap.NONE else (out.zero_(), lse.fill_(-torch.inf))
+
+    def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
+        if self.total is None and rows.is_all_of(self.q.size(0)):
+            self.total = out.to(self.dtype), lse
+            return
+        self.total = self.total or self._start()
+        if self.overlap is Overlap.NONE:
+            rowops.put(self.total[0], rows, out)
+            rowops.put(self.total[1], rows, lse)
+        else:
+            rowops.merge(*self.total, rows, out, lse)
+
+    def result(self, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """A sink is one more key with a value of zero, so it enters here, once."""
+        out, lse = self.total or self._start()
+        if sinks is not None:
+            out.mul_(torch.sigmoid(lse - sinks).unsqueeze(-1))
+            # Empty rows keep -inf, which is how `sink_gradient` knows to skip them.
+            lse = torch.where(lse == -torch.inf, lse, torch.logaddexp(lse, sinks))
+        return out.to(self.q.dtype), lse
+
+
+def sink_gradient(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    terms = torch.exp(sinks - lse) * (out.to(lse.dtype) * dout).sum(-1)
+    return -terms.masked_fill_(lse == -torch.inf, 0).sum((0, 1))

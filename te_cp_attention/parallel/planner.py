@@ -1,0 +1,39 @@
+"""From a problem to this rank's plan. Integers only: no tensor, device or process group."""
+
+from functools import lru_cache
+
+from ..problem import Problem
+from .cost import choose_strategy
+from .plan import Placement, Plan, Strategy, Wave
+from .relayout import head_waves, split_heads
+from .schedule import schedule_for
+
+# Packs change with every microbatch. Their plans must last until the recompute of each microbatch
+# in flight, and must not push out the dense plans, which are used for the whole run.
+PACKED_PLANS_KEPT = 32
+DENSE_PLANS_KEPT = 64
+
+
+def build_plan(problem: Problem, placement: Placement, strategy: Strategy | None = None) -> Plan:
+    strategy = strategy or choose_strategy(problem, placement)
+    if strategy.head_ranks == 1:
+        size, rank, layout = placement[:3]
+        schedule = schedule_for(problem, size, rank, layout, strategy.peers_per_stage)
+        heads, documents = slice(0, problem.heads), slice(0, problem.queries.count)
+        return Plan(strategy, [Wave(schedule, heads, problem.kv_heads, documents)])
+    splits = split_heads(problem.heads, problem.kv_heads, strategy.head_ranks)
+    saves = (placement.save_moved and split.is_exact for split in splits)
+    return Plan(strategy, head_waves(problem, placement, strategy), *saves)
+
+
+_packed_plan = lru_cache(PACKED_PLANS_KEPT)(build_plan)
+_dense_plan = lru_cache(DENSE_PLANS_KEPT)(build_plan)
+
+
+def plan_for(problem: Problem, placement: Placement) -> Plan:
+    return (_packed_plan if problem.packed else _dense_plan)(problem, placement)
+
+
+def forget_plans() -> None:
+    _packed_plan.cache_clear()
+    _dense_plan.cache_clear()

@@ -1,0 +1,177 @@
+"""Run one schedule: fetch each stage's keys, call the kernels, and combine what they return."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import rowops
+from ..backends import launch
+from ..backends.protocol import Call, Kernel, Request, Traits
+from ..backends.selection import Allowed, select
+from ..indexing import Rows
+from ..randomness import seed_of_call
+from .exchange import Group, Transfer, columns, fetch_keys, one_ahead
+from .merge import Merge, RowSum, sink_gradient
+from .plan import PlannedCall, Schedule, Stage
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # [local rows, batch or 1, heads or 1, all keys]
+    sinks: Tensor | None = None  # [heads]
+    mask: Tensor | None = None  # laid out like `bias`
+    slopes: Tensor | None = None  # [sequences or 1, heads]
+
+
+class Scoring(NamedTuple):
+    traits: Traits
+    allowed: Allowed
+    scale: float
+    softcap: float = 0.0
+    dropout: float = 0.0
+    seed: int | Tensor = 0
+
+
+@dataclass
+class Pass:
+    """One forward or backward over a plan. Both visit the calls in the same order."""
+
+    scoring: Scoring
+    group: Group  # across which keys travel
+    states: list[Any] = field(default_factory=list)  # of each call, from the forward
+    calls_made: int = 0
+
+    def prepare(self, planned: PlannedCall, x: Operands) -> tuple[Kernel, Call]:
+        scoring, tile = self.scoring, planned.tile
+        batch = x.q.size(1) * planned.fold
+        request = Request(scoring.traits, tile.shape, batch, x.q.size(2), x.k.size(2))
+        seed = seed_of_call(scoring.seed, self.calls_made) if scoring.dropout else 0
+        self.calls_made += 1
+        slopes = x.slopes
+        if slopes is not None and slopes.size(0) > 1 and planned.documents is not None:
+            slopes = slopes[planned.documents.on(slopes.device)]
+        bias, mask = _pairs_of(x.bias, planned), _pairs_of(x.mask, planned)
+        options = scoring.scale, scoring.softcap, scoring.dropout, seed
+        call = Call(tile, scoring.traits, *options, bias, mask, slopes)
+        return select(request, scoring.allowed), call
+
+
+def _pairs_of(pairwise: Tensor | None, planned: PlannedCall) -> Tensor | None:
+    if pairwise is None:
+        return None
+    assert planned.tile.positions is not None
+    rows, keys = rowops.take(pairwise, planned.rows), planned.tile.positions.key_columns
+    if keys.index is None:
+        return rows[..., keys.start : keys.stop]
+    return rows.index_select(3, keys.index.on(rows.device))
+
+
+def _add_pairs(total: Tensor, planned: PlannedCall, part: Tensor) -> None:
+    """Tiles may share hidden pairs, where the gradient is zero, so this rounds nothing."""
+    assert planned.tile.positions is not None
+    rows, keys = planned.rows, planned.tile.positions.key_columns
+    if rows.index is None and keys.index is None:
+        total[rows.start : rows.stop, ..., keys.start : keys.stop] += part
+    else:
+        row, key = (torch.from_numpy(side.host.copy()).to(total.device) for side in (rows, keys))
+        total[row[:, None], :, :, key] += part.permute(0, 3, 1, 2)
+
+
+def _take(x: Tensor, rows: Rows, fold: int) -> Tensor:
+    x = rowops.take(x, rows)
+    return x if fold == 1 else x.view(fold, -1, *x.shape[2:]).transpose(0, 1)
+
+
+def _unfold(x: Tensor, fold: int) -> Tensor:
+    return x if fold == 1 else x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
+
+
+def _with_keys(
+    schedule: Schedule, group: Group, k: Tensor, v: Tensor
+) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
+    def post(stage: Stage) -> Transfer | None:
+        return stage.fetch and fetch_keys(group, stage.fetch, k, v)
+
+    for stage, transfer in one_ahead(schedule.stages, post):
+        yield stage, columns(transfer.wait(), (k.size(3), v.size(3))) if transfer else (k, v)
+
+
+def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, the LSE and, if asked for, each head's greatest score."""
+    merge, max_logit = Merge(x.q, x.v.size(3), schedule.row_overlap), None
+    if run.scoring.traits.max_logit:
+        max_logit = x.q.new_full(x.q.shape[2:3], -torch.inf, dtype=rowops.sum_dtype(x.q.dtype))
+
+    def forward_call(planned: PlannedCall, keys: Sequence[Tensor]) -> None:
+        kernel, call = run.prepare(planned, x)
+        fold = planned.fold
+        k, v = (_take(each, planned.keys, fold) for each in keys)
+        part = launch.forward(kernel, _take(x.q, planned.rows, fold), k, v, call)
+        merge.add(planned.rows, _unfold(part.out, fold), _unfold(part.lse, fold))
+        run.states.append(part.state)
+        if max_logit is not None and part.max_logit is not None:
+            torch.maximum(max_logit, part.max_logit, out=max_logit)
+
+    for stage, keys in _with_keys(schedule, run.group, x.k, x.v):
+        for planned in stage.calls:
+            forward_call(planned, keys)
+        del keys  # Free them before the next fetch is posted.
+    return *merge.result(x.sinks), max_logit
+
+
+def attend_backward(
+    schedule: Schedule, run: Pass, x: Operands, dout: Tensor, out: Tensor, lse: Tensor
+) -> Operands:
+    """The gradients of the operands. Partial dK and dV go straight to their owner."""
+    dsinks = None if x.sinks is None else sink_gradient(x.sinks, dout, out, lse)
+    dq, widths = RowSum(x.q, schedule.row_overlap), (x.k.size(3), x.v.size(3))
+    own = [RowSum(x.k, schedule.key_overlap), RowSum(x.v, schedule.key_overlap)]
+    dbias = None
+    if x.bias is not None and run.scoring.traits.bias_needs_grad:
+        dbias = torch.zeros_like(x.bias)
+
+    def backward_call(planned: PlannedCall, keys: Sequence[Tensor], sums: list[RowSum]) -> None:
+        state = run.states[run.calls_made] if run.states else launch.STATE_NOT_KEPT
+        kernel, call = run.prepare(planned, x)
+        fold = planned.fold
+        k, v = (_take(each, planned.keys, fold) for each in keys)
+        grad, q, *merged = (_take(each, planned.rows, fold) for each in (dout, x.q, out, lse))
+        grads = launch.backward(kernel, grad, q, k, v, merged[0], merged[1], call, state)
+        dq.add(planned.rows, _unfold(grads.dq, fold))
+        sums[0].add(planned.keys, _unfold(grads.dk, fold))
+        sums[1].add(planned.keys, _unfold(grads.dv, fold))
+        if dbias is not None and grads.dbias is not None:
+            _add_pairs(dbias, planned, grads.dbias)
+
+    def backward_stage(stage: Stage, keys: Sequence[Tensor]) -> list[tuple[Rows, Transfer]]:
+        fetch = stage.fetch
+        if fetch is None:
+            for planned in stage.calls:
+                backward_call(planned, keys, own)
+            return []
+        message = x.k.new_empty((*keys[0].shape[:3], sum(widths)))
+        sums = [RowSum(part, fetch.overlap, into=part) for part in columns(message, widths)]
+        for planned in stage.calls:
+            backward_call(planned, keys, sums)
+        for total in sums:
+            total.result()
+        return [(fetch.send, Transfer(run.group, message, fetch.receive_counts, fetch.send_counts))]
+
+    def settle(returning: list[tuple[Rows, Transfer]]) -> None:
+        for rows, transfer in returning:
+            for total, part in zip(own, columns(transfer.wait(), widths), strict=True):
+                total.add(rows, part)
+
+    returning: list[tuple[Rows, Transfer]] = []
+    for stage, keys in _with_keys(schedule, run.group, x.k, x.v):
+        earlier, returning = returning, backward_stage(stage, keys)
+        del keys
+        settle(earlier)
+    finished_dq = dq.result()  # Its conversion runs while the last gradients travel.
+    settle(returning)
+    return Operands(finished_dq, own[0].result(), own[1].result(), dbias, dsinks)

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from te_cp_attention.choices import BACKENDS
+
+from .cases import Target
+from .ranks import Pool
+from .threads import Threads
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.addoption("--backend", choices=BACKENDS, default="auto")
+    parser.addoption("--trials", type=int, default=150, help="random cases per property test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device") != "cuda":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+
+
+@pytest.fixture(scope="session")
+def target(request):
+    torch.set_num_threads(1)
+    backend = request.config.getoption("--backend")
+    if request.config.getoption("--device") == "cuda":
+        return Target("cuda", backend, torch.bfloat16, dim=128, stretch=7)
+    return Target("cpu", backend)
+
+
+@pytest.fixture(scope="session")
+def ranks(request):
+    """Four real processes."""
+    pool = Pool(4, request.config.getoption("--device"))
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def threads():
+    return Threads()

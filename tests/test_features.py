@@ -1,0 +1,28 @@
+"""Every feature, in each layout where it has a meaning, under every communication type."""
+
+import pytest
+
+from .cases import COMM_TYPES, LAYOUTS, check_alone, check_on
+from .features import FAST_KERNELS, FEATURES
+
+MATRIX = [
+    pytest.param(name, layout, id=f"{name}-{layout}")
+    for name, feature in FEATURES.items()
+    for layout in LAYOUTS
+    if layout in feature.layouts
+]
+
+
+def assert_fast(kernels, name, target):
+    if target.device == "cuda" and FEATURES[name].fast:
+        assert kernels and kernels <= FAST_KERNELS
+
+
+@pytest.mark.parametrize("comm_type", ["no_cp", *COMM_TYPES])
+@pytest.mark.parametrize(("name", "layout"), MATRIX)
+def test_feature(ranks, target, name, layout, comm_type):
+    case = FEATURES[name].case(layout)
+    if comm_type == "no_cp":
+        assert_fast(check_alone(case, target), name, target)
+    else:
+        assert_fast(check_on(ranks, case, target, comm_type), name, target)
