@@ -19,9 +19,12 @@ def pack_lse(lse: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
 def unpack_lse(lse: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> Tensor:
     """[heads, tokens] -> [batch, heads, max_seqlen]. No kernel reads beyond a sequence's end."""
     heads, tokens = lse.shape
-    rows = cu_seqlens[:-1].view(-1, 1, 1) + torch.arange(max_seqlen, device=lse.device)
-    rows = rows.clamp_max_(tokens - 1).expand(-1, heads, -1)
-    return lse.expand(rows.shape[0], -1, -1).gather(2, rows)
+    longer = torch.constant_pad_nd(lse, (0, max_seqlen))
+    head_step, token_step = longer.stride()
+    from_each_token = longer.as_strided(
+        (tokens + 1, heads, max_seqlen), (token_step, head_step, token_step)
+    )
+    return from_each_token.index_select(0, cu_seqlens[:-1])
 
 
 def without_partner(cu_seqlens: Tensor, cu_partner: Tensor, tokens: int) -> Tensor:

@@ -111,7 +111,9 @@ def make_recipe(release: Release, quirks: Collection[str], spec: Spec) -> Recipe
     values = {
         "max_seqlen_q": max_seqlen_q if varlen else None,
         "max_seqlen_k": (rows if tall_window else keys) if varlen else None,
-        "softmax_scale": spec.q[-1] ** -0.5 if spec.softmax_scale is None else spec.softmax_scale,
+        "softmax_scale": spec.q[-1] ** -0.5
+        if spec.softmax_scale is None
+        else float(spec.softmax_scale),
         "causal": causal,
         "window_size": window,
         "window_size_left": window[0],
