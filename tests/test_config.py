@@ -39,6 +39,7 @@ SPELLINGS = {
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252 comment": f"# réglage\n{CLEAN}".encode("cp1252"),
+    "no-break spaces": CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
     "comments": "# top\n" + CLEAN.replace("\n", "  # why\n"),
     "document markers": f"---\n{CLEAN}---\n",
     "capitals": CLEAN.replace("true", "True").replace("flash", "FLASH").replace("a2a", "A2A"),

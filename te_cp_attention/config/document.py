@@ -90,6 +90,7 @@ def read_file(path: Path) -> Entry:
     # YAML tells UTF-8, -16 and -32 apart by JSON's rule. Every valid setting is ASCII, so a
     # comment in a legacy code page can be garbled without harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         roots = _compose(text, str(path))
         sizes: dict[int, int] = {}
@@ -154,7 +155,7 @@ def _pairs(node: object, seen: set[int] | None = None) -> Iterator[tuple[str, En
     if not isinstance(node, yaml.MappingNode) or id(node) in seen:
         return
     seen.add(id(node))
-    merged = []
+    merged: list[yaml.Node] = []
     for key, value in node.value:
         if key.tag == _STANDARD_TAG + "merge":
             merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
