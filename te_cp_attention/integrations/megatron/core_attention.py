@@ -1,0 +1,192 @@
+"""The module for Megatron-Core's `core_attention` slot."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from te_cp_attention.attention import CpGroup, DotProductAttention
+from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.integrations.megatron import groups, options
+
+_PACKED_MASK_TYPE = {
+    "no_mask": "padding",
+    "causal": "padding_causal",
+    "causal_bottom_right": "padding_causal_bottom_right",
+}
+
+
+class CoreAttention(DotProductAttention):
+    """Takes the place of `TEDotProductAttention` or of Megatron's local attention.
+
+    `config` is Megatron's TransformerConfig, and `settings` the `cp_attention` block. Groups come
+    as `pg_collection`, as `model_comm_pgs` (megatron-core 0.14), or from `parallel_state`.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        layer_number: int,
+        attn_mask_type: Any,
+        attention_type: str,
+        attention_dropout: float | None = None,
+        softmax_scale: float | None = None,
+        k_channels: int | None = None,
+        v_channels: int | None = None,
+        num_splits: int | None = None,
+        cp_comm_type: str | None = None,
+        pg_collection: Any = None,
+        *,
+        model_comm_pgs: Any = None,
+        settings: ConfigSource | None = None,
+    ) -> None:
+        settings = Config() if settings is None else load_config(settings)
+        if not settings.enabled:
+            raise ValueError(
+                "CoreAttention was built with cp_attention.enabled=false. "
+                "Go through layer_spec, which then keeps Megatron's own attention."
+            )
+        options.refuse_unsupported(config)
+        cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
+        cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
+        collection = pg_collection or model_comm_pgs or groups.global_groups()
+        head_size = k_channels or config.kv_channels
+        super().__init__(
+            config.num_attention_heads,
+            (head_size, v_channels or head_size),
+            num_gqa_groups=config.num_query_groups,
+            attention_dropout=(
+                config.attention_dropout if attention_dropout is None else attention_dropout
+            ),
+            attn_mask_type=attn_mask_type.name,
+            window_size=options.window_size(config, layer_number),
+            softcap=getattr(config, "attn_logit_softcapping", None) or 0.0,
+            sequence_parallel=config.sequence_parallel,
+            tp_size=config.tensor_model_parallel_size,
+            get_rng_state_tracker=options.rng_tracker(),
+            tp_group=getattr(collection, "tp", None),
+            layer_number=layer_number,
+            attention_type=attention_type,
+            softmax_scale=softmax_scale,
+            softmax_type=getattr(config, "softmax_type", "vanilla"),
+            return_max_logit=options.wants_max_logit(config),
+            backend=options.backend(config, settings),
+            follow_nvte=settings.backend is None,
+            deterministic=options.deterministic(config, settings),
+            check_ranks=settings.check_ranks,
+            link_gb_per_s=settings.link_gb_per_s,
+        )
+        self.config, self.settings = config, settings
+        cp_group = groups.layer_cp_group(config, collection, cp_comm_type)
+        super().set_context_parallel_group(
+            cp_group, None, None, cp_comm_type, options.load_balancing_strategy(config)
+        )
+        if v_channels is not None:
+            # On packed input, MLA in megatron-core 0.21 pads V to the width of Q.
+            self.v_head_dim = None
+        self.num_splits = num_splits
+        self.current_max_attn_logits: Tensor | None = None
+        if self.softmax_type == "learnable":
+            from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+
+            # Unmarked, the sinks would count as replicated, and the gradient norm would miss
+            # those of every tensor-parallel rank but the first.
+            set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: CpGroup,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str | None = None,
+        load_balancing_strategy: Any = None,
+    ) -> None:
+        """Rebind, keeping the config's token layout and a `cp_comm_type` that the block gives."""
+        cp_comm_type = self.settings.layer_cp_comm_type(
+            cp_comm_type or self.cp_comm_type, self.layer_number, self.config.num_layers
+        )
+        strategy = load_balancing_strategy or options.load_balancing_strategy(self.config)
+        super().set_context_parallel_group(
+            cp_group, cp_global_ranks, cp_stream, cp_comm_type, strategy
+        )
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        attn_mask_type: Any = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+        num_splits: int | None = None,
+        bf16_backward: bool | None = None,
+    ) -> Tensor:
+        """`[s, b, heads, d]` to `[s, b, heads * d_v]`, or packed, the same without `b`."""
+        qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
+        mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type.name
+        if qkv_format == "thd":
+            mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
+        # Megatron-LM sends a dense causal mask along with the type that already says so.
+        if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
+            attention_mask = None
+        # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
+        lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
+
+        layer_group = self.cp_group
+        self.cp_group = groups.microbatch_cp_group(
+            packed_seq_params, layer_group, self.cp_comm_type
+        )
+        try:
+            result = super().forward(
+                query,
+                key,
+                value,
+                attention_mask,
+                qkv_format=qkv_format,
+                attn_mask_type=mask_type,
+                core_attention_bias_type="no_bias" if attention_bias is None else "post_scale_bias",
+                core_attention_bias=attention_bias,
+                num_splits=self.num_splits if num_splits is None else num_splits,
+                bf16_backward=bool(bf16_backward),
+                **lengths,
+            )
+        finally:
+            self.cp_group = layer_group
+        if isinstance(result, Tensor):
+            return result
+        out, max_logit = result
+        max_logit, so_far = max_logit.detach(), self.current_max_attn_logits
+        self.current_max_attn_logits = max_logit if so_far is None else so_far.maximum(max_logit)
+        return out
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[tuple[int, int, int], ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The keys that TE's wrapper saves, so that distributed checkpoints interchange."""
+        if self.softmax_type != "learnable":
+            return {}
+        from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint as make
+
+        owners = {"tp_group": self.tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
+        if "tp_group" not in inspect.signature(make).parameters:  # older releases use globals
+            owners = {}
+        state = self.state_dict(keep_vars=True)
+        return make(state, prefix, {"softmax_offset": 0}, sharded_offsets, **owners)
+
+
+def _lengths(packed_seq_params: Any) -> dict[str, Any]:
+    names = (
+        "cu_seqlens_q",
+        "cu_seqlens_kv",
+        "cu_seqlens_q_padded",
+        "cu_seqlens_kv_padded",
+        "max_seqlen_q",
+        "max_seqlen_kv",
+        "pad_between_seqs",
+    )
+    return {name: getattr(packed_seq_params, name, None) for name in names}
