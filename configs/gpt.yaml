@@ -23,5 +23,5 @@ training:
   seq_length: 256
   micro_batch_size: 2
   microbatches: 4
-  learning_rate: 0.002
+  learning_rate: 0.0005
   packed: false

@@ -30,5 +30,5 @@ training:
   seq_length: 1024
   micro_batch_size: 1
   microbatches: 4
-  learning_rate: 0.001
+  learning_rate: 0.0003
   packed: true

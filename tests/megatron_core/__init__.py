@@ -1,0 +1,1 @@
+"""Tests against real Megatron-Core. Not named `megatron`, which could shadow it."""
