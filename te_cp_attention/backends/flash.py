@@ -47,6 +47,7 @@ class FlashKernel:
             for action, wanted in lacking.items()
             if wanted
         ]
+        # Lengths are left out: `launch` halves a call before it reaches the limits on offsets.
         return reasons + adapter.why_not(
             capability=hardware.capability,
             dtype=traits.dtype,
@@ -54,9 +55,6 @@ class FlashKernel:
             v_dim=traits.v_dim,
             heads=request.heads,
             kv_heads=request.kv_heads,
-            sequences=request.batch * shape.sequences,
-            rows=shape.rows,
-            keys=shape.keys,
             varlen=shape.varlen,
             causal=shape.causal and not shape.windowed,
             windowed=shape.windowed,
