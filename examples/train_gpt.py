@@ -27,7 +27,7 @@ from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # The most that any step's mean loss may differ by, in nats per token.
-LOSS_BOUNDS = {"fp32": 1e-4, "bf16": 1e-2}
+LOSS_BOUNDS = {"fp32": 1e-4, "bf16": 5e-3}
 
 
 @dataclass(frozen=True)

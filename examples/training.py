@@ -35,6 +35,7 @@ def transformer_config(recipe: Recipe, dtype: torch.dtype) -> Any:
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "use_cpu_initialization": True,
+        "transformer_impl": "local",
         # CP ranks hold unequal numbers of real tokens, so a mean of their means would be wrong.
         "calculate_per_token_loss": True,
         "finalize_model_grads_func": distributed.finalize_model_grads,
