@@ -48,12 +48,12 @@ def read_recipe(path: Path) -> Recipe:
     attention = load_config(path)
     try:
         sections = yaml.safe_load(path.read_bytes())
-        check_names("section", sections, ("cp_attention", "model", "training"))
+        _check_names("section", sections, ("cp_attention", "model", "training"))
         model, training = (_section(sections, name) for name in ("model", "training"))
         model.pop("cp_attention", None)
         _check_types(model, dict.fromkeys(RANK_AXES, int))
         kinds = {field.name: field.type for field in dataclasses.fields(Recipe)[2:]}
-        check_names("training key", training, kinds)
+        _check_names("training key", training, kinds)
         if isinstance(training.get("learning_rate"), str | int):  # PyYAML takes 1e-3 for text
             training["learning_rate"] = float(training["learning_rate"])
         _check_types(training, kinds)
@@ -64,7 +64,7 @@ def read_recipe(path: Path) -> Recipe:
     return recipe
 
 
-def check_names(kind: str, names: Iterable[str], valid: Iterable[str]) -> None:
+def _check_names(kind: str, names: Iterable[str], valid: Iterable[str]) -> None:
     for name in names:
         choose(kind, name, tuple(valid))
 

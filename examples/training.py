@@ -1,6 +1,7 @@
 """One rank of a Megatron-Core GPT. Only `layer_spec` and the sharding of batches are ours."""
 
 import dataclasses
+import difflib
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from examples.recipe import Recipe, check_names
+from examples.recipe import Recipe
 from examples.text import VOCABULARY_SIZE
 from te_cp_attention import shard
 from te_cp_attention.integrations.megatron import layer_spec, shard_packed_batch
@@ -25,7 +26,9 @@ Batch = tuple[dict[str, Any], Any]  # tokens, labels and loss_mask; PackedSeqPar
 
 def transformer_config(recipe: Recipe, dtype: torch.dtype) -> Any:
     known = [field.name for field in dataclasses.fields(TransformerConfig)]
-    check_names("model key", recipe.model, known)
+    for key in recipe.model.keys() - known:
+        nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
+        raise ValueError(f"model.{key} is no field of TransformerConfig. Did you mean {nearest}?")
     interleaved = recipe.model.get("virtual_pipeline_model_parallel_size") is not None
     fields = {
         # Dropout would draw differently with and without CP, and hide a real difference.
