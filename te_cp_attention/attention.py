@@ -147,7 +147,7 @@ class DotProductAttention(torch.nn.Module):
         self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
-        """TransformerEngine's layers call this on their children. Attention sends nothing over it."""
+        """TransformerEngine's layers call this on their children. Nothing is sent over it."""
         self.tp_group = tp_group
 
     def forward(
@@ -289,7 +289,7 @@ class DotProductAttention(torch.nn.Module):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Any) -> None:
-        """TransformerEngine keeps only FP8 scaling history here, which 16-bit attention has none of."""
+        """TransformerEngine keeps only FP8 scaling history here, and this module has none."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Megatron's local attention writes no such key, and TransformerEngine 1.6 and 1.7 nest it.

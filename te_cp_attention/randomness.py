@@ -33,7 +33,7 @@ def _hashed(numbers: tuple[int, int]) -> Tensor:
 
 
 def draw_seed(device: torch.device, tracker: Callable[[], Any] | None) -> Tensor:
-    """An int64 scalar: on the host, or during CUDA graph capture on the device, drawn per replay."""
+    """An int64 scalar on the host; in a CUDA graph, one on the device that each replay draws."""
     with tracker().fork() if tracker else nullcontext():
         if device.type != "cuda":
             return torch.randint(SEEDS, (), device="cpu")

@@ -1,4 +1,4 @@
-"""One attention problem: how to run it through the module on a rank, and how to judge the result."""
+"""One attention problem: how to run it on a rank, and how to judge the result."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -86,7 +86,7 @@ def case_for(layout, mask="causal", **options):
     return Case(layout, mask, **({"queries": PACK} if layout == "thd" else {}) | options)
 
 
-def _tokens(case, device):
+def tokens_in(case, device):
     rows = ([side] if case.layout == "thd" else [[entry] for entry in side] for side in case.sides)
     return [oracle.tokens_of(each, device) for each in rows]
 
@@ -100,7 +100,9 @@ def inputs_of(case, target):
         return torch.randn(shape, generator=generator).to(target.device, target.dtype)
 
     (heads, kv_heads), (qk_dim, v_dim) = case.heads, case.dims
-    real_q, real_k = (side.document[..., None, None] >= 0 for side in _tokens(case, target.device))
+    real_q, real_k = (
+        side.document[..., None, None] >= 0 for side in tokens_in(case, target.device)
+    )
     (batch, rows), keys = real_q.shape[:2], real_k.size(1)
     x = {
         "q": randn(batch, rows, heads, qk_dim) * real_q * case.magnitude,
@@ -117,10 +119,10 @@ def inputs_of(case, target):
         shape = (heads,) if case.bias_shape == "h" else (len(case.queries), heads)
         x["slopes"] = randn(*shape).float().abs() / (8 * target.stretch)
     if case.mask == "arbitrary":
-        x["hidden"] = randn(batch, 1 if case.bias_shape[1] == "1" else heads, rows, keys) > 0.3
+        x["hidden"] = randn(batch, 1 if case.bias_shape[1:2] == "1" else heads, rows, keys) > 0.3
         x["hidden"][:, :, 1::7] = True
     if case.softmax == "learnable":
-        x["sinks"] = randn(heads).float() + 2
+        x["sinks"] = randn(heads).to(torch.promote_types(target.dtype, torch.float32)) + 2
     return x
 
 
@@ -136,7 +138,7 @@ def _alibi(case, x, queries, distance):
 @lru_cache(maxsize=8)
 def expected(case, target, dtype=torch.float64):
     """The oracle's results. In a 16-bit `dtype` they show what naive attention would lose."""
-    x, (queries, keys) = inputs_of(case, target), _tokens(case, target.device)
+    x, (queries, keys) = inputs_of(case, target), tokens_in(case, target.device)
     causal = "causal" in case.mask
     window = case.window or (-1, 0 if causal else -1)
     corner = case.mask.endswith("bottom_right") if causal else case.bottom_right is not False
@@ -165,10 +167,8 @@ def in_layout(x, layout):
 
 
 def _strided(q, k, v, style):
-    if style == "fused":  # As Megatron's projection gives them: grouped by K/V head.
-        group = q.size(-2) // k.size(-2)
-        joined = torch.cat([q.reshape(*k.shape[:-1], -1), k, v], -1)
-        _, k, v = joined.split([group * q.size(-1), k.size(-1), v.size(-1)], -1)
+    if style == "fused":  # Views of wider tensors, as Megatron's projection gives them.
+        _, k, v = torch.cat([k, k, v], -1).split([k.size(-1), k.size(-1), v.size(-1)], -1)
         return torch.cat([q, q], -2)[..., : q.size(-2), :], k, v
     if style == "awkward":  # Heads outermost, a last stride of 2, and an unaligned start.
         q = q.movedim(-2, 0).contiguous().movedim(0, -2)
@@ -264,7 +264,7 @@ def dirty_memory(device):
 
 
 def results_of(module, case, leaves, arguments, dout, call=None):
-    out = (call or module)(**arguments)
+    out = (module if call is None else call)(**arguments)
     out, *greatest = out if case.max_logit else [out]
     assert out.shape == dout.shape and out.dtype == dout.dtype
     leaves = leaves | ({"sinks": module.softmax_offset} if case.softmax == "learnable" else {})

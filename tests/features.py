@@ -1,4 +1,4 @@
-"""The features, each as a case. The tests, and the comparison with TransformerEngine, share them."""
+"""The features, each as a case. The comparison with TransformerEngine uses them too."""
 
 from typing import NamedTuple
 
@@ -34,9 +34,15 @@ _POST = {"bias": "post_scale_bias"}
 FEATURES = {
     "padding": feature(DENSE, mask="padding", queries=RIGHT_PADDED),
     "padding mask": feature(DENSE, mask="padding_causal", queries=RIGHT_PADDED, **_BY_MASK),
-    "left padding": feature(DENSE, mask="padding_causal", queries=LEFT_PADDED, window=(9, 0), **_BY_MASK),
-    "padded cross": feature(DENSE, mask="padding", queries=LEFT_PADDED, keys=PADDED_KEYS, **_BY_MASK),
-    "padded bottom right": feature(DENSE, mask="padding_causal_bottom_right", queries=RIGHT_PADDED, keys=PADDED_KEYS),
+    "left padding": feature(
+        DENSE, mask="padding_causal", queries=LEFT_PADDED, window=(9, 0), **_BY_MASK
+    ),
+    "padded cross": feature(
+        DENSE, mask="padding", queries=LEFT_PADDED, keys=PADDED_KEYS, **_BY_MASK
+    ),
+    "padded bottom right": feature(
+        DENSE, mask="padding_causal_bottom_right", queries=RIGHT_PADDED, keys=PADDED_KEYS
+    ),
     "cross": feature(mask="no_mask", keys=MORE_KEYS),
     "top left": feature(keys=MORE_KEYS),
     "top left, fewer keys": feature(DENSE, keys=FEWER_KEYS),
@@ -44,19 +50,29 @@ FEATURES = {
     "bottom right, fewer keys": feature(DENSE, mask="causal_bottom_right", keys=FEWER_KEYS),
     "two-sided window": feature(mask="no_mask", window=(7, 4)),
     "window at bottom right": feature(mask="no_mask", window=(7, 4), keys=MORE_KEYS),
-    "window at top left": feature(mask="no_mask", window=(7, 4), keys=FEWER_KEYS, bottom_right=False),
+    "window at top left": feature(
+        mask="no_mask", window=(7, 4), keys=FEWER_KEYS, bottom_right=False
+    ),
     "arbitrary": feature(DENSE, mask="arbitrary", bias_shape="b1ss"),
-    "arbitrary per head, window": feature(DENSE, mask="arbitrary", bias_shape="bhss", window=(20, 9)),
+    "arbitrary per head, window": feature(
+        DENSE, mask="arbitrary", bias_shape="bhss", window=(20, 9)
+    ),
     "post bias": feature(DENSE, **_POST),
     "post bias bhss": feature(DENSE, mask="no_mask", bias_shape="bhss", **_POST),
     "post bias b1ss": feature(DENSE, bias_shape="b1ss", **_POST),
     "post bias 11ss, window": feature(DENSE, bias_shape="11ss", window=(9, 0), **_POST),
     "post bias 111s": feature(DENSE, bias_shape="111s", **_POST),
-    "post bias, padding": feature(DENSE, mask="padding_causal", queries=LEFT_PADDED, **_POST, **_BY_MASK),
-    "post bias, padded cross": feature(DENSE, mask="padding_causal_bottom_right", queries=RIGHT_PADDED, keys=PADDED_KEYS, **_POST),
+    "post bias, padding": feature(
+        DENSE, mask="padding_causal", queries=LEFT_PADDED, **_POST, **_BY_MASK
+    ),
+    "post bias, padded cross": feature(
+        DENSE, mask="padding_causal_bottom_right", queries=RIGHT_PADDED, keys=PADDED_KEYS, **_POST
+    ),
     "pre bias": feature(DENSE, fast=False, bias="pre_scale_bias", softcap=3.0),
     "alibi": feature(fast=False, bias="alibi", heads=(6, 2)),
-    "alibi per sequence": feature(fast=False, mask="no_mask", bias="alibi", bias_shape="bh", keys=MORE_KEYS),
+    "alibi per sequence": feature(
+        fast=False, mask="no_mask", bias="alibi", bias_shape="bh", keys=MORE_KEYS
+    ),
     "softcap": feature(fast=False, softcap=50.0, magnitude=40.0, window=(9, 0)),
     "off-by-one": feature(softmax="off-by-one"),
     "learnable sinks": feature(softmax="learnable"),
@@ -77,5 +93,7 @@ FEATURES = {
     "deterministic": feature(deterministic=True),
     "contiguous": feature(contiguous=True),
     "contiguous window": feature(contiguous=True, window=(15, 0)),
-    "contiguous padding": feature(DENSE, contiguous=True, mask="padding_causal", queries=RIGHT_PADDED),
-}  # fmt: skip
+    "contiguous padding": feature(
+        DENSE, contiguous=True, mask="padding_causal", queries=RIGHT_PADDED
+    ),
+}

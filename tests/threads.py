@@ -1,4 +1,4 @@
-"""A stand-in for process groups, with threads as ranks, for CP sizes beyond the pool of processes."""
+"""A stand-in for process groups, with threads as ranks, for CP sizes beyond the process pool."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

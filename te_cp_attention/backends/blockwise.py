@@ -89,6 +89,8 @@ def _blocks(q: Tensor, k: Tensor, call: Call) -> Iterator[tuple[slice, Tensor, I
     """Both passes visit the same blocks in the same order, so they draw the same dropout."""
     budget = GPU_BLOCK_SCORES if q.is_cuda else CPU_BLOCK_SCORES
     side = max(16, math.isqrt(budget // (q.size(1) * q.size(2))))
+    if call.tile.segments is not None:  # Scores between different sequences are wasted.
+        side = min(side, max(call.tile.shape.keys, side // 4))
     generator = torch.Generator(q.device).manual_seed(int(call.seed)) if call.dropout else None
     for start in range(0, q.size(0), side):
         rows = slice(start, start + side)

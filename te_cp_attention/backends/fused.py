@@ -126,7 +126,7 @@ def _statistic(q: Tensor, call: Call) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _build_failure(request: Request) -> list[str]:
-    """Build small graphs of this kind: only cuDNN knows all its limits, and installs can be broken."""
+    """Build small graphs of this kind: only cuDNN knows all its limits, and installs break."""
     traits, shape, size = request.traits, request.shape, 256
     qk_dim, v_dim = padded_dims(Fused.needs, traits.qk_dim, traits.v_dim)
     keys, left = size if shape.square else 2 * size, 63 if shape.windowed else None

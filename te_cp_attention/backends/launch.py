@@ -22,11 +22,12 @@ _recordings: list[list[str]] = []
 @contextmanager
 def record_kernels() -> Iterator[list[str]]:
     """Collect the name of the kernel behind each forward and backward call inside the block."""
-    _recordings.append(names := [])
+    names: list[str] = []
+    _recordings.append(names)
     try:
         yield names
     finally:
-        _recordings.pop()
+        _recordings[:] = [other for other in _recordings if other is not names]
 
 
 def padded_dims(needs: Needs, qk_dim: int, v_dim: int) -> tuple[int, int]:

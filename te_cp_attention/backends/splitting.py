@@ -76,8 +76,8 @@ def _in_two(count: int, cut: int) -> tuple[slice, slice]:
 
 
 def _extent(rows: int, keys: int, sequences: int, dim: int, pairwise: bool) -> int:
-    """Elements per head and batch entry. Kernels round a head size up to a multiple of 32."""
-    return max((max(rows, keys) + BLOCK * sequences) * (dim + 31), rows * keys * pairwise)
+    """Elements per head and batch entry. Kernels round a head size up by as much as 63."""
+    return max((max(rows, keys) + BLOCK * sequences) * (dim + -dim % 64), rows * keys * pairwise)
 
 
 def cannot_be_split(request: Request) -> list[str]:

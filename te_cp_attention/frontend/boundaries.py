@@ -116,7 +116,11 @@ def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Fram
 
 
 def _batched(name: str, real: Ints | None, run: Ints | None, tokens: int, batch: int) -> Documents:
-    offsets, first, lengths = np.arange(batch + 1) * tokens, 0, np.full(batch, tokens)
+    offsets, first, lengths = (
+        np.arange(batch + 1) * tokens,
+        np.zeros(batch, int),
+        np.full(batch, tokens),
+    )
     if run is not None:
         first, lengths, runs = run.reshape(3, batch)
         if (runs > 1).any():
@@ -158,9 +162,8 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
             found.append(_packed(name, totals, offsets, tokens, frame))
             continue
         found.append(_batched(name, totals, runs, tokens, frame.batch))
-        if offsets is not None and not any(
-            np.array_equal(offsets, x) for x in (found[-1].offsets, totals)
-        ):
+        redundant = found[-1].offsets.tolist(), None if totals is None else totals.tolist()
+        if offsets is not None and offsets.tolist() not in redundant:
             raise ValueError(f"{name}_padded={preview(offsets)} needs qkv_format='thd'.")
     queries, keys = found
     if frame.batch is None and (sides[0][1] is None) != (sides[1][1] is None) and queries != keys:

@@ -43,7 +43,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, settings: Settings, cp_size: i
         raise ValueError(
             f"query_layer has {q.size(-2)} heads and key_layer has {k.size(-2)}, but "
             f"num_attention_heads and num_gqa_groups, divided by tp_size, are {settings.heads} and "
-            f"{settings.kv_heads}. Correct those, or qkv_format={layout!r}; do not repeat K/V heads."
+            f"{settings.kv_heads}. Correct those or qkv_format={layout!r}, and repeat no heads."
         )
     if not q.size(-1) == k.size(-1) == settings.qk_dim or v.size(-1) != (
         settings.v_dim or v.size(-1)

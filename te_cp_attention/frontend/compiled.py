@@ -33,8 +33,11 @@ _TENSORS = (
     "Tensor? cu_q, Tensor? cu_q_padded, Tensor? q_mask, Tensor? cu_k, Tensor? cu_k_padded, "
     "Tensor? k_mask, Tensor? seed"
 )
-_CONSTANTS = "str settings, str groups, int tracker, SymInt batch, bool wanted, bool of_bias"
-_CONSTANT_COUNT = 6
+_CONSTANTS = (
+    "str settings, float scale, float softcap, float dropout, float? link, SymInt left, "
+    "SymInt right, str groups, int tracker, SymInt batch, bool wanted, bool of_bias"
+)
+_CONSTANT_COUNT = _CONSTANTS.count(",") + 1
 
 _trackers: list[Callable[[], Any] | None] = [None]
 
@@ -51,13 +54,21 @@ def _settings(text: str) -> Settings:
     return Settings(*ast.literal_eval(text))
 
 
+def _encoded(settings: Settings) -> tuple[Any, ...]:
+    """One string, and apart from it the numbers that the compiler may treat as symbols."""
+    numbers = settings.scale, settings.softcap, settings.dropout, settings.link_gb_per_s
+    rest = settings._replace(scale=0, softcap=0, dropout=0, link_gb_per_s=None, window=(0, 0))
+    return ", ".join([f"{value!r}" for value in rest]), *numbers, *settings.window
+
+
 def _job(arguments: tuple[Any, ...], is_forward: bool) -> tuple[Job, Operands]:
-    *tensors, seed, text, group_names, tracker, batch, wanted, of_bias = arguments
-    groups = [dist.distributed_c10d._resolve_process_group(name) for name in group_names.split()]
-    ranks, settings = (
-        ranks_of(groups if len(groups) == 2 else next(iter(groups), None)),
-        _settings(text),
+    *tensors, seed, text, scale, softcap, dropout, link, left, right = arguments[:-5]
+    group_names, tracker, batch, wanted, of_bias = arguments[-5:]
+    settings = _settings(text)._replace(
+        scale=scale, softcap=softcap, dropout=dropout, link_gb_per_s=link, window=(left, right)
     )
+    groups = [dist.distributed_c10d._resolve_process_group(name) for name in group_names.split()]
+    ranks = ranks_of(groups if len(groups) == 2 else next(iter(groups), None))
     x = Operands(*tensors[:7])
     arranged = Arranged(x, Boundaries(*tensors[7:10]), Boundaries(*tensors[10:]), batch, settings)
     if seed is not None:
@@ -165,6 +176,6 @@ def attend(
         seed = torch.randint(SEEDS, (), device="cpu")
     groups = ranks.groups if settings.comm_type == "a2a+p2p" else ranks.groups[:1]
     names = " ".join([group.group_name for group in groups if group is not None])
-    constants = str(tuple(arranged.settings)), names, tracker, arranged.batch, *gradients_wanted(x)
+    constants = *_encoded(arranged.settings), names, tracker, arranged.batch, *gradients_wanted(x)
     out, _, max_logit = _attend(*x, *arranged.queries, *arranged.keys, seed, *constants)
     return restore(out, arranged), max_logit if settings.max_logit else None

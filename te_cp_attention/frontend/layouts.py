@@ -47,7 +47,7 @@ def unpack_qkv(
     if given not in ([False, False, False, True, False], [True, False, False, False, True]):
         names = "query_layer", "key_layer", "value_layer", "qkv_layer", "kv_layer"
         raise ValueError(
-            f"forward got {[name for name, there in zip(names, given, strict=True) if there]}. Pass "
+            f"forward got {[name for name, has in zip(names, given, strict=True) if has]}. Pass "
             "query_layer, key_layer and value_layer; or query_layer and kv_layer; or qkv_layer."
         )
     name, packed, count = ("kv_layer", kv, 2) if qkv is None else ("qkv_layer", qkv, 3)
@@ -171,7 +171,7 @@ def _local(x: Tensor, settings: Settings, ranks: Ranks) -> Tensor:
 
 
 def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
-    """A bias is indexed by stored position, so with one the batch stays dense and padding is hidden."""
+    """A bias is indexed by stored position, so with one the batch stays dense and masked."""
     x, queries, keys, _, settings, _ = arranged
     real_q, real_k = _real_tokens(queries, x.q, ranks.size), _real_tokens(keys, x.k, ranks.size)
     padded_rows = ~_local(real_q, settings, ranks)[:, :, None, None]

@@ -74,7 +74,7 @@ def fetch_keys(group: Group, fetch: Fetch, k: Tensor, v: Tensor) -> Transfer:
 
 
 def _copy_by_rank(by_token: Tensor, by_rank: Tensor, move: Move, outward: bool) -> None:
-    """Copy between `[tokens, batch, ranks * slots, dim]` and `[ranks * tokens, batch, slots, dim]`."""
+    """Between `[tokens, batch, ranks * slots, dim]` and `[ranks * tokens, batch, slots, dim]`."""
     if rowops.in_16_byte_words(by_token) and rowops.in_16_byte_words(by_rank):
         # torch's strided copy moves one element per thread; wide elements reach full bandwidth.
         by_token, by_rank = by_token.view(torch.complex128), by_rank.view(torch.complex128)

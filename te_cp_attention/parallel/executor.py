@@ -99,7 +99,8 @@ def _forward_moved(plan: Plan, group: Group, run: Pass, x: Operands) -> Result:
     lse = None if keeps_q else x.q.new_empty(x.q.shape[:3], dtype=wide)
     local = Saved(
         None if keeps_q else x.q,
-        *((None, None) if keeps_k else (x.k, x.v)),
+        None if keeps_k else x.k,
+        None if keeps_k else x.v,
         None if keeps_q else out,
         lse,
     )

@@ -1,4 +1,4 @@
-"""The one autograd Function. Per-call state lives on its context, so microbatches may interleave."""
+"""The one autograd Function. Per-call state lives on its context, so calls may interleave."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple

@@ -155,7 +155,7 @@ def _split(ring: Ring, peers: int) -> Iterator[Stage]:
         arriving, buffer = delivery.arriving, delivery.buffer(by_address=False)
         length = arriving.length
         start = exclusive_sum(length.ravel())[:-1].reshape(length.shape)
-        seen_by_all = arriving.stop <= queries.first[:, :1] if causal else np.True_
+        seen_by_all = (arriving.stop <= queries.first[:, :1]) | (not causal)
         audiences = [(seen_by_all, row, rows)]
         if causal:
             audiences.append((~seen_by_all, queries.row[:, -1], queries.length[:, -1]))

@@ -95,7 +95,7 @@ def _with_keys(
     schedule: Schedule, group: Group, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
     def post(stage: Stage) -> Transfer | None:
-        return stage.fetch and fetch_keys(group, stage.fetch, k, v)
+        return fetch_keys(group, stage.fetch, k, v) if stage.fetch else None
 
     for stage, transfer in one_ahead(schedule.stages, post):
         yield stage, columns(transfer.wait(), (k.size(3), v.size(3))) if transfer else (k, v)

@@ -12,7 +12,7 @@ from .plan import PlannedCall
 
 
 class Blocks(NamedTuple):
-    """Rectangles with distinct, ascending rows, in which row i sees key j if `lo <= j - i <= hi`."""
+    """Rectangles with distinct, ascending rows, where row i sees key j if `lo <= j - i <= hi`."""
 
     document: Ints
     row: Ints

@@ -56,7 +56,7 @@ def in_16_byte_words(x: Tensor) -> bool:
     """Whether every head vector starts and ends on a 16-byte boundary."""
     per_word = 16 // x.element_size()
     token, batch, head, last = x.stride()
-    return last == 1 and not (token | batch | head | x.size(3) | x.storage_offset()) % per_word
+    return last == 1 and not (token | batch | head | x.size(3) | int(x.storage_offset())) % per_word
 
 
 def take(x: Tensor, rows: Rows) -> Tensor:

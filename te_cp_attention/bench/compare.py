@@ -1,0 +1,103 @@
+"""Measure one workload for every contender, interleaved, and keep each one's slowest rank."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+
+from ..adapters import transformer_engine
+from .link import replayed_rank
+from .steps import OURS, TE, Contender, Step
+from .workloads import Workload
+
+MODES = ("p2p", "all_gather", "a2a")
+AUTO = Contender(OURS, "auto")
+ROUNDS = 3
+# On the first rank every mode is timed. Only those this close to their library's best go on.
+CLOSE_ENOUGH = 1.08
+
+
+@dataclass
+class Row:
+    workload: Workload
+    ideal_ms: float = 0.0  # one GPU's time for the whole sequence, divided by the CP size
+    ms: dict[Contender, float] = field(default_factory=dict)  # of the slowest rank timed
+    peak_mib: dict[Contender, float] = field(default_factory=dict)
+    refused: dict[Contender, str] = field(default_factory=dict)
+
+    def best_forced(self, library: str) -> Contender | None:
+        forced = [each for each in self.ms if each.library == library and each != AUTO]
+        return min(forced, key=self.ms.__getitem__, default=None)
+
+    def is_close(self, contender: Contender) -> bool:
+        best = self.best_forced(contender.library)
+        return (
+            contender == AUTO or best is None or self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
+        )
+
+
+def _slowest(value: float, group: dist.ProcessGroup, is_replay: bool) -> float:
+    if is_replay:
+        return value
+    shared = torch.tensor(value, device="cuda")
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
+    return shared.item()
+
+
+def _ranks_to_replay(workload: Workload) -> Iterable[int]:
+    size = workload.cp_size
+    return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
+
+
+def measure(
+    workload: Workload,
+    gb_per_s: float | None,
+    cluster: dist.ProcessGroup | None = None,
+    forced_modes: bool = True,
+    backend: str = "auto",
+    progress: Callable[[str], None] = lambda _: None,
+) -> Row:
+    """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
+    has_te, row = transformer_engine.why_unavailable() is None, Row(workload)
+    contenders = [AUTO, *(Contender(OURS, mode) for mode in MODES if forced_modes)]
+    contenders += [Contender(TE, mode) for mode in MODES if has_te]
+    whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
+    whole.warm_up()
+    whole_ms = [whole.time(expected_ms=100)]
+    places: list[tuple[int, AbstractContextManager[dist.ProcessGroup]]]
+    if cluster is None:
+        link = gb_per_s or 350.0
+        places = [(r, replayed_rank(workload.cp_size, r, link)) for r in _ranks_to_replay(workload)]
+    else:
+        places = [(cluster.rank(), nullcontext(cluster))]
+    for rank, place in places:
+        progress(f"{workload.name}: rank {rank}")
+        with place as group:
+            expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
+            for contender in contenders:
+                step = Step.of(workload, contender, group, link_gb_per_s=gb_per_s, backend=backend)
+                try:
+                    peak = _slowest(step.warm_up(), group, cluster is None)
+                except (AssertionError, ValueError) as error:
+                    if contender.library == OURS:
+                        raise
+                    row.refused[contender] = " ".join(str(error).split())[:200]
+                    continue
+                steps[contender], row.peak_mib[contender] = (
+                    step,
+                    max(peak, row.peak_mib.get(contender, 0)),
+                )
+            times: dict[Contender, list[float]] = {contender: [] for contender in steps}
+            for _ in range(ROUNDS):
+                for contender, step in steps.items():
+                    times[contender].append(_slowest(step.time(expected), group, cluster is None))
+            for contender, found in times.items():
+                row.ms[contender] = max(statistics.median(found), row.ms.get(contender, 0))
+        contenders = [contender for contender in steps if row.is_close(contender)]
+        if len(whole_ms) <= ROUNDS:
+            whole_ms.append(whole.time(whole_ms[0]))
+    row.ideal_ms = statistics.median(whole_ms[1:]) / workload.cp_size
+    return row

@@ -1,0 +1,55 @@
+"""The benchmark's results, as a table and as JSON."""
+
+import statistics
+from dataclasses import asdict
+from typing import Any
+
+from .compare import AUTO, Row
+from .steps import OURS, TE, Contender
+
+
+def _efficiency(row: Row, contender: Contender | None, with_mode: bool = False) -> str:
+    if contender is None or contender not in row.ms:
+        return "refused" if contender in row.refused else "-"
+    return f"{row.ideal_ms / row.ms[contender]:.0%}" + (f" {contender.mode}" if with_mode else "")
+
+
+def speed_up(row: Row) -> float | None:
+    """Of `auto`, over TransformerEngine's best mode."""
+    best = row.best_forced(TE)
+    return best and row.ms[best] / row.ms[AUTO]
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = {"Case": row.workload.name, "Ideal, ms": f"{row.ideal_ms:.2f}"}
+    cells |= {"Ours, ms": f"{row.ms[AUTO]:.2f}", "Ours, auto": _efficiency(row, AUTO)}
+    if forced := row.best_forced(OURS):
+        cells["Ours, best forced"] = _efficiency(row, forced, with_mode=True)
+    cells["Peak, MiB"] = f"{row.peak_mib[AUTO]:.0f}"
+    if best := row.best_forced(TE):
+        cells["TE default"] = _efficiency(row, Contender(TE, "p2p"))
+        cells["TE best"] = _efficiency(row, best, with_mode=True)
+        cells["TE peak, MiB"] = f"{row.peak_mib[best]:.0f}"
+        cells["Speed-up"] = f"{speed_up(row):.2f}x"
+    return cells
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown. A percentage is the ideal time over the slowest rank's."""
+    cells = [_cells(row) for row in rows]
+    titles = list(dict.fromkeys(title for each in cells for title in each))
+    lines = [titles, *([each.get(title, "-") for title in titles] for each in cells)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    text = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    if ratios := [ratio for row in rows if (ratio := speed_up(row))]:
+        text += f"\n\nGeometric mean over TE's best mode: {statistics.geometric_mean(ratios):.2f}x"
+    return text
+
+
+def as_json(row: Row) -> dict[str, Any]:
+    by_contender = {"ms": row.ms, "peak_mib": row.peak_mib, "refused": row.refused}
+    named = {
+        name: {str(who): x for who, x in found.items()} for name, found in by_contender.items()
+    }
+    return {"workload": asdict(row.workload), "ideal_ms": row.ideal_ms, **named}

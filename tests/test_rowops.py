@@ -1,0 +1,77 @@
+"""Row operations against their definitions. With `--device cuda` these are the Triton kernels."""
+
+import numpy as np
+import pytest
+import torch
+
+from te_cp_attention import rowops
+from te_cp_attention.indexing import Rows
+from te_cp_attention.rowops import in_torch
+
+SHAPES = [(1, 1, 8), (2, 3, 21), (3, 4, 128), (1, 2, 320)]
+REPEATS = np.array([5, 0, 5, 36, 5, 2, 0, 17] * 9)
+DISTINCT = np.random.default_rng(0).permutation(37)[:29]
+
+
+def strided(rows, shape, target, dtype=None):
+    batch, heads, dim = shape
+    x = torch.randn(batch, rows, heads, dim + 16, device=target.device, dtype=dtype or target.dtype)
+    return x.transpose(0, 1)[..., 16:]
+
+
+@pytest.mark.gpu
+def test_the_gpu_uses_triton(target):
+    x = strided(4, SHAPES[0], target)
+    assert rowops._implementation(x, x) is not in_torch
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_take_and_put_copy_exactly(target, shape):
+    x, whole = strided(37, shape, target), strided(37, shape, target)
+    assert torch.equal(rowops.take(x, Rows.of(REPEATS)), x[REPEATS])
+    wanted = whole.clone()
+    wanted[DISTINCT] = x[:29]
+    rowops.put(whole, Rows.of(DISTINCT), x[:29])
+    assert torch.equal(whole, wanted)
+
+
+@pytest.mark.parametrize("total_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_add_sums_repeats_in_fp32_and_rounds_once(target, shape, total_dtype):
+    x, total = (
+        strided(len(REPEATS), shape, target, torch.bfloat16),
+        strided(37, shape, target, total_dtype),
+    )
+    wanted = total.float().clone()
+    for place, row in enumerate(REPEATS):
+        wanted[row] += x[place]
+    rowops.add(total, Rows.of(REPEATS), x)
+    assert torch.equal(total, wanted.to(total_dtype))
+
+
+@pytest.mark.parametrize("rows", [Rows(3, 32), Rows.of(DISTINCT)], ids=["range", "index"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_merge_is_softmax_over_both_and_ignores_empty_results(target, shape, rows):
+    out, other = strided(37, shape, target, torch.float32), strided(29, shape, target)
+    lse, other_lse = (30 * strided(n, shape, target, torch.float32)[..., 0] for n in (37, 29))
+    lse[::3], out[::3], other_lse[::2], other[::2] = -torch.inf, 0, -torch.inf, 0
+    logs = torch.stack([lse[rows.host], other_lse]).double()
+    weights = logs.softmax(0).nan_to_num(0)[..., None]
+    wanted_out, wanted_lse = out.double(), lse.double()
+    wanted_out[rows.host] = weights[0] * wanted_out[rows.host] + weights[1] * other
+    wanted_lse[rows.host] = logs.logsumexp(0)
+    rowops.merge(out, lse, rows, other, other_lse)
+    torch.testing.assert_close(out, wanted_out.float())
+    torch.testing.assert_close(lse, wanted_lse.float())
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits(target):
+    far = torch.zeros(2100, 1 << 20, device="cuda", dtype=torch.bfloat16)[:, :256].view(
+        -1, 1, 2, 128
+    )
+    rows, x = Rows.of(np.array([2099, 7, 2060])), strided(3, (1, 2, 128), target)
+    rowops.add(far, rows, x)
+    lse = torch.zeros(2100, 1, 2, device="cuda")
+    rowops.merge(far, lse, rows, x, lse[:3].clone())
+    assert torch.equal(rowops.take(far, rows), x) and torch.equal(far[2099], x[0])
