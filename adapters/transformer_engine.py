@@ -1,6 +1,8 @@
 """The parts of TransformerEngine that this package reaches for."""
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -35,3 +37,50 @@ def ring_step_replaced(step: Callable[[Tensor, Tensor], Any]) -> AbstractContext
         "transformer_engine.pytorch.attention.dot_product_attention.context_parallel"
     )
     return mock.patch.object(ring, "flash_attn_p2p_communicate", communicate)
+
+
+def _fp8_state() -> Any:
+    """None until somebody else imports TransformerEngine, since only then can FP8 be on."""
+    module = sys.modules.get("transformer_engine.pytorch.quantization")
+    if module is None:
+        module = sys.modules.get("transformer_engine.pytorch.fp8")  # its name in older releases
+    return None if module is None else module.FP8GlobalStateManager
+
+
+def wants_fp8_attention(tensors: Sequence[Any]) -> bool:
+    """Whether the active autocast recipe, or the type of a tensor, asks for FP8 attention."""
+    state = _fp8_state()
+    if state is None:
+        return False
+    if state.is_fp8_enabled():
+        recipe = state.get_fp8_recipe()
+        if (recipe.fp8_dpa or recipe.fp8_mha) and os.getenv("NVTE_DPA_FP8_RECIPE") != "F16":
+            return True
+    # Such a tensor reports the 16-bit dtype that it stands for.
+    return any(type(x) is not Tensor and hasattr(x, "_fp8_dtype") for x in tensors)
+
+
+def is_capturing_fp8_graph() -> bool:
+    state = _fp8_state()
+    return state is not None and state.is_fp8_enabled() and state.fp8_graph_capturing()
+
+
+def bind_cp_group(module: Any, *group: Any, contiguous: bool) -> None:
+    """`group` is the first four arguments of `set_context_parallel_group`."""
+    if not contiguous:
+        module.set_context_parallel_group(*group)
+        return
+    constants = import_module("transformer_engine.pytorch.constants")
+    if not hasattr(constants, "CPLoadBalancingStrategy"):
+        raise NotImplementedError(
+            "load_balancing_strategy='no_load_balance' is unknown to this TransformerEngine, which "
+            "has to run this call. Use the zigzag layout, or TransformerEngine 2.21."
+        )
+    module.set_context_parallel_group(*group, constants.CPLoadBalancingStrategy.NO_LOAD_BALANCE)
+
+
+def set_deterministic(module: Any) -> None:
+    """It has no such argument: it and its backends each keep what the environment said."""
+    for each in module.modules():
+        if hasattr(each, "deterministic"):
+            each.deterministic = True

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES, choose
-from .frontend import compiled, eager
+from .frontend import compiled, delegation, eager
 from .frontend.boundaries import Boundaries
 from .frontend.jobs import Hints
 from .frontend.layouts import Arguments, unpack_qkv
@@ -123,6 +123,7 @@ class DotProductAttention(torch.nn.Module):
             self.softmax_offset = torch.nn.Parameter(sinks)
         else:
             self.register_buffer("softmax_offset", sinks, persistent=False)
+        self._delegate = delegation.Delegate()
         DotProductAttention.set_context_parallel_group(
             self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
         )
@@ -191,15 +192,18 @@ class DotProductAttention(torch.nn.Module):
 
         Under CP the tensors are this rank's shard, and `cu_seqlens` and padding masks are global.
         Padding is zeroed whichever way `fast_zero_fill` asks for it to be done.
+        FP8 attention, KV caches and `score_mod` run on TransformerEngine's own module.
         """
+        layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
+        feature = delegation.feature_of(
+            layers, inference_params, score_mod, fp8_output, bf16_backward
+        )
+        if feature is not None:
+            return self._delegate.attend(self, feature, DotProductAttention.forward, locals())
 
         def resolve() -> tuple[Arguments, Settings]:
             refuse_unsupported(
-                inference_params=inference_params,
-                fp8_output=fp8_output or None,
-                bf16_backward=bf16_backward or None,
                 num_splits=None if num_splits == 1 else num_splits,
-                score_mod=score_mod,
                 score_mod_bprop=score_mod_bprop,
                 score_mod_tensors=score_mod_tensors,
                 score_mod_bprop_tensors=score_mod_bprop_tensors,
@@ -208,7 +212,6 @@ class DotProductAttention(torch.nn.Module):
             choose(
                 "thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped")
             )
-            layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
             given = Arguments(
                 *unpack_qkv(*layers, qkv_interleave_dim),
                 attention_mask,
@@ -285,11 +288,15 @@ class DotProductAttention(torch.nn.Module):
             torch.nn.init.zeros_(self.softmax_offset)
 
     def get_extra_state(self) -> Tensor:
-        """What TransformerEngine stores when it has no FP8 state."""
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+        """TransformerEngine's FP8 scaling history, which only delegated calls use; often empty."""
+        return self._delegate.fp8_state()
 
     def set_extra_state(self, state: Any) -> None:
-        """TransformerEngine keeps only FP8 scaling history here, and this module has none."""
+        self._delegate.load_fp8_state(state)
+
+    def get_qkv_quantization_capabilities(self) -> tuple[bool, bool]:
+        """TransformerEngine's `MultiheadAttention` asks this under a custom FP8 recipe."""
+        return self._delegate.prepared(self, delegation.FP8).get_qkv_quantization_capabilities()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Megatron's local attention writes no such key, and TransformerEngine 1.6 and 1.7 nest it.
