@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,11 +50,13 @@ class DeviceArray:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A selection along the token axis: the range `start:stop`, or else `index`."""
+    """A selection along the token axis: `index`, or else `copies` ranges, `step` apart."""
 
     start: int
     stop: int
     index: DeviceArray | None = None
+    copies: int = 1
+    step: int = 0
 
     @staticmethod
     def of(index: Ints) -> "Rows":
@@ -65,15 +68,27 @@ class Rows:
             return Rows(first, first + count)
         return Rows(0, count, DeviceArray(index.astype(np.int32, copy=False)))
 
+    def as_ranges(self, copies: int) -> "Rows | None":
+        """The same rows as equally spaced, ascending ranges, if that is what they are."""
+        index, length = self.host, len(self) // copies
+        first, step = int(index[0]), int(index[length] - index[0])
+        ranges = Rows(first, first + length, None, copies, step)
+        return ranges if step >= length and np.array_equal(ranges.host, index) else None
+
     def __len__(self) -> int:
-        return self.stop - self.start
+        return (self.stop - self.start) * self.copies
 
     def is_all_of(self, count: int) -> bool:
-        return self.index is None and self.start == 0 and self.stop == count
+        """Of a tensor with `count` rows, in order."""
+        return self.index is None and self.stop * self.copies == count and self.start == 0
 
     @property
     def host(self) -> Ints:
-        return np.arange(self.start, self.stop) if self.index is None else self.index.host
+        if self.index is not None:
+            return self.index.host
+        return (
+            self.step * np.arange(self.copies)[:, None] + np.arange(self.start, self.stop)
+        ).ravel()
 
     @cached_property
     def transposed(self) -> tuple[DeviceArray, DeviceArray]:
@@ -90,3 +105,16 @@ class Rows:
         table = np.full(len(distinct) * width, -1, np.int32)
         table[expand_runs(np.arange(len(distinct)) * width, counts)] = places
         return DeviceArray(distinct.astype(np.int32)), DeviceArray(table.reshape(-1, width))
+
+
+class HeadSplit(NamedTuple):
+    """Each head, `repeat` times, then zeros, dealt to `ranks` ranks in blocks of `slots`."""
+
+    heads: int
+    repeat: int
+    ranks: int
+    slots: int
+
+    @property
+    def is_exact(self) -> bool:
+        return self.heads == self.ranks * self.slots

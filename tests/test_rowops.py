@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from te_cp_attention import rowops
-from te_cp_attention.indexing import Rows
+from te_cp_attention.indexing import HeadSplit, Rows
 from te_cp_attention.rowops import in_torch
 
 SHAPES = [(1, 1, 8), (2, 3, 21), (3, 4, 128), (1, 2, 320)]
@@ -22,7 +22,7 @@ def strided(rows, shape, target, dtype=None):
 @pytest.mark.gpu
 def test_the_gpu_uses_triton(target):
     x = strided(4, SHAPES[0], target)
-    assert rowops._implementation(x, x) is not in_torch
+    assert rowops.implementation_for(x, x) is not in_torch
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -63,6 +63,49 @@ def test_merge_is_softmax_over_both_and_ignores_empty_results(target, shape, row
     rowops.merge(out, lse, rows, other, other_lse)
     torch.testing.assert_close(out, wanted_out.float())
     torch.testing.assert_close(lse, wanted_lse.float())
+
+
+@pytest.mark.parametrize(
+    ("split", "first", "width"),
+    [
+        (HeadSplit(12, 1, 3, 4), 0, 4),
+        (HeadSplit(12, 1, 3, 4), 2, 2),
+        (HeadSplit(1, 4, 4, 1), 0, 1),
+        (HeadSplit(2, 4, 3, 3), 0, 3),
+        (HeadSplit(5, 1, 4, 2), 0, 2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dim", [1, 21, 128])
+def test_spread_deals_heads_and_collect_sums_them_back(target, split, first, width, dim):
+    x = strided(5, (2, split.heads, dim), target)
+    message, back = (strided(5 * split.ranks, (2, width, dim), target) for _ in range(2))
+    total, wanted, touched = x.clone(), torch.zeros_like(x, dtype=torch.float32), []
+    rowops.implementation_for(message, x).spread(message, x, split, first)
+    rowops.implementation_for(total, back).collect(back, total, split, first)
+    for rank, slot in np.ndindex(split.ranks, width):
+        head, rows = (
+            (rank * split.slots + first + slot) // split.repeat,
+            slice(5 * rank, 5 * rank + 5),
+        )
+        if head >= split.heads:
+            assert not message[rows, :, slot].any()
+            continue
+        assert torch.equal(message[rows, :, slot], x[:, :, head])
+        wanted[:, :, head] += back[rows, :, slot]
+        touched.append(head)
+    x[:, :, touched] = wanted[:, :, touched].to(x.dtype)
+    torch.testing.assert_close(total, x)
+
+
+def test_equally_spaced_ranges_are_a_batch_of_views(target):
+    x, rows = strided(37, (1, 2, 16), target), Rows.of(np.r_[3:8, 20:25]).as_ranges(2)
+    wanted, batch = x.clone(), rowops.take(x, rows)
+    assert torch.equal(rowops.end_to_end(batch, rows), x[rows.host])
+    wanted[rows.host] *= 2
+    rowops.add(x, rows, batch.clone())
+    assert torch.equal(x, wanted)
+    assert Rows.of(np.r_[20:25, 3:8]).as_ranges(2) is None
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..adapters.cudnn import ON_KEY_SIDE
 from ..indexing import DeviceArray
+from .splitting import BLOCK, power_of_two
 from .tile import Segments, Tile
 
 FEWEST_SEQUENCES = 64
@@ -55,19 +56,15 @@ class Geometry:
         return found
 
 
-def _power_of_two(count: int, least: int) -> int:
-    return max(least, 1 << (count - 1).bit_length())
-
-
 def _total_bucket(count: int) -> int:
     """Totals size the workspace, so their steps are finer: 2, 3, 4, 6, 8, ..."""
-    bucket = _power_of_two(count, SHORTEST_BUCKET)
+    bucket = power_of_two(count, SHORTEST_BUCKET)
     return bucket * 3 // 4 if SHORTEST_BUCKET < count <= bucket * 3 // 4 else bucket
 
 
-def _ragged(tile: Tile, parts: Segments) -> Geometry:
+def _ragged(tile: Tile, parts: Segments, tight: bool) -> Geometry:
     count = len(parts.q_len)
-    batch = _power_of_two(count, FEWEST_SEQUENCES)
+    batch = power_of_two(count, 1 if tight else FEWEST_SEQUENCES)
     lengths, starts = np.zeros((2, batch), np.int32), np.empty((2, batch + 1), np.int64)
     lengths[:, :count], starts[:, :count] = (
         (parts.q_len, parts.k_len),
@@ -75,8 +72,8 @@ def _ragged(tile: Tile, parts: Segments) -> Geometry:
     )
     starts[:, count:] = starts[:, count - 1 : count] + lengths[:, count - 1 : count]
     totals = _total_bucket(tile.rows), _total_bucket(tile.keys)
-    longest = (_power_of_two(total, SHORTEST_BUCKET) for total in totals)
-    rows, keys = longest
+    # A loose bound on the longest sequence costs nothing, and changes less often than the true one.
+    rows, keys = (power_of_two(length, BLOCK) for length in (tile.shape[:2] if tight else totals))
     sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
     return Geometry(sizes, DeviceArray(lengths), DeviceArray(starts))
 
@@ -94,16 +91,16 @@ def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
     return Geometry(sizes, DeviceArray(lengths) if with_lengths else None)
 
 
-_geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool], Geometry]] = WeakKeyDictionary()
+_geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool, bool], Geometry]] = WeakKeyDictionary()
 _exact_shapes: set[tuple[int, int, int]] = set()
 
 
-def geometry_of(tile: Tile, batch: int, top_left: bool) -> Geometry:
-    known = _geometries.setdefault(tile, {})
-    if (batch, top_left) not in known:
-        parts = tile.segments
-        known[batch, top_left] = _ragged(tile, parts) if parts else _dense(tile, batch, top_left)
-    return known[batch, top_left]
+def geometry_of(tile: Tile, batch: int, top_left: bool, tight: bool) -> Geometry:
+    """`tight` keeps the buckets small, for a backward whose workspace is their product."""
+    known, key, parts = _geometries.setdefault(tile, {}), (batch, top_left, tight), tile.segments
+    if key not in known:
+        known[key] = _ragged(tile, parts, tight) if parts else _dense(tile, batch, top_left)
+    return known[key]
 
 
 def runs_as_ragged(tile: Tile, batch: int) -> bool:

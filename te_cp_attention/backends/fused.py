@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import rowops
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
-from .cudnn_geometry import Geometry, Sizes, batch_as_pack, geometry_of, runs_as_ragged
+from .cudnn_geometry import Sizes, batch_as_pack, geometry_of, runs_as_ragged
 from .hardware import hardware_of
 from .launch import padded_dims
 from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
@@ -58,17 +58,19 @@ def _additive(call: Call, dtype: torch.dtype) -> Tensor | None:
 def _spec(
     sizes: Sizes, matrices: dict[str, Tensor], call: Call, bias: Tensor | None, device: int
 ) -> cudnn.Spec:
-    q, v, backward = matrices["q"], matrices["v"], "dout" in matrices
-    strides = []
+    q, backward, strides = matrices["q"], "dout" in matrices, []
+    (_, entries, heads, qk_dim), (_, _, kv_heads, v_dim) = q.shape, matrices["v"].shape
     for name, x in matrices.items():
         token, batch, head = x.stride()[:3]
-        if x.size(1) == 1:  # The stride of a lone entry is arbitrary, and must not split the cache.
-            longest = sizes.keys if name in cudnn.ON_KEY_SIDE else sizes.rows
-            batch = max(token * longest, head * x.size(2) if sizes.totals is None else 0)
+        if entries == 1:  # The stride of a lone entry is arbitrary, and must not split the cache.
+            count, longest = (
+                (kv_heads, sizes.keys) if name in cudnn.ON_KEY_SIDE else (heads, sizes.rows)
+            )
+            batch = max(token * longest, head * count)
         strides.append((name, token, batch, head))
     return cudnn.Spec(
-        device, q.dtype, sizes.batch, q.size(2), v.size(2), sizes.rows, sizes.keys,
-        q.size(3), v.size(3), call.scale, *sizes[3:], call.dropout,
+        device, q.dtype, sizes.batch, heads, kv_heads, sizes.rows, sizes.keys, qk_dim, v_dim,
+        call.scale, *sizes[3:], call.dropout,
         backward and call.traits.deterministic,
         None if bias is None else (bias.size(0), bias.size(1)),
         backward and call.traits.bias_needs_grad,
@@ -76,8 +78,9 @@ def _spec(
     )  # fmt: skip
 
 
-def _run(geometry: Geometry, matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
-    q = matrices["q"]
+def _run(matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
+    q, traits = matrices["q"], call.traits
+    geometry = geometry_of(call.tile, q.shape[1], _needs_top_left(traits), traits.deterministic)
     graph = cudnn.graph_for(_spec(geometry.sizes, matrices, call, pairs["bias"], q.get_device()))
     if is_capturing():
         keep_for_replay(graph)
@@ -117,9 +120,9 @@ def _output(like: Tensor, dim: int, call: Call) -> Tensor:
 
 
 def _statistic(q: Tensor, call: Call) -> Tensor:
-    rows, batch, heads = q.shape[:3]
+    rows, _, heads, _ = q.shape
     if call.tile.segments is None:
-        return q.new_empty((batch, heads, rows), dtype=torch.float32).permute(2, 0, 1)
+        return q.new_empty_strided(q.shape[:3], (1, heads * rows, rows), dtype=torch.float32)
     x = q.new_empty((rows, 1, heads), dtype=torch.float32)
     return x.fill_(-torch.inf) if call.tile.has_gaps else x
 
@@ -164,7 +167,7 @@ def _build_failure(request: Request) -> list[str]:
 class Fused:
     name = "cudnn"
     backend = "fused"
-    needs = Needs(dim_multiple=16, aligned=True)
+    needs = Needs(dim_multiple=16, aligned=True, stores_scores=True)
 
     def why_not(self, request: Request) -> list[str]:
         traits, shape, hardware = request.traits, request.shape, request.traits.hardware
@@ -205,16 +208,13 @@ class Fused:
             q, k, v = _token_major(q), _token_major(k), _token_major(v)
         out, lse, greatest = _output(q, v.size(3), call), _statistic(q, call), None
         matrices = {"q": q, "k": k, "v": v, "out": out}
-        geometry, bias = (
-            geometry_of(call.tile, batch, _needs_top_left(traits)),
-            _additive(call, q.dtype),
-        )
+        bias = _additive(call, q.dtype)
         if traits.max_logit:
             peak, mass = lse, torch.zeros_like(lse)
-            _run(geometry, matrices | {"peak": peak, "mass": mass}, call, bias=bias)
+            _run(matrices | {"peak": peak, "mass": mass}, call, bias=bias)
             lse, greatest = peak + mass.log_(), peak.amax((0, 1))
         else:
-            _run(geometry, matrices | {"lse": lse}, call, bias=bias)
+            _run(matrices | {"lse": lse}, call, bias=bias)
         return Partial(out, lse, None, greatest)
 
     def backward(
@@ -240,15 +240,16 @@ class Fused:
             dbias = torch.zeros_like(bias) if traits.bias_needs_grad else None
         rows, _, heads = lse.shape
         if call.tile.segments is not None:
-            dout, q, k, v, out = map(_token_major, (dout, q, k, v, out))
+            # The ragged backward writes dQ with the strides of Q, whatever it is told (cuDNN 9.19).
+            q = q.contiguous()
+            dout, k, v, out = map(_token_major, (dout, k, v, out))
         wanted = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
         if lse.stride() != wanted or lse.data_ptr() % 16:
             lse = lse.new_empty_strided(lse.shape, wanted).copy_(lse)
         dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
         matrices = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
         matrices |= {"dq": dq, "dk": dk, "dv": dv}
-        geometry = geometry_of(call.tile, batch, _needs_top_left(traits))
-        _run(geometry, matrices, call, bias=bias, dbias=dbias)
+        _run(matrices, call, bias=bias, dbias=dbias)
         if dbias is not None and call.bias is not None:
             dbias = dbias.permute(2, 0, 1, 3).sum_to_size(call.bias.shape)
         return Gradients(dq, dk, dv, dbias)

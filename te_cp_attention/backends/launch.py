@@ -42,9 +42,10 @@ def _fit(x: Tensor, needs: Needs, dim: int) -> Tensor:
         x = F.pad(x, (0, dim - own_dim))
     if not needs.aligned:
         return x
-    token, entry, head, _ = x.stride()
+    token, entry, head, last = x.stride()
     span = (tokens - 1) * token + (batch - 1) * entry + heads * head
-    if token and entry and head and span < splitting.REACH and rowops.in_16_byte_words(x):
+    misaligned = ((token | entry | head) * x.element_size() | x.data_ptr()) % 16
+    if last == 1 and token and entry and head and not misaligned and span < splitting.REACH:
         return x
     return x.new_empty(x.shape).copy_(x)
 
@@ -70,7 +71,7 @@ def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Part
             _scatter(part.lse, rows, tile.rows, -torch.inf),
         )
         return part._replace(out=out, lse=lse)
-    if needs.aligned and (halves := splitting.halves(q, k, v, call)):
+    if needs.aligned and (halves := splitting.halves(q, v, call, needs)):
         parts = [
             forward(kernel, h.of_queries(q), h.of_keys(k), h.of_keys(v), h.call) for h in halves
         ]
@@ -120,7 +121,7 @@ def backward(
         grads = backward(kernel, dout, q, k, v, out, lse, call._replace(tile=tight), state)
         dk, dv = _scatter(grads.dk, keys, tile.keys, 0), _scatter(grads.dv, keys, tile.keys, 0)
         return Gradients(_scatter(grads.dq, rows, tile.rows, 0), dk, dv)
-    if needs.aligned and (halves := splitting.halves(q, k, v, call)):
+    if needs.aligned and (halves := splitting.halves(q, v, call, needs)):
         parts = []
         for half, kept in zip(halves, state or (None, None), strict=True):
             grad, rows_q, *merged = map(half.of_queries, (dout, q, out, lse))

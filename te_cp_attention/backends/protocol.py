@@ -83,6 +83,7 @@ class Needs:
     equal_dims: bool = False  # zero-pad the narrower of Q/K and V
     no_gaps: bool = False  # segments lie end to end and fill the tensors
     aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
+    stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
 
 

@@ -10,7 +10,7 @@ from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
 from .fused import CUDNN
 from .protocol import Kernel, Request
-from .splitting import cannot_be_split
+from .splitting import REACH, cannot_be_split, stored_scores
 from .torch_ops import TORCH_CPU_FLASH, TORCH_CUDNN, TORCH_EFFICIENT, TORCH_FLASH
 
 logger = logging.getLogger("te_cp_attention")
@@ -43,14 +43,21 @@ def allowed_by(backend: str, follow_nvte: bool = True) -> Allowed:
     return _allowed(backend, tuple(map(os.environ.get, _SWITCHES.values())) if follows else ())
 
 
+def _has_a_poor_cudnn_backward(request: Request) -> bool:
+    shape = request.shape
+    if shape.windowed and not shape.square:
+        return True  # It skips no block of such a window.
+    scores = stored_scores(shape) * request.batch * request.heads
+    return request.traits.deterministic and (shape.varlen or scores >= REACH)  # It stores them all.
+
+
 def in_order(request: Request) -> list[Kernel]:
     """Fastest first. `docs/backends.md` has the measurements, which are from sm90 only."""
-    hardware, shape = request.traits.hardware, request.shape
+    hardware = request.traits.hardware
     fast: list[Kernel]
     if hardware.kind != "cuda" or hardware.capability < (9, 0):
         fast = [FLASH_2, FLASH_3, FLASH_4, CUDNN, TORCH_FLASH, TORCH_CUDNN]
-    elif shape.windowed and not shape.square and request.traits.needs_grad:
-        # cuDNN's backward skips no block of such a window.
+    elif request.traits.needs_grad and _has_a_poor_cudnn_backward(request):
         fast = [FLASH_3, FLASH_4, FLASH_2, TORCH_FLASH, CUDNN, TORCH_CUDNN]
     else:
         fast = [CUDNN, FLASH_3, FLASH_4, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
@@ -58,7 +65,8 @@ def in_order(request: Request) -> list[Kernel]:
 
 
 def objections(kernel: Kernel, request: Request) -> list[str]:
-    return kernel.why_not(request) + (cannot_be_split(request) if kernel.needs.aligned else [])
+    too_large = cannot_be_split(request, kernel.needs) if kernel.needs.aligned else []
+    return kernel.why_not(request) + too_large
 
 
 def describe(request: Request) -> str:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..indexing import DeviceArray
 from ..randomness import seed_of_call
-from .protocol import Call, Request
-from .tile import Positions, Segments, Tile
+from .protocol import Call, Needs, Request, Traits
+from .tile import Positions, Segments, Shape, Tile
 
 # Kernels compute some offsets in 32 bits: into their inputs, and into scratch buffers that hold a
 # vector per query head for every query or key, and for one more block per sequence.
@@ -75,25 +75,45 @@ def _in_two(count: int, cut: int) -> tuple[slice, slice]:
     return slice(0, cut), slice(cut, count)
 
 
-def _extent(rows: int, keys: int, sequences: int, dim: int, pairwise: bool) -> int:
+def power_of_two(count: int, least: int = 1) -> int:
+    return max(least, 1 << (count - 1).bit_length())
+
+
+def stored_scores(shape: Shape) -> int:
+    """Per head and batch entry. A pack's graph is built for sizes rounded up to powers of two."""
+    if not shape.varlen:
+        return shape.rows * shape.keys
+    return (
+        power_of_two(shape.sequences)
+        * power_of_two(shape.rows, BLOCK)
+        * power_of_two(shape.keys, BLOCK)
+    )
+
+
+def _extent(tokens: int, shape: Shape, traits: Traits, needs: Needs) -> int:
     """Elements per head and batch entry. Kernels round a head size up by as much as 63."""
-    return max((max(rows, keys) + BLOCK * sequences) * (dim + -dim % 64), rows * keys * pairwise)
+    dim = max(traits.qk_dim, traits.v_dim)
+    vectors = (tokens + BLOCK * shape.sequences) * (dim + -dim % 64)
+    has_pairs = traits.mask or traits.bias_dtype is not None
+    if has_pairs or (needs.stores_scores and traits.deterministic and traits.needs_grad):
+        return max(vectors, stored_scores(shape))
+    return vectors
 
 
-def cannot_be_split(request: Request) -> list[str]:
-    traits, shape = request.traits, request.shape
-    pairwise = traits.mask or traits.bias in ("pre_scale_bias", "post_scale_bias")
-    if _extent(shape.rows, shape.keys, 1, max(traits.qk_dim, traits.v_dim), pairwise) < REACH:
+def cannot_be_split(request: Request, needs: Needs) -> list[str]:
+    shape = request.shape._replace(sequences=1)
+    if _extent(max(shape.rows, shape.keys), shape, request.traits, needs) < REACH:
         return []
-    return [f"one head of {shape.rows} queries and {shape.keys} keys is beyond its 32-bit offsets"]
+    return [f"one head of {shape.rows} queries and {shape.keys} keys needs a buffer past 32 bits"]
 
 
-def halves(q: Tensor, k: Tensor, v: Tensor, call: Call) -> list[Half]:
+def halves(q: Tensor, v: Tensor, call: Call, needs: Needs) -> list[Half]:
     """Two halves, or none if the call can run whole. Heads of one K/V head share all its keys."""
-    (rows, batch, heads, qk_dim), (keys, _, kv_heads, v_dim) = q.shape, v.shape
-    sequences = call.tile.shape.sequences
-    pairwise = call.bias is not None or call.mask is not None
-    extent = _extent(rows, keys, sequences, max(qk_dim, v_dim), pairwise) * batch * heads
+    (rows, batch, heads, _), (keys, _, kv_heads, _), shape = q.shape, v.shape, call.tile.shape
+    extent, sequences = (
+        _extent(max(rows, keys), shape, call.traits, needs) * batch * heads,
+        shape.sequences,
+    )
     if extent < REACH and batch <= MOST_BATCH_ENTRIES and sequences <= MOST_SEQUENCES:
         return []
     if sequences > MOST_SEQUENCES or (sequences > 1 and heads == 1):

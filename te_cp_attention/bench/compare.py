@@ -1,5 +1,6 @@
 """Measure one workload for every contender, interleaved, and keep each one's slowest rank."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -66,7 +67,7 @@ def measure(
     contenders += [Contender(TE, mode) for mode in MODES if has_te]
     whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
     whole.warm_up()
-    whole_ms = [whole.time(expected_ms=100)]
+    whole_ms = [whole.time(expected_ms=math.inf)]
     places: list[tuple[int, AbstractContextManager[dist.ProcessGroup]]]
     if cluster is None:
         link = gb_per_s or 350.0

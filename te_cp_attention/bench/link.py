@@ -39,7 +39,6 @@ class _Transfer:
     def __init__(self, target: Tensor, source: Tensor, seconds: float, is_async: bool) -> None:
         device, compute = _device(), torch.cuda.current_stream()
         self._alive: Any = target, source
-        self._compute = compute
         device.wire.wait_stream(compute)
         torch.cuda.set_stream(device.wire)
         target.copy_(source)

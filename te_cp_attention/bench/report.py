@@ -4,8 +4,18 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from .compare import AUTO, Row
 from .steps import OURS, TE, Contender
+
+
+def method(gb_per_s: float | None, cluster: dist.ProcessGroup | None) -> str:
+    where = f"A replay of one rank at a time on one GPU, over an emulated link of {gb_per_s or 350:g} GB/s"
+    if cluster is not None:
+        where = f"{cluster.size()} real ranks"
+    return f"{where}: {torch.cuda.get_device_name()}, torch {torch.__version__}, bf16."
 
 
 def _efficiency(row: Row, contender: Contender | None, with_mode: bool = False) -> str:

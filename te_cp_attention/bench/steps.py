@@ -1,6 +1,7 @@
 """A workload as a contender runs it: forward and backward through its public module."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from .workloads import Workload
 
 LAYERS = 8  # that share each pack
 PACKS = 3
-SHORTEST_TIMING_MS = 30
+LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
 OURS, TE = "ours", "TE"
 
@@ -60,12 +61,7 @@ def tensors_for(workload: Workload, size: int) -> tuple[Tensor, ...]:
     shape = (workload.tokens // size,) + (() if workload.is_packed else (workload.batch,))
     (heads, kv_heads), (qk_dim, v_dim) = workload.heads, workload.dims
     sizes = (heads, qk_dim), (kv_heads, qk_dim), (kv_heads, v_dim), (heads * v_dim,)
-    return tuple(
-        torch.randn(
-            *shape, *size, device="cuda", dtype=torch.bfloat16, requires_grad=len(size) == 2
-        )
-        for size in sizes
-    )
+    return tuple(torch.randn(*shape, *size, device="cuda", dtype=torch.bfloat16) for size in sizes)
 
 
 def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[str, Any]:
@@ -80,6 +76,8 @@ def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[
 
 @dataclass(frozen=True)
 class Step:
+    """As in training, several layers run forward, and then one backward runs through them all."""
+
     workload: Workload
     layers: list[torch.nn.Module]
     tensors: tuple[Tensor, ...]
@@ -88,32 +86,29 @@ class Step:
     def of(
         workload: Workload, contender: Contender, group: dist.ProcessGroup | None, **ours: Any
     ) -> "Step":
-        count = LAYERS if workload.is_packed else 1
-        layers = [layer_for(workload, contender, group, **ours) for _ in range(count)]
+        layers = [layer_for(workload, contender, group, **ours) for _ in range(LAYERS)]
         return Step(workload, layers, tensors_for(workload, group.size() if group else 1))
 
-    def run(self, layer: torch.nn.Module, arguments: dict[str, Any]) -> None:
-        q, k, v, dout = self.tensors
-        torch.autograd.grad(layer(q, k, v, **arguments), (q, k, v), dout)
+    def prepared(self, seed: int, layers: int) -> Callable[[], object]:
+        arguments, (*shared, dout) = pack_arguments(self.workload, seed), self.tensors
+        inputs = [[x.detach().requires_grad_() for x in shared] for _ in range(layers)]
+
+        def step() -> None:
+            outs = [layer(*x, **arguments) for layer, x in zip(self.layers, inputs, strict=False)]
+            torch.autograd.grad(outs, [x for qkv in inputs for x in qkv], [dout] * layers)
+
+        return step
 
     def warm_up(self) -> float:
-        """Build every kernel that `time` will need. Returns the peak memory, in MiB."""
-        packs = [
-            pack_arguments(self.workload, n) for n in range(PACKS if self.workload.is_packed else 1)
-        ]
-        return max(peak_mib(lambda pack=pack: self.run(self.layers[0], pack)) for pack in packs)
+        """Build every kernel that `time` will need. Returns one layer's peak memory, in MiB."""
+        seeds = range(PACKS if self.workload.is_packed else 1)
+        return max(peak_mib(self.prepared(seed, layers=1)) for seed in seeds)
 
     def time(self, expected_ms: float) -> float:
         """Milliseconds per layer. Each pack is new to the library, so its planning counts."""
+        layers = max(1, min(LAYERS, round(LONGEST_STEP_MS / expected_ms)))
         if not self.workload.is_packed:
-            repeats = max(1, min(32, round(SHORTEST_TIMING_MS / expected_ms)))
-            return milliseconds(lambda: self.run(self.layers[0], {}), repeats, lead_in=repeats > 1)
-        packs = [pack_arguments(self.workload, seed) for seed in range(PACKS)]
-        layers = self.layers if expected_ms < SHORTEST_TIMING_MS / 3 else self.layers[:2]
+            return milliseconds(self.prepared(0, layers), lead_in=layers > 1) / layers
+        steps = [self.prepared(seed, layers) for seed in range(PACKS)]
         forget_plans()
-
-        def all_packs() -> None:
-            for pack, layer in itertools.product(packs, layers):
-                self.run(layer, pack)
-
-        return milliseconds(all_packs, lead_in=False) / (len(packs) * len(layers))
+        return milliseconds(lambda: [step() for step in steps], lead_in=False) / (PACKS * layers)

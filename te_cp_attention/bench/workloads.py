@@ -1,7 +1,7 @@
 """The benchmark's cases."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 K = 1024
 LENGTH_SPREAD = 1.2  # of the logarithm of a document's length
@@ -24,6 +24,11 @@ class Workload:
     @property
     def is_packed(self) -> bool:
         return self.median_document is not None
+
+    def for_cp_size(self, size: int) -> "Workload":
+        """With the most tokens, up to its own, that `size` ranks can share."""
+        tokens, longest = (n - n % (2 * size) for n in (self.tokens, self.long_document))
+        return replace(self, cp_size=size, tokens=tokens, long_document=longest)
 
     def documents(self, seed: int) -> list[int]:
         """Log-normal lengths that fill the pack, each a multiple of twice the CP size."""

@@ -4,15 +4,15 @@ Every rank posts every exchange, in the same order, even with nothing to send.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import rowops
-from .plan import Fetch, HeadSplit, Move
+from ..indexing import Rows
+from .plan import Fetch, Move
 
 Group = dist.ProcessGroup | None
 Item = TypeVar("Item")
@@ -73,70 +73,83 @@ def fetch_keys(group: Group, fetch: Fetch, k: Tensor, v: Tensor) -> Transfer:
     return Transfer(group, message, fetch.send_counts, fetch.receive_counts)
 
 
-def _copy_by_rank(by_token: Tensor, by_rank: Tensor, move: Move, outward: bool) -> None:
-    """Between `[tokens, batch, ranks * slots, dim]` and `[ranks * tokens, batch, slots, dim]`."""
-    if rowops.in_16_byte_words(by_token) and rowops.in_16_byte_words(by_rank):
-        # torch's strided copy moves one element per thread; wide elements reach full bandwidth.
-        by_token, by_rank = by_token.view(torch.complex128), by_rank.view(torch.complex128)
-    ranks, slots = move.split.ranks, move.split.slots
-    by_token = by_token.unflatten(2, (ranks, slots))[:, :, :, move.slots].permute(2, 0, 1, 3, 4)
-    by_rank = by_rank.view(by_token.shape)
-    by_rank.copy_(by_token) if outward else by_token.copy_(by_rank)
+Shape = tuple[int, int, int, int]
+Load = tuple[Move, Tensor]  # a tensor in the caller's layout, and how it is traded
 
 
-def spread_heads(x: Tensor, split: HeadSplit) -> Tensor:
-    if split.repeat > 1:
-        x = x.unsqueeze(3).expand(-1, -1, -1, split.repeat, -1).flatten(2, 3)
-    missing = split.ranks * split.slots - x.size(2)
-    return F.pad(x, (0, 0, 0, missing)) if missing else x
+def _messages(loads: dict[str, Load]) -> Iterable[dict[str, Load]]:
+    """Like tensors share a message: a second one would hold up the kernel queued behind it."""
+    messages: dict[tuple[Rows, torch.dtype], dict[str, Load]] = {}
+    for name, (move, x) in loads.items():
+        messages.setdefault((move.order, x.dtype), {})[name] = move, x
+    return messages.values()
 
 
-def _sum_repeats(arrived: Tensor, split: HeadSplit) -> Tensor:
-    """The transpose of `spread_heads`, applied to a message that holds all slots."""
-    x = arrived.unflatten(0, (split.ranks, -1)).permute(1, 2, 0, 3, 4).flatten(2, 3)
-    x = x[:, :, : split.heads * split.repeat]
-    if split.repeat == 1:
-        return x
-    return x.unflatten(2, (split.heads, split.repeat)).sum(3, dtype=rowops.sum_dtype(x.dtype))
+def _shapes(loads: dict[str, Load]) -> list[Shape]:
+    """Of each tensor once it is traded."""
+    return [
+        (len(move.order), x.shape[1], move.slots.stop - move.slots.start, x.shape[3])
+        for move, x in loads.values()
+    ]
 
 
-class Arriving(NamedTuple):
-    move: Move
-    widths: list[int]
-    transfer: Transfer
-
-    def wait(self) -> Sequence[Tensor]:
-        return columns(rowops.take(self.transfer.wait(), self.move.order), self.widths)
-
-
-class Returning(NamedTuple):
-    move: Move
-    targets: Sequence[Tensor]
-    transfer: Transfer
-
-    def wait(self) -> None:
-        parts = columns(self.transfer.wait(), [x.size(3) for x in self.targets])
-        for target, part in zip(self.targets, parts, strict=True):
-            if part.numel() and self.move.split.is_exact:
-                _copy_by_rank(target[self.move.rows], part, self.move, outward=False)
-            elif part.numel():
-                target[self.move.rows] = _sum_repeats(part, self.move.split)
+def _parts(message: Tensor, shapes: list[Shape]) -> Iterator[Tensor]:
+    """A row of a message holds that row of each of its tensors, side by side."""
+    width, offset = message.shape[1], 0
+    for shape in shapes:
+        _, batch, slots, dim = shape
+        yield message.as_strided(shape, (width, slots * dim, dim, 1), offset)
+        offset += batch * slots * dim
 
 
-def to_heads(group: Group, move: Move, *tensors: Tensor) -> Arriving:
-    widths, slots = [x.size(3) for x in tensors], move.slots.stop - move.slots.start
-    message = tensors[0].new_empty((len(move.order), tensors[0].size(1), slots, sum(widths)))
-    for part, x in zip(columns(message, widths), tensors, strict=True):
-        _copy_by_rank(spread_heads(x[move.rows], move.split), part, move, outward=True)
-    return Arriving(move, widths, Transfer(group, message))
+def _empty_message(like: Tensor, shapes: list[Shape]) -> Tensor:
+    width = sum([batch * slots * dim for _, batch, slots, dim in shapes])
+    return like.new_empty((shapes[0][0], width))
 
 
-def to_tokens(
-    group: Group, move: Move, tensors: Sequence[Tensor], targets: Sequence[Tensor]
-) -> Returning:
-    """Send `tensors` back to the owners of their tokens, who write them into `targets`."""
-    widths = [x.size(3) for x in tensors]
-    message = tensors[0].new_empty((*tensors[0].shape[:3], sum(widths)))
-    for part, x in zip(columns(message, widths), tensors, strict=True):
-        rowops.take_into(part, x, move.undo)
-    return Returning(move, targets, Transfer(group, message))
+def _rows_of(x: Tensor, move: Move) -> Tensor:
+    return x if move.rows.stop - move.rows.start == x.shape[0] else x[move.rows]
+
+
+Trade = list[tuple[dict[str, Load], list[Shape], Transfer]]  # messages in flight
+
+
+def post_to_heads(group: Group, loads: dict[str, Load]) -> Trade:
+    trade: Trade = []
+    for together in _messages(loads):
+        shapes = _shapes(together)
+        message = _empty_message(next(iter(together.values()))[1], shapes)
+        for (move, x), part in zip(together.values(), _parts(message, shapes), strict=True):
+            spread = rowops.implementation_for(part, x).spread
+            spread(part, _rows_of(x, move), move.split, move.slots.start)
+        trade.append((together, shapes, Transfer(group, message)))
+    return trade
+
+
+def wait_for_heads(trade: Trade) -> dict[str, Tensor]:
+    moved = {}
+    for together, shapes, transfer in trade:
+        parts = _parts(transfer.wait(), shapes)
+        for (name, (move, _)), shape, part in zip(together.items(), shapes, parts, strict=True):
+            moved[name] = part.new_empty(shape)
+            rowops.take_into(moved[name], part, move.order)
+    return moved
+
+
+def post_to_tokens(group: Group, moved: dict[str, Tensor], targets: dict[str, Load]) -> Trade:
+    """Send `moved` back to the owners of its tokens, who will write it into `targets`."""
+    trade: Trade = []
+    for together in _messages(targets):
+        shapes = _shapes(together)
+        message = _empty_message(next(iter(together.values()))[1], shapes)
+        for (name, (move, _)), part in zip(together.items(), _parts(message, shapes), strict=True):
+            rowops.take_into(part, moved.pop(name), move.undo)
+        trade.append((together, shapes, Transfer(group, message)))
+    return trade
+
+
+def wait_for_tokens(trade: Trade) -> None:
+    for together, shapes, transfer in trade:
+        for (move, x), part in zip(together.values(), _parts(transfer.wait(), shapes), strict=True):
+            collect = rowops.implementation_for(x, part).collect
+            collect(part, _rows_of(x, move), move.split, move.slots.start)

@@ -9,8 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import rowops
-from .exchange import Arriving, Group, Returning, one_ahead, to_heads, to_tokens
-from .plan import HeadSplit, Move, Plan, Wave
+from ..indexing import HeadSplit
+from .exchange import (
+    Group,
+    Load,
+    Trade,
+    one_ahead,
+    post_to_heads,
+    post_to_tokens,
+    wait_for_heads,
+    wait_for_tokens,
+)
+from .plan import Move, Plan, Wave
 from .stages import Operands, Pass, Scoring, attend, attend_backward
 
 
@@ -46,42 +56,32 @@ def _pairwise_move(move: Move, pairwise: Tensor) -> Move:
     return replace(move, split=HeadSplit(1, ranks, ranks, 1), slots=slice(0, 1))
 
 
-def _moves(wave: Wave) -> tuple[Move, Move]:
-    assert wave.queries is not None and wave.keys is not None
-    return wave.queries, wave.keys
+def _loads(wave: Wave, **tensors: Tensor | None) -> dict[str, Load]:
+    """The tensors that are given, each with the move of its side."""
+    queries, keys, loads = wave.queries, wave.keys, {}
+    assert queries is not None and keys is not None
+    for name, x in tensors.items():
+        if x is not None and name in ("bias", "mask"):
+            loads[name] = _pairwise_move(queries, x), x
+        elif x is not None:
+            loads[name] = (
+                keys if name in ("k", "v") else queries,
+                x.unsqueeze(3) if name == "lse" else x,
+            )
+    return loads
 
 
-def _post(wave: Wave, group: Group, x: Operands, local: Saved) -> dict[str, Arriving]:
-    """Start moving whatever is still in the caller's layout."""
-    queries, keys = _moves(wave)
-    posted = {}
-    if local.k is not None and local.v is not None:
-        posted["k v"] = to_heads(group, keys, local.k, local.v)
-    if local.q is not None:
-        posted["q"] = to_heads(group, queries, local.q)
-    if local.out is not None and local.lse is not None:
-        posted["out"] = to_heads(group, queries, local.out)
-        posted["lse"] = to_heads(group, queries, local.lse.unsqueeze(3))
-    for name, pairwise in ("bias", x.bias), ("mask", x.mask):
-        if pairwise is not None:
-            posted[name] = to_heads(group, _pairwise_move(queries, pairwise), pairwise)
-    return posted
+def _query_split(wave: Wave) -> HeadSplit:
+    assert wave.queries is not None
+    return wave.queries.split
 
 
-def _wait(posted: dict[str, Arriving]) -> dict[str, Any]:
-    return {
-        name: x
-        for names, arriving in posted.items()
-        for name, x in zip(names.split(), arriving.wait(), strict=True)
-    }
-
-
-def _with_padding_heads(per_head: Tensor, split: HeadSplit, value: float = 0) -> Tensor:
-    return F.pad(per_head, (0, split.ranks * split.slots - split.heads), value=value)
+def _with_padding_heads(per_head: Tensor, split: HeadSplit) -> Tensor:
+    return F.pad(per_head, (0, split.ranks * split.slots - split.heads))
 
 
 def _operands_of(wave: Wave, x: Operands, moved: dict[str, Any]) -> Operands:
-    split, sinks, slopes = _moves(wave)[0].split, x.sinks, x.slopes
+    split, sinks, slopes = _query_split(wave), x.sinks, x.slopes
     if sinks is not None:
         sinks = _with_padding_heads(sinks, split)[wave.heads]
     if slopes is not None:
@@ -93,82 +93,67 @@ def _operands_of(wave: Wave, x: Operands, moved: dict[str, Any]) -> Operands:
 
 
 def _forward_moved(plan: Plan, group: Group, run: Pass, x: Operands) -> Result:
-    keeps_q, keeps_k = plan.saves_moved_queries, plan.saves_moved_keys
-    out = rowops.empty_rows(x.q, (*x.q.shape[:3], x.v.size(3)))
-    wide = rowops.sum_dtype(x.q.dtype)
-    lse = None if keeps_q else x.q.new_empty(x.q.shape[:3], dtype=wide)
-    local = Saved(
-        None if keeps_q else x.q,
-        None if keeps_k else x.k,
-        None if keeps_k else x.v,
-        None if keeps_q else out,
-        lse,
-    )
-    split, max_logit = _moves(plan.waves[0])[0].split, None
+    def post(wave: Wave) -> Trade:
+        return post_to_heads(group, _loads(wave, q=x.q, k=x.k, v=x.v, bias=x.bias, mask=x.mask))
+
+    out, wide = rowops.empty_rows(x.q, (*x.q.shape[:3], x.v.size(3))), rowops.sum_dtype(x.q.dtype)
+    local = Saved(None, None, None, None, None)
+    if not plan.saves_moved_queries:
+        local = Saved(x.q, None, None, out, x.q.new_empty(x.q.shape[:3], dtype=wide))
+    if not plan.saves_moved_keys:
+        local = local._replace(k=x.k, v=x.v)
+    split, max_logit, saved = _query_split(plan.waves[0]), None, [local]
     if run.scoring.traits.max_logit:
         max_logit = x.q.new_full((split.ranks * split.slots,), -torch.inf, dtype=wide)
-    saved, inputs = [local], Saved(x.q, x.k, x.v, None, None)
-    returning: list[Returning] = []
-    for wave, posted in one_ahead(plan.waves, lambda wave: _post(wave, group, x, inputs)):
-        y, queries = _operands_of(wave, x, _wait(posted)), _moves(wave)[0]
+
+    def forward_wave(wave: Wave, y: Operands) -> Trade:
         moved_out, moved_lse, greatest = attend(wave.schedule, run, y)
-        earlier, returning = returning, [to_tokens(group, queries, [moved_out], [out])]
-        if lse is not None:
-            returning.append(to_tokens(group, queries, [moved_lse[..., None]], [lse[..., None]]))
-        for transfer in earlier:
-            transfer.wait()
         if max_logit is not None and greatest is not None:
             max_logit[wave.heads] = torch.maximum(max_logit[wave.heads], greatest)
-        moved = y.q, y.k, y.v, moved_out, moved_lse
-        saved.append(
-            Saved(*(m if own is None else None for m, own in zip(moved, local, strict=True)))
+        pairs = zip((y.q, y.k, y.v, moved_out, moved_lse), local, strict=True)
+        saved.append(Saved(*[moved if own is None else None for moved, own in pairs]))
+        results = {"out": moved_out} | ({} if local.lse is None else {"lse": moved_lse[..., None]})
+        return post_to_tokens(group, results, _loads(wave, out=out, lse=local.lse))
+
+    returning: Trade = []
+    for wave, arriving in one_ahead(plan.waves, post):
+        earlier, returning = (
+            returning,
+            forward_wave(wave, _operands_of(wave, x, wait_for_heads(arriving))),
         )
-    for transfer in returning:
-        transfer.wait()
+        wait_for_tokens(earlier)
+    wait_for_tokens(returning)
     return Result(out, None if max_logit is None else max_logit[: split.heads], saved, run.states)
 
 
 def _backward_moved(
     plan: Plan, group: Group, run: Pass, x: Operands, saved: list[Saved], dout: Tensor
 ) -> Operands:
-    def post(item: tuple[Wave, Saved]) -> dict[str, Arriving]:
-        wave = item[0]
-        return {"dout": to_heads(group, _moves(wave)[0], dout), **_post(wave, group, x, saved[0])}
+    def post(item: tuple[Wave, Saved]) -> Trade:
+        loads = _loads(item[0], dout=dout, **saved[0]._asdict(), bias=x.bias, mask=x.mask)
+        return post_to_heads(group, loads)
 
-    split = _moves(plan.waves[0])[0].split
+    split, local = _query_split(plan.waves[0]), dict[str, Tensor]()
     dsinks = None if x.sinks is None else _with_padding_heads(torch.zeros_like(x.sinks), split)
-    local: list[Tensor] = []
-    dbias = None
-    if x.bias is not None and run.scoring.traits.bias_needs_grad:
-        dbias = x.bias.new_empty(x.bias.shape)
 
-    def backward_wave(wave: Wave, moved: dict[str, Any]) -> list[Returning]:
-        y, (queries, keys) = _operands_of(wave, x, moved), _moves(wave)
-        lse = moved["lse"].view(y.q.shape[:3]) if moved["lse"].dim() == 4 else moved["lse"]
-        grads = attend_backward(wave.schedule, run, y, moved.pop("dout"), moved["out"], lse)
+    def gradients_of(wave: Wave, moved: dict[str, Any]) -> dict[str, Tensor]:
+        lse = moved["lse"] if plan.saves_moved_queries else moved["lse"].squeeze(3)
+        y = _operands_of(wave, x, moved)
+        grads = attend_backward(wave.schedule, run, y, moved["dout"], moved["out"], lse)._asdict()
+        if dsinks is not None:
+            dsinks[wave.heads] += grads.pop("sinks")
+        return {name: grad for name, grad in grads.items() if grad is not None}
+
+    returning: Trade = []
+    for (wave, kept), arriving in one_ahead(zip(plan.waves, saved[1:], strict=True), post):
+        grads = gradients_of(wave, kept._asdict() | wait_for_heads(arriving))
         if not local:  # Allocated late, once the kernel's workspace is free again.
-            local.extend(rowops.empty_rows(dout, each.shape) for each in x[:3])
-        returning = [
-            to_tokens(group, queries, grads[:1], local[:1]),
-            to_tokens(group, keys, grads[1:3], local[1:]),
-        ]
-        if dbias is not None and grads.bias is not None:
-            returning.append(
-                to_tokens(group, _pairwise_move(queries, dbias), [grads.bias], [dbias])
-            )
-        if dsinks is not None and grads.sinks is not None:
-            dsinks[wave.heads] += grads.sinks
-        return returning
-
-    returning: list[Returning] = []
-    for (wave, kept), posted in one_ahead(zip(plan.waves, saved[1:], strict=True), post):
-        earlier, returning = returning, backward_wave(wave, kept._asdict() | _wait(posted))
-        for transfer in earlier:
-            transfer.wait()
-    for transfer in returning:
-        transfer.wait()
-    dq, dk, dv = local
-    return Operands(dq, dk, dv, dbias, None if dsinks is None else dsinks[: split.heads])
+            for name, grad in grads.items():
+                local[name] = rowops.empty_rows(dout, getattr(x, name).shape, grad.dtype)
+        earlier, returning = returning, post_to_tokens(group, grads, _loads(wave, **local))
+        wait_for_tokens(earlier)
+    wait_for_tokens(returning)
+    return Operands(**local, sinks=None if dsinks is None else dsinks[: split.heads])
 
 
 def forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:

@@ -25,7 +25,7 @@ class RowSum:
     def add(self, rows: Rows, part: Tensor) -> None:
         """May keep `part` and later write to it."""
         if self.total is None and self.into is None and rows.is_all_of(self.like.size(0)):
-            self.total = part.to(self.dtype)
+            self.total = rowops.end_to_end(part, rows).to(self.dtype)
         elif len(rows):
             self.total = self._start() if self.total is None else self.total
             (rowops.put if self.overlap is Overlap.NONE else rowops.add)(self.total, rows, part)
@@ -53,7 +53,7 @@ class Merge:
 
     def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
         if self.total is None and rows.is_all_of(self.q.size(0)):
-            self.total = out.to(self.dtype), lse
+            self.total = rowops.end_to_end(out, rows).to(self.dtype), rowops.end_to_end(lse, rows)
             return
         self.total = self.total or self._start()
         if self.overlap is Overlap.NONE:

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ..backends.tile import Shape, Tile
-from ..indexing import DeviceArray, Rows
+from ..indexing import DeviceArray, HeadSplit, Rows
 
 
 class Placement(NamedTuple):
@@ -37,10 +37,9 @@ class Overlap(Enum):
 
 @dataclass(frozen=True, eq=False)
 class PlannedCall:
-    rows: Rows  # of the queries
+    rows: Rows  # of the queries; several ranges are equal tiles, and run as a batch
     keys: Rows  # of the stage's keys
     tile: Tile
-    fold: int = 1  # the rows are this many equal tiles, which run as a batch
     documents: DeviceArray | None = None  # of each segment, for ALiBi's slopes
 
 
@@ -68,19 +67,6 @@ class Schedule:
     row_overlap: Overlap
     key_overlap: Overlap
     shapes: list[Shape]  # stands for the calls of every rank, so all ranks refuse alike
-
-
-class HeadSplit(NamedTuple):
-    """Each head, `repeat` times, then zeros, dealt to `ranks` ranks in blocks of `slots`."""
-
-    heads: int
-    repeat: int
-    ranks: int
-    slots: int
-
-    @property
-    def is_exact(self) -> bool:
-        return self.heads == self.ranks * self.slots
 
 
 @dataclass(frozen=True, eq=False)

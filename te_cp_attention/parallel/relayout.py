@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..indexing import Rows, expand_runs
+from ..indexing import HeadSplit, Rows, expand_runs
 from ..problem import Documents, Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
-from .plan import HeadSplit, Move, Placement, Strategy, Wave
+from .plan import Move, Placement, Strategy, Wave
 from .schedule import schedule_for
 
 

@@ -125,7 +125,9 @@ def overlap_of(selections: list[Rows], count: int) -> Overlap:
         return Overlap.NONE
     terms = np.zeros(count, np.int64)
     for rows in selections:
-        where = slice(rows.start, rows.stop) if rows.index is None else rows.host
+        where = (
+            slice(rows.start, rows.stop) if rows.index is None and rows.copies == 1 else rows.host
+        )
         if (terms[where] > 1).any():
             return Overlap.DEEP
         terms[where] += 1 if rows.index is None else np.bincount(rows.host)[where]

@@ -48,7 +48,7 @@ class Pass:
 
     def prepare(self, planned: PlannedCall, x: Operands) -> tuple[Kernel, Call]:
         scoring, tile = self.scoring, planned.tile
-        batch = x.q.size(1) * planned.fold
+        batch = x.q.size(1) * planned.rows.copies
         request = Request(scoring.traits, tile.shape, batch, x.q.size(2), x.k.size(2))
         seed = seed_of_call(scoring.seed, self.calls_made) if scoring.dropout else 0
         self.calls_made += 1
@@ -82,15 +82,6 @@ def _add_pairs(total: Tensor, planned: PlannedCall, part: Tensor) -> None:
         total[row[:, None], :, :, key] += part.permute(0, 3, 1, 2)
 
 
-def _take(x: Tensor, rows: Rows, fold: int) -> Tensor:
-    x = rowops.take(x, rows)
-    return x if fold == 1 else x.view(fold, -1, *x.shape[2:]).transpose(0, 1)
-
-
-def _unfold(x: Tensor, fold: int) -> Tensor:
-    return x if fold == 1 else x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
-
-
 def _with_keys(
     schedule: Schedule, group: Group, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
@@ -109,10 +100,9 @@ def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, 
 
     def forward_call(planned: PlannedCall, keys: Sequence[Tensor]) -> None:
         kernel, call = run.prepare(planned, x)
-        fold = planned.fold
-        k, v = (_take(each, planned.keys, fold) for each in keys)
-        part = launch.forward(kernel, _take(x.q, planned.rows, fold), k, v, call)
-        merge.add(planned.rows, _unfold(part.out, fold), _unfold(part.lse, fold))
+        k, v = rowops.take(keys[0], planned.keys), rowops.take(keys[1], planned.keys)
+        part = launch.forward(kernel, rowops.take(x.q, planned.rows), k, v, call)
+        merge.add(planned.rows, part.out, part.lse)
         run.states.append(part.state)
         if max_logit is not None and part.max_logit is not None:
             torch.maximum(max_logit, part.max_logit, out=max_logit)
@@ -138,13 +128,12 @@ def attend_backward(
     def backward_call(planned: PlannedCall, keys: Sequence[Tensor], sums: list[RowSum]) -> None:
         state = run.states[run.calls_made] if run.states else launch.STATE_NOT_KEPT
         kernel, call = run.prepare(planned, x)
-        fold = planned.fold
-        k, v = (_take(each, planned.keys, fold) for each in keys)
-        grad, q, *merged = (_take(each, planned.rows, fold) for each in (dout, x.q, out, lse))
+        k, v = rowops.take(keys[0], planned.keys), rowops.take(keys[1], planned.keys)
+        grad, q, *merged = [rowops.take(each, planned.rows) for each in (dout, x.q, out, lse)]
         grads = launch.backward(kernel, grad, q, k, v, merged[0], merged[1], call, state)
-        dq.add(planned.rows, _unfold(grads.dq, fold))
-        sums[0].add(planned.keys, _unfold(grads.dk, fold))
-        sums[1].add(planned.keys, _unfold(grads.dv, fold))
+        dq.add(planned.rows, grads.dq)
+        sums[0].add(planned.keys, grads.dk)
+        sums[1].add(planned.keys, grads.dv)
         if dbias is not None and grads.dbias is not None:
             _add_pairs(dbias, planned, grads.dbias)
 

@@ -49,6 +49,12 @@ class KeyBuffer(NamedTuple):
     positions: Ints | None = None  # of each row, if the problem needs positions
 
 
+def _as_batch(call: PlannedCall, tiles: int) -> PlannedCall | None:
+    """A call over equal dense tiles, if strides alone can make a batch of them."""
+    rows, keys = call.rows.as_ranges(tiles), call.keys.as_ranges(tiles)
+    return PlannedCall(rows, keys, call.tile) if rows and keys else None
+
+
 @dataclass(frozen=True)
 class Tiler:
     problem: Problem
@@ -58,8 +64,12 @@ class Tiler:
     def banded(self, blocks: Blocks, buffer: KeyBuffer) -> list[PlannedCall]:
         """Calls that compute each visible pair of `blocks` once."""
         blocks = blocks.trimmed()
-        if self.problem.packed or len(blocks.row) < 2 or self._folds(blocks):
+        if self.problem.packed or len(blocks.row) < 2:
             return self._by_regime(blocks, buffer)
+        if self._folds(blocks):
+            calls = [_as_batch(call, len(blocks.row)) for call in self._by_regime(blocks, buffer)]
+            if all(calls):
+                return [call for call in calls if call]
         singles = (blocks.where(slice(at, at + 1)) for at in range(len(blocks.row)))
         return [call for single in singles for call in self._by_regime(single, buffer)]
 
@@ -77,6 +87,8 @@ class Tiler:
         shared = (right == right[0]).all() and (rows <= keys).all()
         if shared and (right[0] == 0 or cuts_right.any()):
             return self._one_band(blocks, buffer, int(right[0]))
+        if not self.problem.packed and rows[0] == keys[0] > 1 and lo[0] == 0:
+            return self._calls(blocks, buffer, 0, int(rows[0]) - 1)  # a window's trailing triangle
         # A call has one band, but here its distance from the corner differs between documents, or
         # the tile is tall. Rows fall into three regimes, each of which has one band: those cut on
         # the right end on the diagonal; those cut only on the left do too, once reversed; and the
@@ -132,7 +144,7 @@ class Tiler:
         positions = self._positions(query_rows, key_rows, segments, buffer)
         if not self.problem.packed:
             tile = Tile(int(rows[0]), int(keys[0]), left, right, None, positions)
-            return [PlannedCall(query_rows, key_rows, tile, fold=len(row))]
+            return [PlannedCall(query_rows, key_rows, tile)]
         tile = Tile(len(query_rows), len(key_rows), left, right, segments, positions)
         documents = DeviceArray(document) if self.problem.alibi else None
         return [PlannedCall(query_rows, key_rows, tile, documents=documents)]

@@ -1,6 +1,6 @@
 """Copy, sum and merge rows of `[tokens, batch, heads, dim]` tensors.
 
-Each indexed operation has a Triton kernel and a torch twin with the same result.
+Each operation has a Triton kernel and a torch twin with the same result.
 """
 
 import warnings
@@ -18,27 +18,27 @@ _WIDEST_TRITON_ROW = 1024  # Wider rows are biases, and each width would compile
 
 
 @cache
-def _triton(device: torch.device) -> ModuleType:
+def _on_gpu(device: int) -> ModuleType:
     try:
         from . import in_triton
 
         rows = torch.zeros(2, 1, 1, 16, device=device)
-        in_triton.gather(rows[:1], None, rows[1:], None, accumulate=False)
+        for _ in range(2):  # The second launch takes another route.
+            in_triton.gather(rows[:1], None, rows[1:], None, accumulate=False)
     except Exception as error:  # Triton needs a C compiler at run time, which images often lack.
         warnings.warn(f"Triton cannot run ({error!r}); rows move with slower ops.", stacklevel=2)
         return in_torch
     return in_triton
 
 
-def _implementation(target: Tensor, source: Tensor) -> ModuleType:
-    suits_triton = (
-        source.is_cuda
-        and source.dtype in _TRITON_DTYPES
-        and source.dim() == 4
-        and source.size(3) <= _WIDEST_TRITON_ROW
-        and source.stride(3) == target.stride(3) == 1
+def implementation_for(target: Tensor, source: Tensor) -> ModuleType:
+    if not source.is_cuda or source.dtype not in _TRITON_DTYPES:
+        return in_torch
+    dim = source.shape[3]
+    suits_triton = dim == 1 or (
+        dim <= _WIDEST_TRITON_ROW and source.stride(3) == target.stride(3) == 1
     )
-    return _triton(source.device) if suits_triton else in_torch
+    return _on_gpu(source.get_device()) if suits_triton else in_torch
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -47,51 +47,61 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Allocate with tokens and batch in the memory order of `like`, so bshd needs no transpose."""
-    if shape[1] > 1 and like.stride(1) > like.stride(0):
-        return like.new_empty((shape[1], shape[0], *shape[2:]), dtype=dtype).transpose(0, 1)
-    return like.new_empty(shape, dtype=dtype)
+    tokens, batch, heads, dim = shape
+    if batch == 1 or like.stride(1) <= like.stride(0):
+        return like.new_empty(shape, dtype=dtype)
+    return like.new_empty_strided(shape, (heads * dim, tokens * heads * dim, dim, 1), dtype=dtype)
 
 
-def in_16_byte_words(x: Tensor) -> bool:
-    """Whether every head vector starts and ends on a 16-byte boundary."""
-    per_word = 16 // x.element_size()
-    token, batch, head, last = x.stride()
-    return last == 1 and not (token | batch | head | x.size(3) | int(x.storage_offset())) % per_word
+def _gather(
+    target: Tensor, where: Tensor | None, source: Tensor, table: Tensor | None, accumulate: bool
+) -> None:
+    if source.dim() == 3:  # an LSE
+        target, source = target.unsqueeze(3), source.unsqueeze(3)
+    implementation_for(target, source).gather(target, where, source, table, accumulate)
 
 
 def take(x: Tensor, rows: Rows) -> Tensor:
-    """`x[rows]`: a view for a range, else a copy."""
-    if rows.index is None:
-        return x if len(rows) == x.size(0) else x[rows.start : rows.stop]
-    taken = x.new_empty((len(rows), *x.shape[1:]))
-    take_into(taken, x, rows)
-    return taken
+    """`x[rows]`: a view for ranges, several of which become a batch; else a copy."""
+    if rows.index is not None:
+        taken = x.new_empty((len(rows), *x.shape[1:]))
+        take_into(taken, x, rows)
+        return taken
+    length = rows.stop - rows.start
+    if rows.copies == 1:
+        return x if length == x.shape[0] else x[rows.start : rows.stop]
+    token, _, *inner = x.stride()
+    shape, strides = (length, rows.copies, *x.shape[2:]), (token, rows.step * token, *inner)
+    return x.as_strided(shape, strides, x.storage_offset() + rows.start * token)
+
+
+def end_to_end(x: Tensor, rows: Rows) -> Tensor:
+    """Undo the batch that `take` makes of several ranges."""
+    return x if rows.copies == 1 else x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
 
 
 def take_into(target: Tensor, x: Tensor, rows: Rows) -> None:
     if rows.index is None:
-        target.copy_(x[rows.start : rows.stop])
+        _gather(target, None, take(x, rows), None, accumulate=False)
     else:
-        table = rows.index.on(x.device).unsqueeze(1)
-        _implementation(target, x).gather(target, None, x, table, accumulate=False)
+        _gather(target, None, x, rows.index.on(x.device), accumulate=False)
 
 
 def put(target: Tensor, rows: Rows, x: Tensor) -> None:
     """`target[rows] = x`, for distinct rows."""
     if rows.index is None:
-        target[rows.start : rows.stop].copy_(x)
+        _gather(take(target, rows), None, x, None, accumulate=False)
     else:
-        where = rows.index.on(x.device)
-        _implementation(target, x).gather(target, where, x, None, accumulate=False)
+        _gather(target, rows.index.on(x.device), x, None, accumulate=False)
 
 
 def add(target: Tensor, rows: Rows, x: Tensor) -> None:
     """`target[rows] += x`. Repeated rows are summed in fp32, in order, and rounded once."""
     if rows.index is None:
-        target[rows.start : rows.stop].add_(x)
+        _gather(take(target, rows), None, x, None, accumulate=True)
     else:
-        where, table = (array.on(x.device) for array in rows.transposed)
-        _implementation(target, x).gather(target, where, x, table, accumulate=True)
+        where, table = rows.transposed
+        _gather(target, where.on(x.device), x, table.on(x.device), accumulate=True)
 
 
 def merge(out: Tensor, lse: Tensor, rows: Rows, other_out: Tensor, other_lse: Tensor) -> None:
@@ -101,4 +111,4 @@ def merge(out: Tensor, lse: Tensor, rows: Rows, other_out: Tensor, other_lse: Te
         out, lse = take(out, rows), take(lse, rows)
     else:
         where = rows.index.on(out.device)
-    _implementation(out, other_out).merge(out, lse, where, other_out, other_lse)
+    implementation_for(out, other_out).merge(out, lse, where, other_out, other_lse)

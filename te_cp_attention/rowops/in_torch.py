@@ -1,7 +1,10 @@
 """The row operations in plain torch: the CPU path, and the reference for the Triton kernels."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from ..indexing import HeadSplit
 
 
 def gather(
@@ -9,13 +12,39 @@ def gather(
 ) -> None:
     """`target[where[i]] (+)= sum of source[table[i, :]]`. None is the identity; -1 adds nothing."""
     rows = slice(None) if where is None else where
-    total = source if table is None else source[table[:, 0]]
+    columns = () if table is None else table.view(len(table), -1).unbind(1)
+    total = source[columns[0]] if columns else source
     if accumulate:
         total = target[rows].to(torch.promote_types(source.dtype, torch.float32)) + total
-    for column in () if table is None else table.unbind(1)[1:]:
+    for column in columns[1:]:
         present = (column >= 0).view(-1, *[1] * (source.dim() - 1))
         total = total + torch.where(present, source[column], 0)
     target[rows] = total.to(target.dtype)
+
+
+def _by_rank(x: Tensor, split: HeadSplit, first_slot: int, width: int) -> Tensor:
+    blocks = x.unflatten(2, (split.ranks, split.slots))
+    return blocks[:, :, :, first_slot : first_slot + width].permute(2, 0, 1, 3, 4)
+
+
+def spread(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
+    """Fill `[ranks * tokens, batch, width, dim]` with each rank's slots from `first_slot` on."""
+    if not split.is_exact:
+        x = x.repeat_interleave(split.repeat, 2)
+        x = F.pad(x, (0, 0, 0, split.ranks * split.slots - x.size(2)))
+    by_rank = message.unflatten(0, (split.ranks, x.size(0)))
+    by_rank.copy_(_by_rank(x, split, first_slot, message.size(2)))
+
+
+def collect(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
+    """The transpose of `spread`. Unless the split is exact, the message must hold all slots."""
+    by_rank = message.unflatten(0, (split.ranks, x.size(0)))
+    if split.is_exact:
+        _by_rank(x, split, first_slot, message.size(2)).copy_(by_rank)
+        return
+    slots = by_rank.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : split.heads * split.repeat]
+    repeats = slots.unflatten(2, (split.heads, split.repeat))
+    x.copy_(repeats.sum(3, dtype=torch.promote_types(x.dtype, torch.float32)))
 
 
 def merge(

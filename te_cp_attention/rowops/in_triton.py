@@ -4,102 +4,178 @@ A program handles several *cells*, each the vector of one token, batch entry and
 run-time values and offsets are 64-bit, so a new pack compiles nothing and a long one cannot wrap.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
+from typing import Any
+
 import triton
 import triton.language as tl
+from packaging.version import Version
 from torch import Tensor
 
+from ..indexing import HeadSplit
+
 _ELEMENTS_PER_PROGRAM = 4096
+_SIZES = ["count", "batch", "heads"]
 
 
 @triton.jit
-def _cells(count: int, batch: int, heads: int, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _cells(count, batch, heads, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr):
     cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = (cell // (batch * heads)).to(tl.int64)
-    entry = (cell // heads % batch).to(tl.int64)
-    return cell < count, row, entry, (cell % heads).to(tl.int64)
+    column, live = tl.arange(0, PADDED_DIM)[None, :], cell < count
+    row, entry = (cell // (batch * heads)).to(tl.int64), (cell // heads % batch).to(tl.int64)
+    return row, entry, cell % heads, column, live, live[:, None] & (column < DIM)
 
 
-@triton.jit(do_not_specialize=["count", "batch", "heads", "width"])
-def _gather(  # type: ignore[no-untyped-def]
-    target, where, source, table, count, batch, heads, width,
-    target_token, target_batch, target_head, source_token, source_batch, source_head,
+@triton.jit
+def _at(x, row, entry, head, column, token_stride, batch_stride, head_stride):
+    offset = row * token_stride + entry * batch_stride + head.to(tl.int64) * head_stride
+    return x + offset[:, None] + column
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "width"])
+def _gather(
+    target, source, where, table, count, batch, heads, width, t0, t1, t2, s0, s1, s2,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, ACCUMULATE: tl.constexpr,
 ):  # fmt: skip
-    live, row, entry, head = _cells(count, batch, heads, BLOCK)
-    column = tl.arange(0, PADDED_DIM)[None, :]
-    inside = live[:, None] & (column < DIM)
-    target_row = row
+    row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    target_row, source_row = row, row
     if where is not None:
         target_row = tl.load(where + row, live, 0).to(tl.int64)
-    target += (target_row * target_token + entry * target_batch + head * target_head)[:, None]
-    source += (entry * source_batch + head * source_head)[:, None]
-    source_row = row
     if table is not None:
         source_row = tl.load(table + row * width, live, 0).to(tl.int64)
-    total = tl.load(source + (source_row * source_token)[:, None] + column, inside, 0.0)
+    targets = _at(target, target_row, entry, head, column, t0, t1, t2)
+    total = tl.load(_at(source, source_row, entry, head, column, s0, s1, s2), inside, 0.0)
     if ACCUMULATE:
-        total = tl.load(target + column, inside, 0.0).to(tl.float32) + total.to(tl.float32)
+        total = tl.load(targets, inside, 0.0).to(tl.float32) + total.to(tl.float32)
         if table is not None:
             for place in range(1, width):
                 more = tl.load(table + row * width + place, live, -1).to(tl.int64)
                 present = inside & (more >= 0)[:, None]
-                term = tl.load(source + (more * source_token)[:, None] + column, present, 0.0)
+                term = tl.load(_at(source, more, entry, head, column, s0, s1, s2), present, 0.0)
                 total += term.to(tl.float32)
-    tl.store(target + column, total, inside)
+    tl.store(targets, total, inside)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "count", "batch", "heads", "lse_token", "lse_batch", "lse_head",
-        "other_lse_token", "other_lse_batch", "other_lse_head",
-    ]
-)  # fmt: skip
-def _merge(  # type: ignore[no-untyped-def]
-    out, lse, where, other, other_lse, count, batch, heads,
-    out_token, out_batch, out_head, lse_token, lse_batch, lse_head,
-    other_token, other_batch, other_head, other_lse_token, other_lse_batch, other_lse_head,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+_DEAL = [*_SIZES, "rows", "real_heads", "repeat", "slots", "first_slot", "width"]
+
+
+@triton.jit(do_not_specialize=_DEAL)
+def _spread(
+    message, x, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
+    m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    live, row, entry, head = _cells(count, batch, heads, BLOCK)
-    column = tl.arange(0, PADDED_DIM)[None, :]
-    inside = live[:, None] & (column < DIM)
+    row, entry, place, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    rank, slot = (place // width).to(tl.int64), place % width
+    head = (place // width * slots + first_slot + slot) // repeat
+    is_real = inside & (head < real_heads)[:, None]
+    value = tl.load(_at(x, row, entry, head, column, x0, x1, x2), is_real, 0.0)
+    tl.store(_at(message, rank * rows + row, entry, slot, column, m0, m1, m2), value, inside)
+
+
+@triton.jit(do_not_specialize=_DEAL)
+def _collect(
+    message, x, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
+    m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, entry, number, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    first = number * repeat
+    head = (first // width * slots + first_slot + first % width) // repeat
+    inside &= (head < real_heads)[:, None]
+    total = tl.zeros((BLOCK, PADDED_DIM), tl.float32)
+    for copy in range(repeat):
+        rank, slot = ((first + copy) // width).to(tl.int64), (first + copy) % width
+        term = tl.load(
+            _at(message, rank * rows + row, entry, slot, column, m0, m1, m2), inside, 0.0
+        )
+        total += term.to(tl.float32)
+    tl.store(_at(x, row, entry, head, column, x0, x1, x2), total, inside)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "a0", "a1", "a2", "b0", "b1", "b2"])
+def _merge(
+    out, other, lse, other_lse, where, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    t0, t1, t2, s0, s1, s2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
     own_row = row
     if where is not None:
         own_row = tl.load(where + row, live, 0).to(tl.int64)
-    out += (own_row * out_token + entry * out_batch + head * out_head)[:, None] + column
-    other += (row * other_token + entry * other_batch + head * other_head)[:, None] + column
-    lse += own_row * lse_token + entry * lse_batch + head * lse_head
-    other_lse += row * other_lse_token + entry * other_lse_batch + head * other_lse_head
-    own_log, other_log = tl.load(lse, live, 0.0), tl.load(other_lse, live, 0.0)
+    outs = _at(out, own_row, entry, head, column, t0, t1, t2)
+    others = _at(other, row, entry, head, column, s0, s1, s2)
+    logs = lse + own_row * a0 + entry * a1 + head.to(tl.int64) * a2
+    own_log = tl.load(logs, live, 0.0)
+    other_log = tl.load(other_lse + row * b0 + entry * b1 + head.to(tl.int64) * b2, live, 0.0)
     lead = tl.where(own_log == other_log, 0.0, other_log - own_log)
-    merged = tl.load(out, inside, 0.0).to(tl.float32) * tl.sigmoid(-lead)[:, None]
-    merged += tl.load(other, inside, 0.0).to(tl.float32) * tl.sigmoid(lead)[:, None]
-    tl.store(out, merged, inside)
+    merged = tl.load(outs, inside, 0.0).to(tl.float32) * tl.sigmoid(-lead)[:, None]
+    merged += tl.load(others, inside, 0.0).to(tl.float32) * tl.sigmoid(lead)[:, None]
+    tl.store(outs, merged, inside)
     tl.debug_barrier()  # Several warps read each LSE, and one of them overwrites it.
-    tl.store(lse, tl.maximum(own_log, other_log) + tl.log(1 + tl.exp(-tl.abs(lead))), live)
+    tl.store(logs, tl.maximum(own_log, other_log) + tl.log(1 + tl.exp(-tl.abs(lead))), live)
 
 
-def _blocks(rows: int, like: Tensor) -> tuple[tuple[int], tuple[int, ...], tuple[int, ...]]:
-    """The grid, the run-time sizes and the compile-time sizes."""
-    _, batch, heads, dim = like.shape
+# Triton's own dispatch takes twice as long as the launch, and small steps are bound by the host.
+# From 3.3 on, a compiled kernel takes the same arguments as its function.
+_CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3)
+_MOST_COMPILED = 4096
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def _launch(
+    kernel: Any,
+    tensors: tuple[Tensor | None, ...],
+    cells: tuple[int, int, int],
+    sizes: tuple[int, ...],
+    *flags: bool,
+) -> None:
+    """The first two tensors are matrices, whose strides are passed after the run-time `sizes`."""
+    first, second = tensors[:2]
+    assert first is not None and second is not None
+    (rows, batch, heads), dim = cells, first.shape[3]
+    (a0, a1, a2, _), (b0, b1, b2, _) = first.stride(), second.stride()
     padded_dim = 1 << (dim - 1).bit_length()
-    block = min(_ELEMENTS_PER_PROGRAM // padded_dim, 256)
-    count = rows * batch * heads
-    return (-(-count // block),), (count, batch, heads), (dim, padded_dim, block)
+    count, block = rows * batch * heads, min(_ELEMENTS_PER_PROGRAM // padded_dim, 256)
+    if count == 0:
+        return
+    many = batch > 1
+    fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block, *flags
+    pointers = [None if x is None else x.data_ptr() for x in tensors]
+    # All that a kernel is compiled for. Sizes are not in it, and LSE and index dtypes do not vary.
+    kinds = [None if pointer is None else pointer % 16 == 0 for pointer in pointers]
+    key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
+    grid, compiled = (-(-count // block), 1, 1), _compiled.get(key)
+    if compiled is not None:
+        compiled[grid](*pointers, count, batch, heads, *sizes, *fixed)
+        return
+    compiled = kernel[grid](*tensors, count, batch, heads, *sizes, *fixed)
+    if _CAN_LAUNCH_DIRECTLY and len(_compiled) < _MOST_COMPILED:
+        _compiled[key] = compiled
 
 
 def gather(
     target: Tensor, where: Tensor | None, source: Tensor, table: Tensor | None, accumulate: bool
 ) -> None:
-    grid, sizes, constants = _blocks((source if table is None else table).size(0), source)
-    width = 1 if table is None else table.size(1)
-    strides = *target.stride()[:3], *source.stride()[:3]
-    _gather[grid](target, where, source, table, *sizes, width, *strides, *constants, accumulate)
+    (rows, batch, heads, _), width = source.shape, 1
+    if table is not None:
+        rows, width = table.shape[0], table.shape[1] if table.dim() == 2 else 1
+    _launch(_gather, (target, source, where, table), (rows, batch, heads), (width,), accumulate)
+
+
+def spread(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
+    (rows, batch, _, _), width = x.shape, message.shape[2]
+    sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
+    _launch(_spread, (message, x), (rows, batch, split.ranks * width), sizes)
+
+
+def collect(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
+    (rows, batch, _, _), width = x.shape, message.shape[2]
+    sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
+    _launch(_collect, (message, x), (rows, batch, split.ranks * width // split.repeat), sizes)
 
 
 def merge(
     out: Tensor, lse: Tensor, where: Tensor | None, other_out: Tensor, other_lse: Tensor
 ) -> None:
-    grid, sizes, constants = _blocks(other_out.size(0), other_out)
-    strides = *out.stride()[:3], *lse.stride(), *other_out.stride()[:3], *other_lse.stride()
-    _merge[grid](out, lse, where, other_out, other_lse, *sizes, *strides, *constants)
+    rows, batch, heads, _ = other_out.shape
+    strides = *lse.stride(), *other_lse.stride()
+    _launch(_merge, (out, other_out, lse, other_lse, where), (rows, batch, heads), strides)
