@@ -34,6 +34,8 @@ class Documents:
 
     def part(self, first: int, stop: int) -> "Documents":
         """Documents `first:stop`, as a pack of their own."""
+        if stop - first == self.count:
+            return self
         origin = self.offsets[first]
         offsets = self.offsets[first : stop + 1] - origin
         return Documents(offsets, self.starts[first:stop] - origin, self.lengths[first:stop])

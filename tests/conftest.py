@@ -38,6 +38,13 @@ def ranks(request):
     pool.close()
 
 
+@pytest.fixture(scope="module")
+def eight_ranks(request):
+    pool = Pool(8, request.config.getoption("--device"), timeout=240)
+    yield pool
+    pool.close()
+
+
 @pytest.fixture(scope="session")
 def threads():
     return Threads()

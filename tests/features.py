@@ -84,6 +84,7 @@ FEATURES = {
     "MLA with GQA": feature(heads=(8, 2), dims=(192, 128)),
     "wider V": feature(dims=(64, 192)),
     "Gemma": feature(window=(18, 0), dims=(256, 256)),
+    "Gemma 2": feature(fast=False, window=(18, 0), dims=(256, 256), softcap=50.0, magnitude=20.0),
     "head size 8": feature(dims=(8, 8)),
     "head size 21": feature(dims=(21, 13)),
     "head size 512": feature(fast=False, dims=(512, 512)),

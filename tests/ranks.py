@@ -73,12 +73,22 @@ class Pool:
             self.pipes.append(ours)
             theirs.close()
 
-    def run(self, size, function, *arguments):
-        """`function(place, *arguments)` on the first `size` ranks; their results in rank order."""
+    def _send(self, size, function, arguments):
         if not self.processes:
             self._start()
         for pipe in self.pipes[:size]:
             pipe.send_bytes(pickle.dumps((size, function, arguments)))
+
+    def run_until_exit(self, function, *arguments):
+        """For a `function` that ends its process: the exit codes, None for a rank that hangs."""
+        self._send(self.world, function, arguments)
+        for process in self.processes:
+            process.join(2 * self.timeout)
+        return [process.exitcode for process in self.processes]
+
+    def run(self, size, function, *arguments):
+        """`function(place, *arguments)` on the first `size` ranks; their results in rank order."""
+        self._send(size, function, arguments)
         results, deadline = {}, time.monotonic() + self.timeout
         try:
             while len(results) < size:

@@ -2,9 +2,12 @@
 
 import pytest
 
+from te_cp_attention.backends import flash
+
 from .cases import COMM_TYPES, LAYOUTS, check_alone, check_on
 from .features import FAST_KERNELS, FEATURES
 
+CAPPED = "softcap", "Gemma 2"  # fast only through flash-attn
 MATRIX = [
     pytest.param(name, layout, id=f"{name}-{layout}")
     for name, feature in FEATURES.items()
@@ -14,7 +17,8 @@ MATRIX = [
 
 
 def assert_fast(kernels, name, target):
-    if target.device == "cuda" and FEATURES[name].fast:
+    has_flash = any(found["available"] for found in flash.report().values())
+    if target.device == "cuda" and (FEATURES[name].fast or (has_flash and name in CAPPED)):
         assert kernels and kernels <= FAST_KERNELS
 
 

@@ -30,19 +30,19 @@ LAYOUTS = {
 }
 
 
+def usable_traits(kernel, tile, batch, target):
+    traits = Traits(hardware_of(torch.device(target.device)), target.dtype, target.dim, target.dim)
+    if reasons := selection.objections(kernel, Request(traits, tile.shape, batch, 4, 2)):
+        pytest.skip(reasons[0])
+    return traits
+
+
 @pytest.mark.parametrize("tile_name", TILES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_backward_takes_a_foreign_result_and_any_strides(target, name, tile_name):
     """A sink makes `out` and `lse` differ from the kernel's own, as a merge does."""
     kernel, tile, batch = KERNELS[name], TILES[tile_name], 2 if tile_name == "dense" else 1
-    traits = Traits(
-        hardware_of(torch.empty(0, device=target.device).device),
-        target.dtype,
-        target.dim,
-        target.dim,
-    )
-    if reasons := selection.objections(kernel, Request(traits, tile.shape, batch, 4, 2)):
-        pytest.skip(reasons[0])
+    traits = usable_traits(kernel, tile, batch, target)
     torch.manual_seed(0)
     q, k, v, dout = (
         torch.randn(ROWS, batch, heads, target.dim, device=target.device, dtype=target.dtype)
@@ -73,3 +73,16 @@ def test_backward_takes_a_foreign_result_and_any_strides(target, name, tile_name
             found = launch.backward(kernel, **x, lse=lse, call=call, state=None)
             for grad, right in zip(found[:3], wanted, strict=True):
                 assert (grad - right).norm() < tolerance * right.norm(), (which, layout)
+
+
+@pytest.mark.parametrize("length", [192, 200])
+@pytest.mark.parametrize("name", KERNELS)
+def test_very_negative_scores_do_not_overflow_in_the_last_block(target, name, length):
+    kernel, tile = KERNELS[name], Tile(length, length)
+    traits = usable_traits(kernel, tile, 1, target)
+    q = torch.full((length, 1, 4, target.dim), 4.0, device=target.device, dtype=target.dtype)
+    k, call = -q[:, :, :2], Call(tile, traits, 0.5)
+    v = torch.randn_like(k)
+    out, lse, *_ = launch.forward(kernel, q, k, v, call)
+    grads = launch.backward(kernel, torch.randn_like(q), q, k, v, out, lse, call, None)
+    assert all(grad.isfinite().all() for grad in grads[:3])

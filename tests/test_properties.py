@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from te_cp_attention.backends import blockwise, splitting
-from te_cp_attention.parallel import cost, planner
+from te_cp_attention.parallel import cost, planner, tiling
 
 from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on
 
@@ -69,7 +69,8 @@ def random_case(rng, size):
 def small_limits(monkeypatch, seed, target):
     """Shrink the thresholds, so that tiny problems take the paths that large ones do."""
     rng = random.Random(-seed)
-    monkeypatch.setattr(cost, "WAVE_BYTES", rng.choice([0, cost.WAVE_BYTES]))
+    monkeypatch.setattr(cost, "TAIL_SECONDS", 0)
+    monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(cost, "STAGE_BYTES", rng.choice([20_000, cost.STAGE_BYTES]))
     monkeypatch.setattr(cost, "HOST_SECONDS_PER_STAGE", rng.choice([0, 1e-3]))
     monkeypatch.setattr(splitting, "MOST_SEQUENCES", rng.choice([2, splitting.MOST_SEQUENCES]))

@@ -5,8 +5,6 @@ import torch
 
 from te_cp_attention import DotProductAttention, shard, unshard
 
-from .ranks import Pool
-
 DOCUMENT = 111_804  # Its zigzag chunks at CP=2 have 27,951 rows, an odd number.
 
 
@@ -79,12 +77,6 @@ def test_one_long_document_with_odd_chunks_unshards_to_the_unsharded_result(
     assert_equals_unsharded(ranks, 2, tokens, 40, target, comm_type, [0, tokens])
 
 
-def test_a_ring_of_eight_merges_128k_tokens(threads, target):
-    if target.device == "cpu":
-        assert_equals_unsharded(threads, 8, 256, 32, target, "p2p")
-        return
-    pool = Pool(8, "cuda", timeout=240)
-    try:
-        assert_equals_unsharded(pool, 8, 131_072, 32, target, "p2p")
-    finally:
-        pool.close()
+def test_a_ring_of_eight_merges_128k_tokens(eight_ranks, target):
+    tokens = 131_072 if target.device == "cuda" else 256
+    assert_equals_unsharded(eight_ranks, 8, tokens, 32, target, "p2p")

@@ -53,6 +53,10 @@ def _ranks_to_replay(workload: Workload) -> Iterable[int]:
     return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
 
 
+def our_contenders(forced_modes: bool) -> list[Contender]:
+    return [AUTO, *(Contender(OURS, mode) for mode in MODES if forced_modes)]
+
+
 def measure(
     workload: Workload,
     gb_per_s: float | None,
@@ -63,7 +67,7 @@ def measure(
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
     has_te, row = transformer_engine.why_unavailable() is None, Row(workload)
-    contenders = [AUTO, *(Contender(OURS, mode) for mode in MODES if forced_modes)]
+    contenders = our_contenders(forced_modes)
     contenders += [Contender(TE, mode) for mode in MODES if has_te]
     whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
     whole.warm_up()

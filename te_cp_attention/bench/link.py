@@ -106,7 +106,8 @@ def replayed_rank(size: int, rank: int, gb_per_s: float) -> Iterator[dist.Proces
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)
-        stack.enter_context(mock.patch.multiple(dist, **_collectives(size, rank, gb_per_s * 1e9)))
+        for name, stand_in in _collectives(size, rank, gb_per_s * 1e9).items():
+            stack.enter_context(mock.patch.object(dist, name, stand_in))
         stack.enter_context(transformer_engine.ring_step_replaced(ring_step))
         assert dist.group.WORLD is not None
         yield dist.group.WORLD

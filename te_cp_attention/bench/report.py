@@ -12,7 +12,7 @@ from .steps import OURS, TE, Contender
 
 
 def method(gb_per_s: float | None, cluster: dist.ProcessGroup | None) -> str:
-    where = f"A replay of one rank at a time on one GPU, over an emulated link of {gb_per_s or 350:g} GB/s"
+    where = f"A one-GPU replay, a rank at a time, over an emulated {gb_per_s or 350:g} GB/s link"
     if cluster is not None:
         where = f"{cluster.size()} real ranks"
     return f"{where}: {torch.cuda.get_device_name()}, torch {torch.__version__}, bf16."
@@ -58,7 +58,11 @@ def table(rows: list[Row]) -> str:
 
 
 def as_json(row: Row) -> dict[str, Any]:
-    by_contender = {"ms": row.ms, "peak_mib": row.peak_mib, "refused": row.refused}
+    by_contender: dict[str, dict[Contender, Any]] = {
+        "ms": row.ms,
+        "peak_mib": row.peak_mib,
+        "refused": row.refused,
+    }
     named = {
         name: {str(who): x for who, x in found.items()} for name, found in by_contender.items()
     }

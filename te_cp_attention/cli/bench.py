@@ -8,11 +8,16 @@ import argparse
 import json
 import os
 import sys
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from ..bench import compare, report, verify, workloads
 from ..choices import BACKENDS
+from .launching import RankFailedError, launched_world, run_launched
+
+TIMEOUT_SECONDS = 600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +37,6 @@ def _fail(message: str) -> int:
 def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    from ..bench import compare, report, workloads
-
     known = workloads.OTHER_SHAPES if options.other_shapes else workloads.TABLE
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
@@ -42,25 +45,41 @@ def run(options: argparse.Namespace) -> int:
         return _fail(f"--link-gb-per-s {options.link_gb_per_s} must be above 0.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
-    cluster = None
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        dist.init_process_group("nccl")
-        cluster = dist.group.WORLD
-        chosen = [each.for_cp_size(dist.get_world_size()) for each in chosen]
-    speaks = cluster is None or cluster.rank() == 0
+    world = launched_world() or 1
+    if world == 1:
+        return _measure(chosen, options, on_cluster=False)
+    chosen = [each.for_cp_size(world) for each in chosen]
+    try:
+        return run_launched(partial(_measure, chosen, options, True), "cuda", TIMEOUT_SECONDS)
+    except RankFailedError as error:
+        return _fail(str(error))
+
+
+def _measure(
+    chosen: list[workloads.Workload], options: argparse.Namespace, on_cluster: bool
+) -> int:
+    cluster = dist.group.WORLD if on_cluster else None
+    speaks, link, rows = cluster is None or cluster.rank() == 0, options.link_gb_per_s, []
 
     def progress(message: str) -> None:
         if speaks:
             print(message, file=sys.stderr, flush=True)
 
-    how = options.link_gb_per_s, cluster, not options.auto_only, options.backend
-    rows = [compare.measure(each, *how, progress) for each in chosen]
-    method = report.method(options.link_gb_per_s, cluster)
+    for workload in chosen:
+        for contender in compare.our_contenders(not options.auto_only) if cluster else ():
+            assert cluster is not None
+            ours = {"link_gb_per_s": link, "backend": options.backend}
+            error = verify.worst_row_error(workload, contender, cluster, "cuda", **ours)
+            if not error < verify.MOST_ROW_ERROR:
+                progress(f"{workload.name}, {contender}: a row differs from no CP by {error:.1%}.")
+                return 1
+        how = link, cluster, not options.auto_only, options.backend
+        rows.append(compare.measure(workload, *how, progress))
+    method = report.method(link, cluster)
     if speaks and options.json:
-        print(json.dumps({"method": method, "cases": [report.as_json(row) for row in rows]}, indent=1))
+        print(
+            json.dumps({"method": method, "cases": [report.as_json(row) for row in rows]}, indent=1)
+        )
     elif speaks:
         print(f"{method}\n\n{report.table(rows)}")
-    if cluster is not None:
-        dist.destroy_process_group()
     return 0

@@ -1,5 +1,6 @@
 """Where the documents lie, from `cu_seqlens` or a padding mask. Both are global under CP."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -146,7 +147,8 @@ def _batched(name: str, real: Ints | None, run: Ints | None, tokens: int, batch:
 
 def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
     names, small = ("cu_seqlens_q", "cu_seqlens_kv"), []
-    for name, side, tokens in zip(names, sides, frame.tokens, strict=True):
+    is_shared = frame.tokens[0] == frame.tokens[1] and all(map(operator.is_, *sides))
+    for name, side, tokens in zip(names[: 2 - is_shared], sides, frame.tokens, strict=False):
         real, padded, mask = side
         for suffix, x in ("", real), ("_padded", padded):
             if x is not None:
@@ -155,7 +157,7 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
         small.append((real, padded, run))
     arrays = iter(_to_host([x for side in small for x in side if x is not None]))
     found = []
-    for name, given, tokens in zip(names, small, frame.tokens, strict=True):
+    for name, given, tokens in zip(names, small, frame.tokens, strict=False):
         totals, offsets, runs = (None if x is None else next(arrays) for x in given)
         if frame.batch is None:
             assert totals is not None
@@ -165,7 +167,7 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
         redundant = found[-1].offsets.tolist(), None if totals is None else totals.tolist()
         if offsets is not None and offsets.tolist() not in redundant:
             raise ValueError(f"{name}_padded={preview(offsets)} needs qkv_format='thd'.")
-    queries, keys = found
+    queries, keys = found[0], found[-1]
     if frame.batch is None and (sides[0][1] is None) != (sides[1][1] is None) and queries != keys:
         same_lengths = np.array_equal(queries.lengths, keys.lengths)
         if same_lengths and queries.tokens == keys.tokens:

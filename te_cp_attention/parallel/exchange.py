@@ -143,7 +143,7 @@ def post_to_tokens(group: Group, moved: dict[str, Tensor], targets: dict[str, Lo
         shapes = _shapes(together)
         message = _empty_message(next(iter(together.values()))[1], shapes)
         for (name, (move, _)), part in zip(together.items(), _parts(message, shapes), strict=True):
-            rowops.take_into(part, moved.pop(name), move.undo)
+            rowops.put(part, move.order, moved.pop(name))
         trade.append((together, shapes, Transfer(group, message)))
     return trade
 

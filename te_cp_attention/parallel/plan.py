@@ -77,7 +77,6 @@ class Move:
     rows: slice  # of the local tokens
     slots: slice  # of each rank's block
     order: Rows  # arrived rows -> the merged shard
-    undo: Rows
 
 
 @dataclass(frozen=True, eq=False)

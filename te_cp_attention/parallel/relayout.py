@@ -32,20 +32,17 @@ def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[HeadSplit, HeadS
     )
 
 
-def _orders(documents: Documents, size: int, ranks: int, layout: str) -> tuple[Rows, Rows]:
-    """From `ranks` neighbouring shards end to end to one shard of `size / ranks`, and back."""
+def _order(documents: Documents, size: int, ranks: int, layout: str) -> Rows:
+    """From `ranks` neighbouring shards end to end to one shard of `size / ranks`."""
     shard = documents.tokens // size
     if layout == CONTIGUOUS:
-        return Rows(0, ranks * shard), Rows(0, ranks * shard)
+        return Rows(0, ranks * shard)
     source, run = np.arange(ranks), np.zeros(ranks, np.int64)
     if layout == ZIGZAG:  # Front chunks ascend with the rank, and back chunks descend.
         source, run = np.concatenate([source, source[::-1]]), np.concatenate([run, run + 1])
     length = np.diff(documents.offsets)[:, None] // (size * len(run) // ranks)
     start = source * shard + documents.offsets[:-1, None] // size + run * length
-    order = expand_runs(start, np.broadcast_to(length, start.shape))
-    undo = np.empty_like(order)
-    undo[order] = np.arange(len(order), dtype=order.dtype)
-    return Rows.of(order), Rows.of(undo)
+    return Rows.of(expand_runs(start, np.broadcast_to(length, start.shape)))
 
 
 def _document_cuts(problem: Problem, waves: int) -> list[int]:
@@ -73,16 +70,16 @@ def head_waves(problem: Problem, placement: Placement, strategy: Strategy) -> li
         ring = size // ranks, placement.rank // ranks
         schedule = schedule_for(part, *ring, layout, strategy.peers_per_stage)
         q_rows, k_rows = (slice(*(side.offsets[[first, stop]] // size).tolist()) for side in sides)
-        q_orders = _orders(queries, size, ranks, layout)
-        k_orders = q_orders if keys == queries else _orders(keys, size, ranks, layout)
+        q_order = _order(queries, size, ranks, layout)
+        k_order = q_order if keys == queries else _order(keys, size, ranks, layout)
         for low, high in pairwise(unit_cuts):
             wave = Wave(
                 schedule,
                 heads=slice(first_head + low * unit, first_head + high * unit),
                 kv_heads=high - low,
                 documents=slice(first, stop),
-                queries=Move(q_split, q_rows, slice(low * unit, high * unit), *q_orders),
-                keys=Move(kv_split, k_rows, slice(low, high), *k_orders),
+                queries=Move(q_split, q_rows, slice(low * unit, high * unit), q_order),
+                keys=Move(kv_split, k_rows, slice(low, high), k_order),
             )
             waves.append(wave)
     return waves

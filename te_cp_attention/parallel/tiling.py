@@ -10,6 +10,10 @@ from ..indexing import DeviceArray, Ints, Rows, exclusive_sum, expand_runs
 from ..problem import Problem
 from .plan import PlannedCall
 
+# A window's trailing triangle can run in place, but cuDNN then computes its whole square. Up to
+# this many pairs that is cheaper than the launches that reverse it into a causal one.
+SMALL_TRIANGLE_PAIRS = 1 << 27
+
 
 class Blocks(NamedTuple):
     """Rectangles with distinct, ascending rows, where row i sees key j if `lo <= j - i <= hi`."""
@@ -87,8 +91,10 @@ class Tiler:
         shared = (right == right[0]).all() and (rows <= keys).all()
         if shared and (right[0] == 0 or cuts_right.any()):
             return self._one_band(blocks, buffer, int(right[0]))
-        if not self.problem.packed and rows[0] == keys[0] > 1 and lo[0] == 0:
-            return self._calls(blocks, buffer, 0, int(rows[0]) - 1)  # a window's trailing triangle
+        size = int(rows[0])
+        is_small = size * size * self.problem.heads * self.problem.batch <= SMALL_TRIANGLE_PAIRS
+        if not self.problem.packed and size == keys[0] > 1 and lo[0] == 0 and is_small:
+            return self._calls(blocks, buffer, 0, size - 1)
         # A call has one band, but here its distance from the corner differs between documents, or
         # the tile is tall. Rows fall into three regimes, each of which has one band: those cut on
         # the right end on the diagonal; those cut only on the left do too, once reversed; and the

@@ -1,0 +1,45 @@
+"""bf16 gradient error against fp64, without CP, at CP=2 and at CP=32, with threads as ranks.
+
+python -m benchmarks.accuracy
+"""
+
+import torch
+
+from tests.cases import COMM_TYPES, Case, Target, assemble, expected, run_on_rank
+from tests.threads import Threads
+
+GRADIENTS = "dq", "dk", "dv"
+
+
+def errors(case: Case, target: Target, size: int, comm_type: str) -> torch.Tensor:
+    if size == 1:
+        found = assemble(case, [run_on_rank(None, case, target)])
+    else:
+        found = assemble(case, Threads().run(size, run_on_rank, case, target, comm_type))
+    exact = expected(case, target)
+    return torch.stack(
+        [(found[name] - exact[name]).norm() / exact[name].norm() for name in GRADIENTS]
+    )
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    target, tokens = (
+        Target("cuda" if on_gpu else "cpu", "auto", torch.bfloat16, 128),
+        4096 if on_gpu else 512,
+    )
+    print(
+        f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: {tokens} tokens, 32/8 heads of 128"
+    )
+    for mask in "causal", "no_mask":
+        case = Case("bshd", mask, ((0, tokens, tokens),), heads=(32, 8)).on(target)
+        alone = errors(case, target, 1, "auto")
+        print(f"{mask}: relative L2 error of dQ, dK, dV without CP:", *(f"{x:.2e}" for x in alone))
+        for comm_type in COMM_TYPES:
+            two, many = (errors(case, target, size, comm_type) for size in (2, 32))
+            ratios = f"{(many / two).max():.3f} x CP=2, {(many / alone).max():.3f} x no CP"
+            print(f"  {comm_type:10} at CP=32, the worst of the three: {ratios}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Host time to plan one rank's share of a pack of 1,000 documents. Needs no GPU.
+
+python -m benchmarks.planning
+"""
+
+import platform
+import statistics
+import time
+
+import numpy as np
+
+from te_cp_attention.indexing import exclusive_sum
+from te_cp_attention.parallel.plan import Placement
+from te_cp_attention.parallel.planner import build_plan
+from te_cp_attention.problem import Band, Documents, Problem
+
+DOCUMENTS, TOKENS, CP_SIZE = 1000, 131_072, 8
+
+
+def pack(seed: int) -> Documents:
+    rng, unit = np.random.default_rng(seed), 2 * CP_SIZE
+    weights = rng.lognormal(0, 1.2, DOCUMENTS)
+    lengths = unit * (1 + rng.multinomial(TOKENS // unit - DOCUMENTS, weights / weights.sum()))
+    offsets = exclusive_sum(lengths)
+    return Documents(offsets, offsets[:-1], lengths)
+
+
+def main() -> None:
+    print(
+        f"{platform.machine()}: {DOCUMENTS} documents in {TOKENS} tokens, CP={CP_SIZE}, 32/8 heads"
+    )
+    for comm_type in "auto", "a2a", "all_gather", "p2p":
+        times = []
+        for seed in range(50):
+            documents = pack(seed)
+            problem = Problem(documents, documents, Band(None, 0), True, 1, 32, 8, 128, 128)
+            start = time.perf_counter()
+            build_plan(problem, Placement(CP_SIZE, CP_SIZE // 2, comm_type=comm_type))
+            times.append(time.perf_counter() - start)
+        print(f"  {comm_type:10} median {1e3 * statistics.median(times):.2f} ms")
+
+
+if __name__ == "__main__":
+    main()

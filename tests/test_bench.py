@@ -1,0 +1,72 @@
+"""The benchmark: its paths are correct on real ranks, and its report says what was measured."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from te_cp_attention.bench import report, verify, workloads
+from te_cp_attention.bench.compare import AUTO, Row
+from te_cp_attention.bench.steps import TE, Contender
+from te_cp_attention.cli.main import main
+from te_cp_attention.parallel import merge
+
+
+def row_error(place, workload, device):
+    error = verify.worst_row_error(workload, AUTO, place.group, device, link_gb_per_s=350)
+    torch.cuda.empty_cache()
+    return error
+
+
+def small(workload):
+    sizes = {"tokens": 256, "heads": (8, 2), "dims": (16, 16), "cp_size": 4}
+    return replace(
+        workload,
+        **sizes,
+        window=workload.window and 40,
+        median_document=workload.median_document and 40,
+    )
+
+
+@pytest.mark.parametrize("workload", workloads.TABLE, ids=lambda workload: workload.name)
+def test_each_timed_path_is_correct_on_real_ranks(request, target, workload):
+    """At the full size on a GPU."""
+    pool = request.getfixturevalue("eight_ranks" if target.device == "cuda" else "ranks")
+    workload = workload if target.device == "cuda" else small(workload)
+    assert (
+        max(pool.run(workload.cp_size, row_error, workload, target.device)) < verify.MOST_ROW_ERROR
+    )
+
+
+def row_error_without_merging(place, workload):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(merge.rowops, "merge", lambda *_: None)
+        return verify.worst_row_error(workload, Contender("ours", "p2p"), place.group, "cpu")
+
+
+def test_the_check_catches_a_missing_merge(ranks, target):
+    if target.device == "cuda":
+        pytest.skip("runs on CPU tensors")
+    assert min(ranks.run(4, row_error_without_merging, small(workloads.TABLE[0]))) > 0.5
+
+
+@pytest.mark.parametrize("workload", workloads.TABLE + workloads.OTHER_SHAPES, ids=lambda w: w.name)
+def test_workloads_divide_among_any_number_of_ranks(workload):
+    workload = workload.for_cp_size(3)
+    lengths = workload.documents(5) if workload.is_packed else [workload.tokens]
+    assert sum(lengths) == workload.tokens and not any(length % 6 for length in lengths)
+
+
+def test_the_report_compares_auto_with_the_best_mode_of_te():
+    ms = {AUTO: 2.5, Contender(TE, "a2a"): 5.0, Contender(TE, "all_gather"): 8.0}
+    row = Row(workloads.TABLE[4], 2.0, ms, dict.fromkeys(ms, 100), {Contender(TE, "p2p"): "no"})
+    cells = [cell.strip() for cell in report.table([row]).splitlines()[2].split("|")[2:-1]]
+    assert cells == ["2.00", "2.50", "80%", "100", "refused", "40% a2a", "100", "2.00x"]
+    assert json.loads(json.dumps(report.as_json(row)))["ms"]["TE a2a"] == 5.0
+
+
+def test_an_unknown_case_lists_the_known_ones(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    assert main(["bench", "--case", "causal 33k"]) == 2
+    assert "causal 32k" in capsys.readouterr().err

@@ -1,0 +1,179 @@
+"""The choice of kernel. The hardware is a value, so every GPU generation is judged anywhere."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+
+from te_cp_attention import DotProductAttention
+from te_cp_attention.adapters import cudnn
+from te_cp_attention.backends import flash, fused, selection
+from te_cp_attention.backends.hardware import Hardware
+from te_cp_attention.backends.protocol import Request, Traits
+from te_cp_attention.backends.selection import Allowed, NoKernelError, allowed_by
+from te_cp_attention.backends.tile import Shape
+from te_cp_attention.backends.torch_ops import TORCH_FLASH
+
+SWITCHES = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"
+
+
+@pytest.fixture(autouse=True)
+def with_cudnn_and_without_flash_attn(monkeypatch):
+    monkeypatch.setattr(cudnn, "versions", lambda: {"frontend": "stand-in"})
+    monkeypatch.setattr(fused, "_build_failure", lambda request: [])
+    for kernel in flash.FLASH_2, flash.FLASH_3, flash.FLASH_4:
+        monkeypatch.setitem(vars(kernel), "loaded", "it is not installed")
+    for name in SWITCHES:
+        monkeypatch.delenv(name, raising=False)
+    selection.forget_choices()
+    yield
+    selection.forget_choices()
+
+
+def request(sm=90, dim=128, dtype=torch.bfloat16, release=(2, 11), batch=2, shape=None, **traits):
+    hardware = (
+        Hardware("rocm", (9, 4), release)
+        if sm == "rocm"
+        else Hardware("cuda", divmod(sm, 10), release)
+    )
+    shape = Shape(**{"rows": 1024, "keys": 1024, "causal": True} | (shape or {}))
+    return Request(Traits(hardware, dtype, dim, dim, **traits), shape, batch, 8, 8)
+
+
+def chosen(asked, backend="auto"):
+    return selection.require_kernel(asked, allowed_by(backend)).name
+
+
+PACKED = {"varlen": True, "sequences": 9}
+
+
+@pytest.mark.parametrize(
+    ("asked", "name"),
+    [
+        (request(75, dtype=torch.float16), "torch-efficient"),
+        (request(75), "torch-blockwise"),
+        (request(80), "cudnn"),
+        (request(80, shape=PACKED), "torch-flash"),
+        (request(80, dim=256), "torch-flash"),
+        (request(86, dim=256), "torch-efficient"),
+        (request(86, dim=256, needs_grad=False), "cudnn"),
+        (request(89, dim=192), "torch-flash"),
+        (request(90), "cudnn"),
+        (request(90, dim=256, shape=PACKED), "cudnn"),
+        (request(90, dim=512), "torch-efficient"),
+        (request(90, dtype=torch.float32), "torch-efficient"),
+        (request(90, shape={"windowed": True}), "cudnn"),
+        (request(90, shape={"windowed": True, "square": False}), "torch-flash"),
+        (request(90, shape={"windowed": True, "square": False}, needs_grad=False), "cudnn"),
+        (request(90, shape=PACKED | {"square": False}, dropout=True), "torch-flash"),
+        (request(90, deterministic=True), "cudnn"),
+        (request(90, deterministic=True, shape=PACKED), "torch-flash"),
+        (request(90, deterministic=True, shape={"rows": 16384, "keys": 16384}), "torch-flash"),
+        (request(90, softcap=True), "torch-blockwise"),
+        (request(90, shape={"rows": 1 << 24, "keys": 1 << 24}), "torch-blockwise"),
+        (request(100, shape=PACKED), "cudnn"),
+        (request(100, dim=256), "torch-flash"),
+        (request(120, shape=PACKED), "torch-flash"),
+        (request(120, dim=224), "torch-efficient"),
+        (request("rocm"), "torch-blockwise"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else selection.describe(value),
+)
+def test_the_first_kernel_without_an_objection_is_chosen(asked, name):
+    assert chosen(asked) == name
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(2, 1024), (1, 3)])
+@pytest.mark.parametrize(("release", "dim"), [((2, 0), 80), ((2, 11), 80), ((2, 11), 224)], ids=str)
+def test_a_forward_that_works_on_sm86_is_not_chosen_if_its_backward_fails(
+    batch, tokens, release, dim
+):
+    options = {
+        "dim": dim,
+        "release": release,
+        "batch": batch,
+        "shape": {"rows": tokens, "keys": tokens},
+    }
+    assert chosen(request(86, **options, needs_grad=False), "sdpa") == "torch-flash"
+    assert chosen(request(80, **options), "sdpa") == "torch-flash"
+    if release > (2, 0) and dim == 80:  # That backward was widened to 192 in torch 2.1.
+        assert chosen(request(86, **options), "sdpa") == "torch-flash"
+        return
+    assert chosen(request(86, **options), "sdpa") == "torch-efficient"
+    (reason,) = TORCH_FLASH.why_not(request(86, **options))
+    assert f"head size {dim}" in reason and "in backward on sm86" in reason
+
+
+def test_without_the_frontend_dense_calls_use_torchs_cudnn_operator(monkeypatch):
+    monkeypatch.setattr(cudnn, "versions", lambda: "nvidia-cudnn-frontend cannot be loaded")
+    assert chosen(request(), "fused") == "torch-cudnn"
+    with pytest.raises(NoKernelError, match="frontend cannot be loaded"):
+        chosen(request(shape=PACKED), "fused")
+
+
+@pytest.mark.parametrize(
+    ("values", "backends"),
+    [
+        ("111", "fused flash sdpa"),
+        ("100", "flash"),
+        ("010", "fused"),
+        ("001", "sdpa"),
+        ("000", "sdpa"),
+        ("011", "fused sdpa"),
+    ],
+)
+def test_nvte_variables_restrict_only_an_automatic_choice(monkeypatch, values, backends):
+    for name, value in zip(SWITCHES, values, strict=True):
+        monkeypatch.setenv(name, value)
+    assert allowed_by("auto").backends == set(backends.split())
+    assert allowed_by("fused").backends == {"fused"}
+    assert allowed_by("auto", follow_nvte=False) == Allowed()
+
+
+def test_a_refusal_has_every_backends_reasons_and_the_setting_to_change(monkeypatch):
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "0")
+    with pytest.raises(NoKernelError) as caught:
+        chosen(request(softcap=True))
+    for words in (
+        "fused (cudnn): it does not support softcap",
+        "flash (flash-attn-2): it is not installed",
+        "sdpa (torch-blockwise): excluded by NVTE_UNFUSED_ATTN=0",
+        "Remove NVTE_UNFUSED_ATTN=0",
+    ):
+        assert words in str(caught.value)
+
+
+def forced_error(place):
+    # The second rank holds nothing but padding, so it has no call of its own to object to.
+    q, real, room = torch.zeros(4, 2, 8), torch.tensor([0, 1]), torch.tensor([0, 8])
+    module = DotProductAttention(
+        2, 8, qkv_format="thd", attn_mask_type="padding_causal", backend="fused"
+    )
+    module.set_context_parallel_group(place.group, None, None, "p2p")
+    with pytest.raises(NoKernelError, match="backend='fused'"):
+        module(q, q, q, None, None, real, real, room, room)
+    return True
+
+
+def test_a_forced_backend_that_cannot_run_raises_on_every_rank(ranks):
+    assert all(ranks.run(2, forced_error))
+
+
+def test_each_kind_of_call_is_logged_once_and_plain_torch_on_a_gpu_warns_once(caplog):
+    with (
+        caplog.at_level(logging.INFO, "te_cp_attention"),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        for rows in 64, 128, 256:
+            selection.select(request(shape={"rows": rows}), Allowed())
+            selection.select(request(shape={"rows": rows}, softcap=True), Allowed())
+    assert [message.split(" runs on ")[1] for message in caplog.messages] == [
+        "fused (cudnn)",
+        "sdpa (torch-blockwise)",
+    ]
+    (warning,) = caught
+    assert "plain torch" in str(warning.message) and "does not support softcap" in str(
+        warning.message
+    )
