@@ -84,3 +84,30 @@ def set_deterministic(module: Any) -> None:
     for each in module.modules():
         if hasattr(each, "deterministic"):
             each.deterministic = True
+
+
+def arguments_of(module: Any) -> dict[str, Any]:
+    """The constructor arguments of one of its `DotProductAttention` modules, apart from CP's."""
+    always = (
+        *("num_attention_heads", "num_gqa_groups", "attention_dropout", "qkv_format"),
+        *("attn_mask_type", "window_size", "tp_size", "tp_group", "get_rng_state_tracker"),
+        *("layer_number", "attention_type"),
+    )
+    newer = "bottom_right_diagonal", "softcap", "softmax_type", "return_max_logit", "name"
+    names = *always, *(name for name in newer if hasattr(module, name))
+    return {
+        **{name: getattr(module, name) for name in names},
+        "kv_channels": (
+            module.hidden_size_per_attention_head_k,
+            module.hidden_size_per_attention_head_v,
+        ),
+        # Not every release keeps these two on the module itself.
+        "softmax_scale": module.unfused_attention.softmax_scale,
+        "sequence_parallel": module.rng_states_tracker is None,
+    }
+
+
+def cp_group_of(module: Any) -> tuple[Any, ...]:
+    """The arguments of its last `set_context_parallel_group`."""
+    layout = getattr(module, "load_balancing_strategy", "dual_chunk_swap")
+    return module.cp_group, module.cp_global_ranks, module.cp_stream, module.cp_comm_type, layout
