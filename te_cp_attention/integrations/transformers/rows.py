@@ -1,0 +1,108 @@
+"""Find the documents of one batch row, and how it was sharded, from every rank's positions.
+
+`shard` cuts either the whole row, or each padded document on its own. Both readings are tried, and
+one counts only if it puts every position in order.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...indexing import Ints, expand_runs
+from ...sharding import ZIGZAG, chunks_of, preview
+
+PADDING = -1  # in place of the position of a token that the attention mask hides
+
+
+class Row(NamedTuple):
+    cuts: Ints  # bounds of the stretches that were each sharded on their own
+    starts: Ints  # of the documents, in the whole row
+    lengths: Ints
+
+
+def token_order(cuts: Ints, size: int) -> Ints:
+    """For the shards laid end to end in rank order, each token's place in the whole."""
+    chunks = chunks_of(cuts, size, ZIGZAG)
+    return expand_runs(chunks.start, chunks.length)
+
+
+def _whole(shards: Ints, cuts: Ints, real: NDArray[np.bool_] | None) -> Ints:
+    positions = np.empty(shards.size, np.int64)
+    positions[token_order(cuts, len(shards))] = shards.ravel()
+    return positions if real is None else np.where(real, positions, PADDING)
+
+
+def _documents(positions: Ints, cuts: Ints) -> Row | None:
+    """None unless each document is one unbroken run, and all but the first start at position 0."""
+    real = positions != PADDING
+    continues = np.append(False, real[:-1] & (np.diff(positions) == 1))
+    starts = np.flatnonzero(real & ~continues)
+    if positions[starts[1:]].any():
+        return None
+    ends = np.flatnonzero(real & ~np.append(continues[1:], False)) + 1
+    return Row(cuts, starts, ends - starts)
+
+
+def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
+    """Rank 0 holds each document's first chunk, positions 0 to c - 1, and then c more tokens.
+
+    A document that ends inside its first chunk seems to have a smaller c. The rest of it is then
+    padding on every rank, and comes out as empty stretches, which is the same attention.
+    """
+    run_ends = np.append(np.flatnonzero(np.diff(first_shard) != 1) + 1, len(first_shard))
+    local = [0]
+    while (at := local[-1]) < len(first_shard):
+        if first_shard[at] == PADDING:
+            local.append(at + 2)
+        elif first_shard[at] == 0:
+            local.append(2 * int(run_ends[run_ends.searchsorted(at, "right")]) - at)
+        else:
+            return None
+    return np.array(local) * size if local[-1] == len(first_shard) else None
+
+
+def _read_by_document(shards: Ints, real: NDArray[np.bool_] | None) -> Row | None:
+    cuts = _cuts_by_document(shards[0], len(shards))
+    if cuts is None or len(cuts) == 2:
+        return None
+    row = _documents(_whole(shards, cuts, real), cuts)
+    # Unmasked zeros from `pad_packed` look like documents of one token; nothing else may lie there.
+    return row if row and np.isin(row.starts[row.lengths > 1], cuts).all() else None
+
+
+def _predecessors(row: Row, size: int) -> Ints:
+    """For each stored token, where the one before it in its document is stored, or -1."""
+    order = token_order(row.cuts, size)
+    stored, before = np.argsort(order), np.full(len(order), -1)
+    later = expand_runs(row.starts + 1, row.lengths - 1)
+    before[later] = stored[later - 1]
+    return before[order]
+
+
+def read_row(shards: Ints, real: NDArray[np.bool_] | None = None) -> Row:
+    """`shards` is `[ranks, local tokens]`. `real` is a whole attention mask, if one was given."""
+    size, cuts = len(shards), np.array([0, shards.size])
+    positions = _whole(shards, cuts, real)
+    by_row = _documents(positions, cuts)
+    by_document = _read_by_document(shards, real) if size > 1 else None
+    if by_row and by_document:
+        if not np.array_equal(_predecessors(by_row, size), _predecessors(by_document, size)):
+            raise ValueError(
+                "position_ids fit two packs: one sharded as a whole row, and one sharded with "
+                f"cu_seqlens_padded={preview(by_document.cuts)}. For the second, let position_ids "
+                "count on through each document's padding, with no attention_mask. For the first, "
+                "reorder the documents."
+            )
+        return by_row
+    if row := by_row or by_document:
+        return row
+    how = (
+        f"Give each of the {size} ranks shard(position_ids, ..., seq_dim=1), cut as input_ids is."
+        if size > 1
+        else "If they are a shard, first call set_context_parallel_group(model, group)."
+    )
+    raise ValueError(
+        f"position_ids={preview(positions)} (the whole row, with {PADDING} for padding) must rise "
+        f"by 1, or return to 0 for a new document, with no padding inside a document. {how}"
+    )
