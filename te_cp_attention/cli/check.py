@@ -1,0 +1,255 @@
+"""Check that attention under context parallelism matches attention without it.
+
+Started alone, it starts its own ranks, which share the GPUs or use the CPU. Under torchrun it uses
+the launched ranks. It exits with 1 on a mismatch or a failed rank, and with 2 on bad options.
+"""
+
+import argparse
+import json
+import math
+import sys
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from tabulate import tabulate
+
+from ..attention import DotProductAttention
+from ..backends.launch import record_kernels
+from ..choices import BACKENDS, CP_COMM_TYPES
+from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
+from ..config import Config
+from ..indexing import exclusive_sum
+from ..sharding import CONTIGUOUS
+from .launching import RankFailedError, launched_world, run_launched, run_locally
+from .shapes import (
+    Shapes,
+    UsageError,
+    add_shape_arguments,
+    comm_types_of,
+    config_of,
+    positive_number,
+    shapes_of,
+)
+
+TOKENS_PER_RANK = {"cpu": 128, "cuda": 2048}
+HEADS = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shape_arguments(parser)
+    add = parser.add_argument
+    add("--softcap", type=positive_number, default=0.0, metavar="X", help="cap the scores")
+    add("--sinks", action="store_true", help="learnable attention sinks")
+    add("--backend", choices=BACKENDS, help="wins over the config's")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    add("--timeout", type=positive_number, default=300.0, metavar="S", help="to wait for a rank")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+@dataclass(frozen=True)
+class Task:
+    cases: tuple[Shapes, ...]
+    comm_types: tuple[str, ...]
+    config: Config
+    softcap: float
+    sinks: bool
+    device: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    shapes: Shapes
+    comm_type: str
+    first_rank: int  # of its CP group
+    kernels: tuple[str, ...]
+    comparison: Comparison
+
+
+def _inputs(shapes: Shapes, device: str) -> Inputs:
+    generator = torch.Generator().manual_seed(0)  # on the CPU, so that unlike GPUs draw alike
+    rows = (shapes.tokens,) if shapes.packed else (shapes.tokens, shapes.batch)
+    heads, kv_heads, (qk_size, v_size) = shapes.heads, shapes.kv_heads, shapes.head_sizes
+    widths = (heads, qk_size), (kv_heads, qk_size), (kv_heads, v_size), (heads, v_size)
+    drawn = (torch.randn(*rows, *width, generator=generator) for width in widths)
+    return Inputs(*(x.to(device, shapes.dtype) for x in drawn))
+
+
+def _module(
+    task: Task, shapes: Shapes, comm_type: str, pair: Any, group: dist.ProcessGroup | None
+) -> DotProductAttention:
+    masks = ("padding_causal", "padding") if shapes.packed else ("causal", "no_mask")
+    config = task.config
+    module = DotProductAttention(
+        shapes.heads,
+        shapes.head_sizes,
+        num_gqa_groups=shapes.kv_heads,
+        qkv_format="thd" if shapes.packed else "sbhd",
+        attn_mask_type=masks[not shapes.causal],
+        window_size=shapes.window,
+        softcap=task.softcap,
+        softmax_type="learnable" if task.sinks else "vanilla",
+        backend=config.backend,
+        follow_nvte=config.backend is None,
+        deterministic=config.deterministic,
+        check_ranks=config.check_ranks,
+        link_gb_per_s=config.link_gb_per_s,
+    )
+    if module.softmax_offset is not None:  # Large enough to take a real share of each row.
+        module.softmax_offset.data.copy_(torch.linspace(0, 6, shapes.heads))
+    if group is not None:
+        module.set_context_parallel_group(
+            pair if comm_type == "a2a+p2p" else group,
+            cp_comm_type=comm_type,
+            load_balancing_strategy=(
+                "no_load_balance" if shapes.layout == CONTIGUOUS else "dual_chunk_swap"
+            ),
+        )
+    return module
+
+
+def _own_group(members: np.ndarray, timeout: float) -> Any:
+    """`members` has one group along its last axis."""
+    lists = members.reshape(-1, members.shape[-1]).tolist()
+    return dist.new_subgroups_by_enumeration(lists, timedelta(seconds=timeout))[0]
+
+
+def check_on_rank(task: Task) -> list[Outcome]:
+    """The outcomes of every CP group. Neighbouring ranks form a group."""
+    size, a2a_size = task.cases[0].cp_size, task.cases[0].a2a_size
+    world = np.arange(dist.get_world_size())
+    group, pair = _own_group(world.reshape(-1, size), task.timeout), None
+    if "a2a+p2p" in task.comm_types:
+        grid = world.reshape(-1, size // a2a_size, a2a_size)
+        pair = [_own_group(each, task.timeout) for each in (grid, grid.swapaxes(1, 2))]
+    outcomes = []
+    for shapes in task.cases:
+        inputs, lengths = _inputs(shapes, task.device), []
+        if shapes.packed:
+            offsets = exclusive_sum(np.array(shapes.lengths)), shapes.offsets
+            lengths = [torch.from_numpy(x).to(task.device, torch.int32) for x in offsets]
+        baseline = baseline_of(partial(_module, task, shapes, "auto", None), inputs, *lengths)
+        for comm_type in task.comm_types:
+            make = partial(_module, task, shapes, comm_type, pair)
+            with record_kernels() as kernels:
+                found = compare(
+                    group, make, inputs, *lengths, layout=shapes.layout, baseline=baseline
+                )
+            used = tuple(sorted(set(kernels)))
+            outcomes.append(Outcome(shapes, comm_type, dist.get_rank(), used, found))
+    gathered: list[Any] = [None] * len(world)
+    dist.all_gather_object(gathered, outcomes if group.rank() == 0 else [])
+    return [outcome for part in gathered for outcome in part]
+
+
+def _as_pack(shapes: Shapes) -> Shapes:
+    """About as many tokens, in documents that need padding and leave some ranks without a token."""
+    total = shapes.tokens * shapes.batch
+    lengths = total // 2 + 1, 1, total // 3 - 1, 3, total // 8
+    return replace(shapes, lengths=tuple(n for n in lengths if n > 0), packed=True, batch=1)
+
+
+def task_of(options: argparse.Namespace, world: int | None) -> Task:
+    config = config_of(options)
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("--device cuda needs a GPU, and torch sees none. Use --device cpu.")
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    size = options.cp_size or world or max(2, gpus)
+    if size < 2:
+        raise UsageError(f"A CP size of {size} leaves nothing to compare. Use at least 2 ranks.")
+    if world is not None and world % size:
+        raise UsageError(f"--cp-size {size} must divide the {world} ranks that were launched.")
+    shapes = shapes_of(options, size, TOKENS_PER_RANK[device] * size, HEADS)
+    has_two_levels = options.a2a_size is not None or (size > 2 and size % 2 == 0)
+    every_type = tuple(each for each in CP_COMM_TYPES if each != "a2a+p2p" or has_two_levels)
+    return Task(
+        cases=(shapes,) if shapes.packed else (shapes, _as_pack(shapes)),
+        comm_types=comm_types_of(options, config, shapes, every_type),
+        config=replace(config, backend=options.backend or config.backend),
+        softcap=options.softcap,
+        sinks=options.sinks,
+        device=device,
+        timeout=options.timeout,
+    )
+
+
+def _table(outcomes: list[Outcome]) -> str:
+    names = [error.tensor for error in outcomes[0].comparison.errors if error.measure == "overall"]
+    overall = [[e for e in each.comparison.errors if e.measure == "overall"] for each in outcomes]
+    rows = [["without CP", "", "", *(f"{error.without_cp:.1e}" for error in overall[0]), ""]]
+    misses = []
+    for each, errors in zip(outcomes, overall, strict=True):
+        ranks = f"{each.first_rank}-{each.first_rank + each.shapes.cp_size - 1}"
+        verdict = "ok" if each.comparison.passed else "MISMATCH"
+        cells = (f"{error.with_cp:.1e}" for error in errors)
+        rows.append([each.comm_type, ranks, ", ".join(each.kernels), *cells, verdict])
+        misses += [
+            f"{each.comm_type} on ranks {ranks}: {e.tensor} ({e.measure}) is off by "
+            f"{e.with_cp:.1e} with CP and {e.without_cp:.1e} without; the bound is {e.bound:.1e}."
+            for e in each.comparison.errors
+            if not e.passed
+        ]
+    table = tabulate(rows, ["cp_comm_type", "ranks", "kernels", *names, ""], disable_numparse=True)
+    return "\n".join([str(outcomes[0].shapes), table, *misses])
+
+
+def _as_json(outcome: Outcome) -> dict[str, Any]:
+    def finite(value: Any) -> Any:  # JSON has no infinity.
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return {
+        "case": str(outcome.shapes),
+        "cp_comm_type": outcome.comm_type,
+        "first_rank": outcome.first_rank,
+        "kernels": outcome.kernels,
+        "passed": outcome.comparison.passed,
+        "errors": [
+            {**{key: finite(x) for key, x in asdict(error).items()}, "passed": error.passed}
+            for error in outcome.comparison.errors
+        ],
+    }
+
+
+def _report(task: Task, outcomes: list[Outcome], as_json: bool) -> str:
+    failed = sum(not outcome.comparison.passed for outcome in outcomes)
+    if as_json:
+        report = {"passed": not failed, "device": task.device, "config": asdict(task.config)}
+        return json.dumps({**report, "cases": list(map(_as_json, outcomes))}, indent=1)
+    method = (
+        f"Relative errors on {task.device}, against a run without CP in a wider dtype. Overall and "
+        f"in its worst\ntoken, CP may be off by {ERROR_MULTIPLE:g} times as much as no CP is."
+    )
+    tables = (_table([each for each in outcomes if each.shapes == case]) for case in task.cases)
+    count = len(outcomes)
+    verdict = f"FAILED: {failed} of {count} differ." if failed else f"Passed: all {count} match."
+    return "\n\n".join([method, *tables, verdict])
+
+
+def _check_and_report(task: Task, as_json: bool) -> bool:
+    outcomes = check_on_rank(task)
+    if dist.get_rank() == 0:
+        print(_report(task, outcomes, as_json), flush=True)
+    # A launcher stops every rank when one exits with an error, so none may leave before this.
+    dist.all_gather_object([None] * dist.get_world_size(), None)
+    return all(outcome.comparison.passed for outcome in outcomes)
+
+
+def run(options: argparse.Namespace) -> int:
+    world = launched_world()
+    task = task_of(options, world)
+    work = partial(_check_and_report, task, options.json)
+    try:
+        if world is None:
+            passed = run_locally(work, task.cases[0].cp_size, task.device, task.timeout)
+        else:
+            passed = run_launched(work, task.device, task.timeout)
+    except RankFailedError as error:
+        print(f"te-cp-attention check: {error}", file=sys.stderr)
+        return 1
+    return 0 if passed else 1

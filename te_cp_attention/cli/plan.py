@@ -1,0 +1,143 @@
+"""Show which strategy `auto` chooses and why, with each rank's work, bytes and memory.
+
+It runs the real planner, and needs no GPU. Times are estimates for an H100.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from ..frontend.ranks import BETWEEN_HOSTS_GB_PER_S, IN_HOST_GB_PER_S, RANKS_PER_HOST
+from ..parallel.cost import estimates
+from ..parallel.plan import Placement, Strategy
+from ..parallel.planner import build_plan
+from ..problem import Band, Documents, Problem
+from .loads import load_of
+from .picture import draw
+from .shapes import (
+    Shapes,
+    add_shape_arguments,
+    comm_types_of,
+    config_of,
+    positive_number,
+    shapes_of,
+)
+
+CP_SIZE, TOKENS_PER_RANK, HEADS = 8, 4096, 32
+MIB = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shape_arguments(parser)
+    add = parser.add_argument
+    add("--link-gb-per-s", type=positive_number, metavar="X", help="wins over the config's")
+    add("--picture", type=Path, metavar="FILE", help="draw the mask by rank: .png, .svg or .pdf")
+    add("--json", action="store_true", help="print JSON in place of the tables")
+
+
+def problem_of(shapes: Shapes) -> Problem:
+    offsets = shapes.offsets
+    documents = Documents(offsets, offsets[:-1], np.array(shapes.lengths))
+    left, right = (side if 0 <= side < shapes.tokens else None for side in shapes.window)
+    return Problem(
+        documents,
+        documents,
+        Band(left, right, shapes.packed and not shapes.causal),
+        shapes.packed,
+        batch=shapes.batch,
+        heads=shapes.heads,
+        kv_heads=shapes.kv_heads,
+        qk_dim=shapes.head_sizes[0],
+        v_dim=shapes.head_sizes[1],
+        element_size=shapes.dtype.itemsize,
+    )
+
+
+def _in_words(strategy: Strategy, size: int) -> str:
+    if size == 1:
+        return "no exchange"
+    steps, ring = [], size // strategy.head_ranks
+    if strategy.head_ranks > 1:
+        waves = f", in {strategy.waves} waves" if strategy.waves > 1 else ""
+        steps.append(f"trade tokens for heads among {strategy.head_ranks} ranks{waves}")
+    if ring > 1:
+        peers = strategy.peers_per_stage
+        pace = "at once" if peers >= ring - 1 else f"from {peers} of {ring - 1} peers at a time"
+        steps.append(f"fetch the needed keys {pace}")
+    return ", then ".join(steps)
+
+
+def _candidates(problem: Problem, placement: Placement) -> list[dict[str, Any]]:
+    found = estimates(problem, placement) if placement.size > 1 else []
+    return [
+        {
+            "strategy": _in_words(estimate.strategy, placement.size),
+            "ms": 1e3 * estimate.seconds,
+            "parts_ms": {
+                part: 1e3 * seconds
+                for part, seconds in estimate._asdict().items()
+                if isinstance(seconds, float)
+            },
+        }
+        for estimate in sorted(found, key=lambda estimate: estimate.seconds)
+    ]
+
+
+def _plan(problem: Problem, placement: Placement) -> dict[str, Any]:
+    size, loads = placement.size, []
+    for rank in range(size):
+        plan = build_plan(problem, placement._replace(rank=rank))
+        loads.append({"rank": rank, **asdict(load_of(problem, plan, size, rank))})
+    strategy = _in_words(plan.strategy, size)
+    return {"cp_comm_type": placement.comm_type, "strategy": strategy, "ranks": loads}
+
+
+def _why(candidates: list[dict[str, Any]], link: float) -> str:
+    parts = [part.replace("_", " ") for part in candidates[0]["parts_ms"]]
+    rows = [[each["strategy"], *each["parts_ms"].values(), each["ms"]] for each in candidates]
+    return (
+        f"auto takes the first: it has the least estimated time, in ms, for one forward and "
+        f"backward\non an H100 with a {link:g} GB/s link. Host time runs beside the rest.\n"
+        + tabulate(rows, ["strategy", *parts, "total"], floatfmt=".2f")
+    )
+
+
+def _by_rank(plan: dict[str, Any]) -> str:
+    total = sum(load["flops"] for load in plan["ranks"])
+    rows = [
+        [
+            *(load["rank"], load["calls"], load["flops"] / 1e9, 100 * load["flops"] / total),
+            *(load[name] / MIB for name in ("sent_bytes", "saved_bytes", "buffer_bytes")),
+        ]
+        for load in plan["ranks"]
+    ]
+    headers = "rank", "calls", "GFLOP", "% of work", "sent MiB", "saved MiB", "largest message MiB"
+    table = tabulate(rows, headers, floatfmt=",.1f")
+    return f"{plan['cp_comm_type']}: {plan['strategy']}\n{table}"
+
+
+def run(options: argparse.Namespace) -> int:
+    config, size = config_of(options), options.cp_size or CP_SIZE
+    shapes = shapes_of(options, size, TOKENS_PER_RANK * size, HEADS)
+    guess = IN_HOST_GB_PER_S if size <= RANKS_PER_HOST else BETWEEN_HOSTS_GB_PER_S
+    link = options.link_gb_per_s or config.link_gb_per_s or guess
+    problem, placement = problem_of(shapes), Placement(size, 0, shapes.layout, link_gb_per_s=link)
+    plans = [
+        _plan(problem, placement._replace(comm_type=comm_type, a2a_size=shapes.a2a_size))
+        for comm_type in comm_types_of(options, config, shapes, ("auto",))
+    ]
+    candidates = _candidates(problem, placement)
+    if options.picture is not None:
+        draw(problem, shapes, options.picture)
+    if options.json:
+        report = {"case": str(shapes), "link_gb_per_s": link, "auto": candidates, "plans": plans}
+        print(json.dumps(report, indent=1))
+    else:
+        why = [_why(candidates, link)] if candidates else []
+        print("\n\n".join([str(shapes), *why, *map(_by_rank, plans)]))
+    return 0
