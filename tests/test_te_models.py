@@ -273,11 +273,11 @@ def test_real_layer_matches_before_and_after_the_swap(te, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flag", ["fp8_dpa", "fp8_mha"])
-def test_real_fp8_attention_is_delegated(te, flag):
-    expected, _ = step(real_layer(te, False), context=fp8(te, **{flag: True}))
+@pytest.mark.parametrize("fp8_mha", [False, True])
+def test_real_fp8_attention_is_delegated(te, fp8_mha):
+    expected, _ = step(real_layer(te, False), context=fp8(te, fp8_dpa=True, fp8_mha=fp8_mha))
     layer = real_layer(te, True)
-    found, kernels = step(layer, context=fp8(te, **{flag: True}))
+    found, kernels = step(layer, context=fp8(te, fp8_dpa=True, fp8_mha=fp8_mha))
     assert not kernels
     assert_near(found, expected)
     assert layer.state_dict()["self_attention.core_attention._extra_state"].numel()

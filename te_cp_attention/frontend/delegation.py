@@ -121,7 +121,8 @@ class Delegate:
         values = next(
             (arguments[x] for x in ("value_layer", "kv_layer", "qkv_layer") if x in arguments), None
         )
-        module = self.prepared(owner, feature, None if values is None else values.shape[-1])
+        v_head_dim = owner.v_head_dim or (None if values is None else values.size(-1))
+        module = self.prepared(owner, feature, v_head_dim)
         self._bind_cp_group(owner, arguments.get("window_size", owner.window_size))
         _announce(feature)
         vars(module)["softmax_offset"] = _sinks_of(owner)
