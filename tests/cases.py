@@ -268,9 +268,11 @@ def results_of(module, case, leaves, arguments, dout, call=None):
     out, *greatest = out if case.max_logit else [out]
     assert out.shape == dout.shape and out.dtype == dout.dtype
     leaves = leaves | ({"sinks": module.softmax_offset} if case.softmax == "learnable" else {})
-    grads = torch.autograd.grad(out, list(leaves.values()), dout)
+    for leaf in leaves.values():
+        leaf.grad = None
+    out.backward(dout)
     found = {"out": out.unflatten(-1, (case.heads[0], -1))}
-    found |= {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+    found |= {f"d{name}": leaf.grad for name, leaf in leaves.items()}
     found |= {"max_logit": greatest[0]} if greatest else {}
     return {name: value.detach().double().cpu() for name, value in found.items()}
 

@@ -76,6 +76,8 @@ def assert_agree(ours, theirs, case, target):
         inputs_of(case, target),
     )
     for name in theirs:
+        if case.bias_shape == "111s" and name.startswith("d"):
+            continue  # TE's backward is wrong for this shape; the oracle checks ours elsewhere.
         if name == "out" and case.mask == "arbitrary":
             theirs[name] *= exact[name].any(3, keepdim=True)
         if name in ("out", "dq", "dk", "dv"):  # TE may leave anything in padding.
@@ -129,7 +131,8 @@ def te_case(mask="causal", heads=(12, 12), dims=(128, 128), **options):
 POST = {"bias": "post_scale_bias"}
 # The configurations of TE's own context-parallel tests, at a shorter length.
 CP_CASES = {
-    "causal": te_case(max_logit=True),
+    "causal": te_case(),
+    "causal, max logit": te_case(max_logit=True),
     "unmasked": te_case("no_mask", max_logit=True),
     "window": te_case(window=(128, 0)),
     "two-sided window": te_case("no_mask", window=(128, 128)),

@@ -261,6 +261,8 @@ class TorchCudnn:
             reasons.append("it mishandles strided input before torch 2.9")
         if traits.deterministic and traits.needs_grad:
             reasons.append("it has no deterministic backward")
+        if traits.needs_grad and shape.keys % 128 == 64:  # pytorch issue 196678
+            reasons.append(f"with {shape.keys} keys its dQ is NaN if all scores are very negative")
         if min(shape.rows, shape.keys) == 1:
             reasons.append("it does not support a single query or key")
         return reasons

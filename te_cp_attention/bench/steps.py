@@ -18,6 +18,7 @@ from .workloads import Workload
 
 LAYERS = 8  # that share each pack
 PACKS = 3
+WARM_MS = 200  # A shorter step follows another, so that all run at the clock of sustained work.
 LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
 OURS, TE = "ours", "TE"
@@ -49,9 +50,9 @@ def layer_for(
     }
     if group is not None:
         options |= {"cp_group": group, "cp_global_ranks": dist.get_process_group_ranks(group)}
-        options |= {"cp_stream": _te_stream(), "cp_comm_type": contender.mode}
+        options |= {"cp_comm_type": contender.mode}
     if contender.library == TE:
-        return transformer_engine.attention_class()(**options)
+        return transformer_engine.attention_class()(**options, cp_stream=_te_stream())
     return DotProductAttention(**options, **ours)
 
 
@@ -108,7 +109,7 @@ class Step:
         """Milliseconds per layer. Each pack is new to the library, so its planning counts."""
         layers = max(1, min(LAYERS, round(LONGEST_STEP_MS / expected_ms)))
         if not self.workload.is_packed:
-            return milliseconds(self.prepared(0, layers), lead_in=layers > 1) / layers
+            return milliseconds(self.prepared(0, layers), lead_in=expected_ms < WARM_MS) / layers
         steps = [self.prepared(seed, layers) for seed in range(PACKS)]
         forget_plans()
         return milliseconds(lambda: [step() for step in steps], lead_in=False) / (PACKS * layers)

@@ -24,7 +24,7 @@ def _results(layer: torch.nn.Module, tensors: list[Tensor], pack: dict[str, Any]
 def worst_row_error(
     workload: Workload, contender: Contender, group: dist.ProcessGroup, device: str, **ours: Any
 ) -> float:
-    """Over the output and the gradients on all ranks, relative to the row's or a typical row's size."""
+    """Of the output and the gradients on any rank, relative to that row or a typical one."""
     (heads, kv_heads), (qk_dim, v_dim) = workload.heads, workload.dims
     pack, generator = pack_arguments(workload, 0, device), torch.Generator(device).manual_seed(0)
     shape = (workload.tokens,) + (() if workload.is_packed else (workload.batch,))
