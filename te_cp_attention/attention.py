@@ -1,6 +1,5 @@
 """`DotProductAttention`, with the interface of TransformerEngine 2.21."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from .frontend.settings import (
     is_bottom_right,
     is_contiguous,
     mask_type_of,
+    positive_float,
     refuse_unsupported,
     softcap_of,
     switch_is_on,
@@ -89,12 +89,10 @@ class DotProductAttention(torch.nn.Module):
         self.v_head_dim: int | None = v_head_dim  # None takes it from the tensor.
         if not 0 <= attention_dropout < 1:
             raise ValueError(f"attention_dropout={attention_dropout} must be at least 0, below 1.")
-        if softmax_scale is not None and not 0 < softmax_scale < math.inf:
-            raise ValueError(f"softmax_scale={softmax_scale} must be above 0 and finite, or None.")
-        if link_gb_per_s is not None and not 0 < link_gb_per_s < math.inf:
-            raise ValueError(f"link_gb_per_s={link_gb_per_s} must be above 0 and finite, or None.")
         self.attention_dropout = attention_dropout
-        self.softmax_scale = softmax_scale or self.qk_head_dim**-0.5
+        self.softmax_scale = (
+            positive_float("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
+        )
         self.qkv_format = choose("qkv_format", qkv_format, QKV_FORMATS)
         self.attn_mask_type = mask_type_of(attn_mask_type)
         self.window_size = window_of(window_size, self.attn_mask_type)
@@ -106,10 +104,10 @@ class DotProductAttention(torch.nn.Module):
         self.name = name
         # Under sequence parallelism the default generator already differs between ranks.
         self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
-        self._tracker_number = compiled.tracker_number(self.get_rng_state_tracker)
 
         self.backend = choose("backend", "auto" if backend is None else backend, BACKENDS)
-        self.follow_nvte, self.link_gb_per_s = follow_nvte, link_gb_per_s
+        self.follow_nvte = follow_nvte
+        self.link_gb_per_s = positive_float("link_gb_per_s", link_gb_per_s)
         if deterministic is None and not switch_is_on("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True):
             deterministic = True
         self.deterministic = deterministic
@@ -118,11 +116,12 @@ class DotProductAttention(torch.nn.Module):
         )
 
         self.softmax_type = choose("softmax_type", softmax_type, SOFTMAX_TYPES)
-        sinks = None if softmax_type == "vanilla" else torch.zeros(self._heads[0], device=_device())
-        if sinks is not None and softmax_type == "learnable":
-            self.softmax_offset = torch.nn.Parameter(sinks)
+        if softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(self._heads[0], device=_device()))
+        elif softmax_type == "off-by-one":  # No checkpoint has it, so it is never left on meta.
+            self.softmax_offset = torch.zeros(self._heads[0], device=_device() or "cpu")
         else:
-            self.register_buffer("softmax_offset", sinks, persistent=False)
+            self.softmax_offset = None
         self._delegate = delegation.Delegate()
         DotProductAttention.set_context_parallel_group(
             self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
@@ -248,10 +247,8 @@ class DotProductAttention(torch.nn.Module):
         recompute: bool,
     ) -> Settings:
         mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
-        if window_size is None and self.window_size[0] == -1 and self.window_size[1] <= 0:
-            window = window_of(None, mask_type)
-        else:
-            window = window_of(self.window_size if window_size is None else window_size, mask_type)
+        if window_size is None and self.window_size not in ((-1, -1), (-1, 0)):
+            window_size = self.window_size  # The default of one mask type does not bind another.
         corner = (
             self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
         )
@@ -261,7 +258,7 @@ class DotProductAttention(torch.nn.Module):
         return Settings(
             qkv_format=choose("qkv_format", qkv_format or self.qkv_format, QKV_FORMATS),
             mask_type=mask_type,
-            window=window,
+            window=window_of(window_size, mask_type),
             bottom_right=is_bottom_right(mask_type, corner),
             attention_type=self.attention_type,
             heads=self._heads[0],
@@ -282,6 +279,18 @@ class DotProductAttention(torch.nn.Module):
             link_gb_per_s=self.link_gb_per_s,
             check_ranks=self.check_ranks,
         )
+
+    @property
+    def get_rng_state_tracker(self) -> Callable[[], Any] | None:
+        return self._tracker
+
+    @get_rng_state_tracker.setter
+    def get_rng_state_tracker(self, tracker: Callable[[], Any] | None) -> None:
+        self._tracker, self._tracker_number = tracker, compiled.tracker_number(tracker)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.get_rng_state_tracker = self._tracker  # Its number belongs to one process.
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:

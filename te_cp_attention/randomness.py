@@ -53,7 +53,9 @@ def with_tracker(seed: Tensor, device: torch.device, tracker: Callable[[], Any] 
             "Compiled attention with dropout cannot be captured in a CUDA graph: every replay "
             "would drop the same weights. Capture it without torch.compile, or leave it out."
         )
-    with tracker().fork() if tracker else nullcontext():
+    if tracker is None:
+        return seed
+    with tracker().fork():
         return _hashed((_default_generator(device).initial_seed(), int(seed)))
 
 

@@ -1,6 +1,7 @@
 """Which rank holds which token, and the helpers that cut and rejoin tensors that way."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ def preview(values: Ints) -> str:
 
 
 def _check_size(cp_size: int) -> None:
-    if not isinstance(cp_size, int) or cp_size < 1:
+    if not isinstance(cp_size, Integral) or cp_size < 1:
         raise ValueError(f"cp_size={cp_size!r} must be a positive integer.")
 
 
@@ -123,7 +124,7 @@ def shard(
 ) -> Tensor:
     """The tokens of the whole tensor `x` that `cp_rank` holds. Differentiable."""
     _check_size(cp_size)
-    if not isinstance(cp_rank, int) or not 0 <= cp_rank < cp_size:
+    if not isinstance(cp_rank, Integral) or not 0 <= cp_rank < cp_size:
         raise ValueError(
             f"cp_rank={cp_rank!r} must be the rank inside the CP group, from 0 to {cp_size - 1}."
         )
@@ -147,6 +148,14 @@ def unshard(
     return joined.index_select(seq_dim, order.flatten().argsort().to(joined.device))
 
 
+def refuse_second_derivative(name: str) -> None:
+    """Called in a backward, which has gradients enabled only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} has no second derivative. Run backward without create_graph=True."
+        )
+
+
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -157,6 +166,7 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_derivative("gather")
         # Not a reduce-scatter, which would round a 16-bit running sum at every hop.
         grad = grad.contiguous()
         shares = torch.empty_like(grad)
@@ -202,7 +212,7 @@ def pad_packed(
     the tensor-parallel size as `multiple`. Differentiable.
     """
     _check_size(cp_size)
-    if not isinstance(multiple, int) or multiple < 1:
+    if not isinstance(multiple, Integral) or multiple < 1:
         raise ValueError(f"multiple={multiple!r} must be a positive integer.")
     lengths = np.diff(_host_offsets("cu_seqlens", cu_seqlens, x.size(seq_dim)))
     offsets = exclusive_sum(lengths + -lengths % (2 * cp_size * multiple))

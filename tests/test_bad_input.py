@@ -121,6 +121,7 @@ CALLS = {
     "slope count": (ALIBI | {"alibi_slopes": torch.ones(3)}, "(3,)", "[4]"),
     "learned slopes": (ALIBI | {"alibi_slopes": torch.ones(4, requires_grad=True)}, "Detach"),
     "both q and qkv": ({"qkv_layer": dense()}, "'qkv_layer'", "or qkv_layer"),
+    "offsets in a list": (packed(0, 16, cu_seqlens_q=[0, 16]), "list", "int32 tensor"),
     "num_splits": ({"num_splits": 4}, "num_splits=4"),
     "policies": ({"thd_attention_policies": [{}]}, "thd_attention_policies"),
 }
@@ -161,6 +162,7 @@ def test_a_bad_call_raises_alike_on_every_rank(ranks, target, name):
         ({"kv_channels": 0}, "kv_channels=0"),
         ({"attention_dropout": 1.0}, "attention_dropout=1.0"),
         ({"softmax_scale": 0.0}, "softmax_scale=0.0"),
+        ({"softmax_scale": torch.nn.Parameter(torch.ones(()))}, "constant"),
         ({"link_gb_per_s": -1}, "link_gb_per_s=-1"),
         ({"backend": "cudnn"}, "backend='cudnn' is unknown. Use one of: auto, fused, flash, sdpa"),
         ({"cp_comm_type": "allgather"}, "Did you mean 'all_gather'"),

@@ -1,9 +1,13 @@
 """`torch.compile(fullgraph=True)` and CUDA graphs."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+
+from te_cp_attention import DotProductAttention
 
 from .cases import (
     COMM_TYPES,
@@ -146,3 +150,45 @@ def test_capturing_document_boundaries_raises(target, case):
     case = case.on(target)
     with pytest.raises(RuntimeError, match="boundaries of the capture"):
         capture(module_for(case, target), *local_call(case, target))
+
+
+def test_reseeding_before_backward_keeps_the_dropout_mask(target):
+    case = case_for("sbhd").on(target)
+    leaves, arguments, _ = local_call(case, target)
+    module = module_for(case, target, attention_dropout=0.5, get_rng_state_tracker=SameStream)
+    torch._dynamo.reset()
+    out = torch.compile(module, fullgraph=True, backend="aot_eager")(**arguments)
+    torch.manual_seed(12345)
+    out.backward(out.detach())
+    # The output is linear in V, through the mask.
+    along_v = (leaves["v"].grad.double() * leaves["v"]).sum().item()
+    assert along_v == pytest.approx(out.double().square().sum().item(), rel=2e-3)
+
+
+class SameStream:
+    """A stand-in tracker that forks nothing."""
+
+    fork = nullcontext
+
+
+def test_offsets_overwritten_before_backward_raise():
+    q, host = torch.randn(16, 2, 8, requires_grad=True), np.array([0, 4, 16], np.int32)
+    module = DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal")
+    offsets = torch.from_numpy(host)
+    torch._dynamo.reset()
+    call = torch.compile(module, fullgraph=True, backend="aot_eager")
+    out = call(q, q, q, cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
+    host[1] = 12
+    with pytest.raises(RuntimeError, match="overwritten"):
+        out.sum().backward()
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_mode(target):
+    torch._dynamo.reset()
+    cases = [case_for("thd", queries=pack).on(target) for pack in PACKS * 2]
+    module = module_for(cases[0], target)
+    call = torch.compile(module, fullgraph=True, mode="reduce-overhead")
+    for case in cases:
+        found = results_of(module, case, *local_call(case, target), call)
+        assert_matches(assemble(case, [found]), case, target)

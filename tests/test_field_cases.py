@@ -16,6 +16,7 @@ from .cases import (
     Case,
     assemble,
     assert_matches,
+    attach,
     check_alone,
     check_on,
     local_call,
@@ -190,3 +191,28 @@ def test_changing_lengths_stop_building_cudnn_graphs(target, layout, monkeypatch
         check_alone(Case(layout, queries=queries), target)
         builds.append(cudnn.graph_for.cache_info().misses)
     assert builds[3] == builds[-1]
+
+
+def with_a_tail(place, case, target, comm_type):
+    """The last document is empty, and left out of the offsets."""
+    leaves, arguments, dout = local_call(case, target, place.size, place.rank)
+    arguments |= {name: x[:-1] for name, x in arguments.items() if name.startswith("cu_")}
+    module = attach(module_for(case, target), case, place, comm_type)
+    return results_of(module, case, leaves, arguments, dout)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+def test_rows_past_the_last_padded_offset_are_padding(ranks, target, comm_type):
+    case = Case("thd", queries=pack([21, 40, 0], [24, 40, 8])).on(target)
+    assert_matches(assemble(case, ranks.run(2, with_a_tail, case, target, comm_type)), case, target)
+
+
+@pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.bfloat16).min, -torch.inf])
+def test_an_additive_mask_that_hides_a_whole_row(target, value):
+    case = Case("bshd", "no_mask", bias="post_scale_bias", bias_shape="1hss").on(target)
+    leaves, arguments, dout = local_call(case, target)
+    leaves["bias"].data[:, :, 0] = leaves["bias"].data[:, :, 1, :20] = value
+    found = results_of(module_for(case, target), case, leaves, arguments, torch.ones_like(dout))
+    assert not found["out"][:, 0].any() and not found["dbias"][:, :, 1, :20].any()
+    # Each row that sees anything hands out a total weight of one.
+    assert found["dv"].sum().item() == pytest.approx(dout[:, 1:].numel(), rel=1e-3)

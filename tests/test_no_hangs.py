@@ -29,7 +29,14 @@ def call(place, device, comm_type, name=None, **options):
     if place.rank == 2 and name:
         given[name] = DIFFERENCES[name][0]
     group = place.pair if comm_type == "a2a+p2p" else place.group
-    module = DotProductAttention(4, 16, cp_group=group, cp_comm_type=comm_type, **options)
+    module = DotProductAttention(
+        4,
+        16,
+        attention_dropout=0.1 * (name == "gradients"),
+        cp_group=group,
+        cp_comm_type=comm_type,
+        **options,
+    )
     q = torch.ones(
         given["tokens"],
         4,

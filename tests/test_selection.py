@@ -177,3 +177,16 @@ def test_each_kind_of_call_is_logged_once_and_plain_torch_on_a_gpu_warns_once(ca
     assert "plain torch" in str(warning.message) and "does not support softcap" in str(
         warning.message
     )
+
+
+@pytest.mark.parametrize(
+    ("asked", "first"),
+    [
+        (request(90), "cudnn"),
+        (request(90, shape={"rows": 16384, "keys": 16384}), "flash-attn-4"),
+        (request(90, dim=64, shape={"rows": 16384, "keys": 16384}), "cudnn"),
+        (request(80), "flash-attn-2"),
+    ],
+)
+def test_the_order_depends_on_the_generation_and_the_kind_of_call(asked, first):
+    assert selection.in_order(asked)[0].name == first

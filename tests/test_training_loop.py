@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -233,3 +234,25 @@ def test_every_form_of_extra_state_loads_strictly(extra):
     )
     model.load_state_dict({"core_attention.softmax_offset": torch.tensor([1.0, 2.0]), **extra})
     assert model.core_attention.softmax_offset.tolist() == [1, 2]
+
+
+def test_a_second_derivative_is_refused(target):
+    case = Case().on(target)
+    leaves, arguments, _ = local_call(case, target)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(
+            module_for(case, target)(**arguments).sum(), leaves["q"], create_graph=True
+        )
+
+
+def test_off_by_one_survives_construction_on_the_meta_device():
+    with torch.device("meta"):
+        module = DotProductAttention(2, 8, softmax_type="off-by-one")
+    q = torch.zeros(1, 1, 2, 8)
+    assert module.to_empty(device="cpu")(q, q, q + 1).eq(0.5).all()
+
+
+def test_numpy_scalars_are_numbers():
+    two, q = np.int64(2), torch.randn(8, 1, 2, 8)
+    found = DotProductAttention(two, 4 * two, window_size=(two, 0), softcap=np.float32(2))(q, q, q)
+    assert torch.equal(found, DotProductAttention(2, 8, window_size=(2, 0), softcap=2.0)(q, q, q))

@@ -57,8 +57,11 @@ class ThreadGroup(dist.ProcessGroup):
 class Threads:
     """Has `ranks.Pool`'s interface."""
 
+    def __init__(self, a2a_size=None):
+        self.a2a_size = a2a_size
+
     def run(self, size, function, *arguments):
-        inner = next((n for n in range(2, size) if size % n == 0), size)
+        inner = self.a2a_size or next((n for n in range(2, size) if size % n == 0), size)
         flat = _Meeting(size)
         a2a = [_Meeting(inner) for _ in range(size // inner)]
         p2p = [_Meeting(size // inner) for _ in range(inner)]

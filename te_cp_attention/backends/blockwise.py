@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import rowops
-from .protocol import Call, Gradients, Needs, Partial, Request
+from .protocol import Call, Gradients, Needs, Partial, Request, hiding_bias
 
 CPU_BLOCK_SCORES = 1 << 19
 GPU_BLOCK_SCORES = 1 << 24
@@ -59,7 +59,7 @@ def _blocks_of_row(
     for start in range(first[0], stop[-1], side):
         keys = slice(start, min(start + side, stop[-1]))
         scores, cap_slope, keep = _times(q, _by_head(k[keys]).mT), None, None
-        bias = None if call.bias is None else _by_head(call.bias[rows, ..., keys])
+        bias = None if call.bias is None else hiding_bias(_by_head(call.bias[rows, ..., keys]))
         if bias is not None and call.traits.bias == "pre_scale_bias":
             scores += bias
         scores *= call.scale

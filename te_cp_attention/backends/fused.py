@@ -13,7 +13,7 @@ from .cudnn_geometry import Sizes, batch_as_pack, geometry_of, runs_as_ragged
 from .hardware import hardware_of
 from .launch import padded_dims
 from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
-from .protocol import Call, Gradients, Needs, Partial, Request, Traits
+from .protocol import Call, Gradients, Needs, Partial, Request, Traits, hiding_bias
 
 _FEATURES = (
     "dropout",
@@ -46,7 +46,7 @@ def _head_limit(traits: Traits) -> list[str]:
 
 def _additive(call: Call, dtype: torch.dtype) -> Tensor | None:
     """The bias and the mask as one contiguous `[batch, heads, rows, keys]` tensor."""
-    bias = None if call.bias is None else call.bias.permute(1, 2, 0, 3)
+    bias = None if call.bias is None else hiding_bias(call.bias.permute(1, 2, 0, 3))
     if call.mask is not None:
         visible = call.mask.new_zeros((), dtype=dtype) if bias is None else bias
         bias = torch.where(call.mask.permute(1, 2, 0, 3), -torch.inf, visible)
@@ -196,7 +196,9 @@ class Fused:
         if not torch.cuda.is_available() or hardware != hardware_of(torch.device("cuda")):
             return []  # A question about another machine, whose cuDNN cannot be asked.
         kind = shape._replace(rows=0, keys=0, sequences=0, natural=True)
-        return _build_failure(request._replace(shape=kind, batch=0))
+        if traits.dropout and traits.bias is not None:  # Both runs of a recompute must agree.
+            traits = traits._replace(bias_needs_grad=True)
+        return _build_failure(request._replace(traits=traits, shape=kind, batch=0))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         batch, traits = q.size(1), call.traits

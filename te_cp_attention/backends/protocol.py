@@ -57,6 +57,14 @@ class Call(NamedTuple):
     slopes: Tensor | None = None  # ALiBi, fp32: [sequences or 1, heads]
 
 
+def hiding_bias(bias: Tensor) -> Tensor:
+    """Make a bias of -1e5 or less hide its key, as additive masks intend.
+
+    Left finite, a row of such values would have an LSE too coarse to give its gradient.
+    """
+    return bias if bias.dtype == torch.float16 else torch.threshold(bias, -1e5, -torch.inf)
+
+
 class Partial(NamedTuple):
     """Attention over the keys of one call. Rows in no segment hold 0 and `-inf`."""
 

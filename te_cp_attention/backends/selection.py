@@ -51,6 +51,13 @@ def _has_a_poor_cudnn_backward(request: Request) -> bool:
     return request.traits.deterministic and (shape.varlen or scores >= REACH)  # It stores them all.
 
 
+def _is_fastest_on_flash_4(request: Request) -> bool:
+    """Only where that was measured: each kind of call costs it seconds of compilation."""
+    traits, shape = request.traits, request.shape
+    is_measured = traits.hardware.capability == (9, 0) and traits.qk_dim == traits.v_dim == 128
+    return is_measured and min(shape.rows, shape.keys) >= 4096
+
+
 def in_order(request: Request) -> list[Kernel]:
     """Fastest first. `docs/backends.md` has the measurements, which are from sm90 only."""
     hardware = request.traits.hardware
@@ -59,6 +66,8 @@ def in_order(request: Request) -> list[Kernel]:
         fast = [FLASH_2, FLASH_3, FLASH_4, CUDNN, TORCH_FLASH, TORCH_CUDNN]
     elif request.traits.needs_grad and _has_a_poor_cudnn_backward(request):
         fast = [FLASH_3, FLASH_4, FLASH_2, TORCH_FLASH, CUDNN, TORCH_CUDNN]
+    elif _is_fastest_on_flash_4(request):
+        fast = [FLASH_4, CUDNN, FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
     else:
         fast = [CUDNN, FLASH_3, FLASH_4, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
     return [*fast, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]

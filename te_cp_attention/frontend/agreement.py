@@ -10,6 +10,7 @@ from ..parallel.function import Job
 from ..parallel.plan import Placement
 from ..problem import Documents, Problem
 from ..sharding import preview
+from .jobs import Gradients
 from .layouts import Arranged
 from .ranks import Ranks
 
@@ -25,7 +26,9 @@ def _documents(documents: Documents) -> str:
     return f"lengths {preview(documents.lengths)} at {preview(documents.starts)} (hash {digest})"
 
 
-def facts_of(arranged: Arranged, problem: Problem, placement: Placement, job: Job) -> Facts:
+def facts_of(
+    arranged: Arranged, problem: Problem, placement: Placement, job: Job, gradients: Gradients
+) -> Facts:
     facts: dict[str, object] = {
         f"shape of {name}": None if x is None else tuple(x.shape)
         for name, x in arranged.operands._asdict().items()
@@ -35,8 +38,10 @@ def facts_of(arranged: Arranged, problem: Problem, placement: Placement, job: Jo
         "documents of the queries": _documents(problem.queries),
         "documents of the keys": _documents(problem.keys),
         "dtype": job.scoring.traits.dtype,
-        "needs gradients": job.scoring.traits.needs_grad,
-        "bias needs gradients": job.scoring.traits.bias_needs_grad,
+        "needs gradients": gradients.wanted,
+        "bias needs gradients": gradients.of_bias,
+        "dtype of the bias": job.scoring.traits.bias_dtype,
+        "compiled": not placement.save_moved,
         "link_gb_per_s": placement.link_gb_per_s,
     }
     return {name: str(value) for name, value in facts.items()}

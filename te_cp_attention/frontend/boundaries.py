@@ -78,6 +78,7 @@ def _to_host(tensors: list[Tensor]) -> list[Ints]:
 
 
 def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Frame) -> Documents:
+    """With one more, empty document, which holds any rows past the last offset."""
     check_offsets(name, real)
     lengths, offsets = np.diff(real), real
     if padded is not None:
@@ -101,19 +102,20 @@ def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Fram
             f"{name}={preview(offsets)} ends at {end}, within this rank's {tokens // size} tokens. "
             "Under context parallelism cu_seqlens are global: they describe the whole pack of "
             f"{tokens} tokens over all {size} ranks, and are the same on each. Pass the offsets "
-            "from before sharding, and rejoin outputs with te_cp_attention.unshard, not torch.cat."
+            "from before sharding, and rejoin outputs with te_cp_attention.unshard, not torch.cat. "
+            "If the rest really is padding, count it in the last padded offset."
         )
-    check_divisible(
-        name, offsets if frame.layout == ZIGZAG else np.array([0, tokens]), size, frame.layout
-    )
-    # Zigzag cuts each document by its own length, so a tail of unknown extent cannot be located.
-    if end > tokens or (end < tokens and size > 1 and frame.layout == ZIGZAG):
+    is_zigzag = size > 1 and frame.layout == ZIGZAG
+    whole = np.append(offsets, max(end, tokens)) if is_zigzag else np.array([0, tokens])
+    check_divisible(name, whole, size, frame.layout)
+    # Without padded offsets, nothing says whether a tail was sharded alone or with its document.
+    if end > tokens or (end < tokens and is_zigzag and padded is None):
         ranks = f" over {size} ranks" if size > 1 else ""
         raise ValueError(
             f"{name} ends at {end}, but the tensor has {tokens} tokens{ranks}. The global offsets "
             "must cover the pack; count trailing padding in the last padded offset."
         )
-    return Documents(np.append(offsets[:-1], tokens), offsets[:-1], lengths)
+    return Documents(np.append(offsets, tokens), offsets, np.append(lengths, 0))
 
 
 def _batched(name: str, real: Ints | None, run: Ints | None, tokens: int, batch: int) -> Documents:
@@ -177,10 +179,12 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
             )
     if queries.count != keys.count:
         raise ValueError(
-            f"cu_seqlens_q has {queries.count} documents and cu_seqlens_kv has {keys.count}. "
-            "Each document of queries needs one of keys, even if it is empty."
+            f"cu_seqlens_q has {queries.count - 1} documents and cu_seqlens_kv has "
+            f"{keys.count - 1}. Each document of queries needs one of keys, even if it is empty."
         )
-    gaps = any((np.diff(side.offsets) > side.lengths)[:-1].any() for side in found)
+    gaps = any((np.diff(side.offsets) > side.lengths)[:-2].any() for side in found)
+    if frame.batch is None and all(side.starts[-1] == side.tokens for side in found):
+        queries, keys = (side.part(0, side.count - 1) for side in (queries, keys))
     return Sides(queries, keys, (int(queries.lengths.max()), int(keys.lengths.max())), gaps)
 
 

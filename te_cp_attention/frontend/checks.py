@@ -67,7 +67,7 @@ def check_pairwise(name: str, x: Tensor, q: Tensor, all_keys: int) -> None:
     if (
         x.dim() != 4
         or x.size(3) != all_keys
-        or any(x.size(i) not in (1, whole[i]) for i in range(3))
+        or any(x.size(i) != 1 and x.size(i) != whole[i] for i in range(3))
     ):
         raise ValueError(
             f"{name} has shape {tuple(x.shape)}, but needs [batch, heads, queries, keys] = "

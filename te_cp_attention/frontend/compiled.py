@@ -7,6 +7,7 @@ import ast
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..parallel import executor
 from ..parallel.executor import Saved
 from ..parallel.function import Job, on_device_of
 from ..parallel.stages import Operands
+from ..problem import Problem
 from ..randomness import SEEDS, with_tracker
 from ..rowops import sum_dtype
 from .agreement import agreement, facts_of
@@ -38,6 +40,9 @@ _CONSTANTS = (
     "SymInt right, str groups, int tracker, SymInt batch, bool wanted, bool of_bias"
 )
 _CONSTANT_COUNT = _CONSTANTS.count(",") + 1
+_OPTIONS: dict[str, Any] = {"mutates_args": ()}
+if hasattr(torch.Tag, "cudagraph_unsafe"):  # They read offsets on the host and cache tensors.
+    _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
 
 _trackers: list[Callable[[], Any] | None] = [None]
 
@@ -61,7 +66,13 @@ def _encoded(settings: Settings) -> tuple[Any, ...]:
     return ", ".join([f"{value!r}" for value in rest]), *numbers, *settings.window
 
 
-def _job(arguments: tuple[Any, ...], is_forward: bool) -> tuple[Job, Operands]:
+def _digest(problem: Problem) -> int:
+    documents = problem.queries.fingerprint + problem.keys.fingerprint
+    return int.from_bytes(blake2b(documents, digest_size=7).digest(), "little")
+
+
+def _job(arguments: tuple[Any, ...], receipt: Tensor | None) -> tuple[Job, Operands, Tensor]:
+    """The forward's receipt holds its seed and a digest of its documents. Backward presents it."""
     *tensors, seed, text, scale, softcap, dropout, link, left, right = arguments[:-5]
     group_names, tracker, batch, wanted, of_bias = arguments[-5:]
     settings = _settings(text)._replace(
@@ -72,15 +83,22 @@ def _job(arguments: tuple[Any, ...], is_forward: bool) -> tuple[Job, Operands]:
     x = Operands(*tensors[:7])
     arranged = Arranged(x, Boundaries(*tensors[7:10]), Boundaries(*tensors[10:]), batch, settings)
     if seed is not None:
-        seed = with_tracker(seed, x.q.device, _trackers[tracker])
-    checks = is_forward and settings.check_ranks and ranks.size > 1
+        seed = with_tracker(seed, x.q.device, _trackers[tracker]) if receipt is None else receipt[0]
+    checks = receipt is None and settings.check_ranks and ranks.size > 1
     with agreement(ranks) if checks else nullcontext() as facts:
         problem, layout = describe(arranged, ranks, Hints(), reader=0)
         placement = placement_of(settings, ranks, layout, save_moved=False)
         job = job_for(arranged, ranks, problem, placement, Gradients(wanted, of_bias), seed)
         if facts is not None:
-            facts.update(facts_of(arranged, problem, placement, job))
-    return job, x
+            facts.update(facts_of(arranged, problem, placement, job, Gradients(wanted, of_bias)))
+    if receipt is None:
+        receipt = torch.tensor([0 if seed is None else int(seed), _digest(problem)], device="cpu")
+    elif int(receipt[1]) != _digest(problem):
+        raise RuntimeError(
+            "cu_seqlens or a padding mask was overwritten between a compiled forward and its "
+            "backward. Pass a new tensor for each microbatch."
+        )
+    return job, x, receipt
 
 
 def _in_promised_order(x: Tensor, text: str) -> Tensor:
@@ -96,35 +114,38 @@ def _no_tensor(like: Tensor) -> Tensor:
 
 @torch.library.custom_op(
     "te_cp_attention::attend",
-    mutates_args=(),
-    schema=f"({_TENSORS}, {_CONSTANTS}) -> (Tensor, Tensor, Tensor)",
+    schema=f"({_TENSORS}, {_CONSTANTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    **_OPTIONS,
 )
-def _attend(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    job, x = _job(arguments, is_forward=True)
+def _attend(*arguments: Any) -> tuple[Tensor, ...]:
+    job, x, receipt = _job(arguments, None)
     with on_device_of(x.q):
         result = executor.forward(job.plan, job.groups, job.scoring, x)
     lse, max_logit = result.saved[0].lse, result.max_logit
     assert lse is not None
     out = _in_promised_order(result.out, arguments[-_CONSTANT_COUNT])
-    return out, lse.contiguous(), _no_tensor(lse) if max_logit is None else max_logit
+    return out, lse.contiguous(), receipt, _no_tensor(lse) if max_logit is None else max_logit
 
 
 @_attend.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _(*arguments: Any) -> tuple[Tensor, ...]:
     q, v, text = arguments[0], arguments[2], arguments[-_CONSTANT_COUNT]
     lse = q.new_empty(q.shape[:3], dtype=sum_dtype(q.dtype))
     max_logit = lse.new_empty(q.size(2) if _settings(text).max_logit else 0)
-    return _in_promised_order(q.new_empty((*q.shape[:3], v.size(3))), text), lse, max_logit
+    out = _in_promised_order(q.new_empty((*q.shape[:3], v.size(3))), text)
+    return out, lse, torch.empty(2, dtype=torch.int64, device="cpu"), max_logit
 
 
 @torch.library.custom_op(
     "te_cp_attention::attend_backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, Tensor? out, Tensor? lse, {_TENSORS}, {_CONSTANTS}) -> "
+    schema=f"(Tensor dout, Tensor? out, Tensor? lse, Tensor receipt, {_TENSORS}, {_CONSTANTS}) -> "
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    **_OPTIONS,
 )
-def _attend_backward(dout: Tensor, out: Any, lse: Any, *arguments: Any) -> tuple[Tensor, ...]:
-    (plan, groups, scoring, recompute), x = _job(arguments, is_forward=False)
+def _attend_backward(
+    dout: Tensor, out: Any, lse: Any, receipt: Tensor, *arguments: Any
+) -> tuple[Tensor, ...]:
+    (plan, groups, scoring, recompute), x, _ = _job(arguments, receipt)
     moved = [Saved(None, None, None, None, None)] * len(plan.waves)
     saved, states = [Saved(x.q, x.k, x.v, out, lse), *moved], list[Any]()
     with on_device_of(dout):
@@ -143,7 +164,7 @@ def _attend_backward(dout: Tensor, out: Any, lse: Any, *arguments: Any) -> tuple
 
 
 @_attend_backward.register_fake
-def _(dout: Tensor, out: Any, lse: Any, *arguments: Any) -> tuple[Tensor, ...]:
+def _(dout: Tensor, out: Any, lse: Any, receipt: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     x, text = Operands(*arguments[:7]), arguments[-_CONSTANT_COUNT]
     dbias = (
         x.bias.new_empty(x.bias.shape) if arguments[-1] and x.bias is not None else _no_tensor(dout)
@@ -155,7 +176,7 @@ def _(dout: Tensor, out: Any, lse: Any, *arguments: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.constants = inputs[-_CONSTANT_COUNT:]
     results = (None, None) if _settings(ctx.constants[0]).recompute else output[:2]
-    ctx.save_for_backward(*results, *inputs[:-_CONSTANT_COUNT])
+    ctx.save_for_backward(*results, output[2], *inputs[:-_CONSTANT_COUNT])
     ctx.mark_non_differentiable(*output[1:])
 
 
@@ -177,5 +198,5 @@ def attend(
     groups = ranks.groups if settings.comm_type == "a2a+p2p" else ranks.groups[:1]
     names = " ".join([group.group_name for group in groups if group is not None])
     constants = *_encoded(arranged.settings), names, tracker, arranged.batch, *gradients_wanted(x)
-    out, _, max_logit = _attend(*x, *arranged.queries, *arranged.keys, seed, *constants)
+    out, _, _, max_logit = _attend(*x, *arranged.queries, *arranged.keys, seed, *constants)
     return restore(out, arranged), max_logit if settings.max_logit else None

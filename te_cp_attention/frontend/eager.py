@@ -36,10 +36,9 @@ def attend(
         problem, layout = describe(arranged, ranks, hints, reader)
         placement = placement_of(settings, ranks, layout, save_moved=True)
         seed = draw_seed(given.q.device, tracker) if settings.dropout else None
-        job = job_for(
-            arranged, ranks, problem, placement, gradients_wanted(arranged.operands), seed
-        )
+        gradients = gradients_wanted(arranged.operands)
+        job = job_for(arranged, ranks, problem, placement, gradients, seed)
         if facts is not None:
-            facts.update(facts_of(arranged, problem, placement, job))
+            facts.update(facts_of(arranged, problem, placement, job, gradients))
     out, max_logit = Attention.apply(job, *arranged.operands)
     return restore(out, arranged), max_logit

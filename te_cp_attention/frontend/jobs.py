@@ -147,7 +147,7 @@ def job_for(
         dropout=dropout,
         softcap=settings.softcap > 0,
         bias=None if settings.bias_type == "no_bias" else settings.bias_type,
-        bias_needs_grad=x.bias is not None and (gradients.of_bias or dropout),
+        bias_needs_grad=gradients.of_bias,
         mask=x.mask is not None,
         max_logit=settings.max_logit,
         seed_on_device=seed is not None and seed.is_cuda,

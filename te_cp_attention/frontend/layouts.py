@@ -62,6 +62,8 @@ def unpack_qkv(
 
 def _autocast(x: Tensor) -> Tensor:
     kind = x.device.type
+    if kind == "meta":
+        raise ValueError("Attention got meta tensors. It needs real ones, on the CPU or a GPU.")
     follows = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(kind)) if follows else x
 
@@ -83,7 +85,8 @@ def _slopes(given: Arguments, settings: Settings, sequences: int) -> Tensor | No
         return None
     if slopes is None:
         return default_alibi_slopes(heads, given.q.device)[None]
-    if slopes.shape not in ((heads,), (1, heads), (sequences, heads)):
+    fits_sequences = slopes.dim() == 2 and (slopes.size(0) == 1 or slopes.size(0) == sequences)
+    if not (slopes.dim() == 1 or fits_sequences) or slopes.size(-1) != heads:
         raise ValueError(
             f"alibi_slopes has shape {tuple(slopes.shape)}. Pass [{heads}], one for each head on "
             f"this rank, or [{sequences}, {heads}] for each sequence too."
@@ -119,6 +122,9 @@ def _bias(given: Arguments, settings: Settings, q: Tensor, all_keys: int) -> Ten
 
 def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Boundaries]:
     queries, keys, mask = given.queries, given.keys, given.attention_mask
+    for offsets in *queries[:2], *keys[:2]:
+        if offsets is not None and not isinstance(offsets, Tensor):
+            raise TypeError(f"A cu_seqlens is a {type(offsets).__name__}. Pass an int32 tensor.")
     has_lengths = queries.cu_seqlens is not None and keys.cu_seqlens is not None
     if settings.qkv_format == "thd":
         if "padding" not in settings.mask_type or not has_lengths:

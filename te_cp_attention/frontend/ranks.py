@@ -73,6 +73,7 @@ def check_group(cp_group: Any, cp_global_ranks: Sequence[int] | None) -> None:
 
 @lru_cache(maxsize=64)
 def guess_link_gb_per_s(groups: Groups) -> float:
-    members = (dist.get_process_group_ranks(group) for group in groups if group is not None)
-    in_one_host = all(len({rank // RANKS_PER_HOST for rank in ranks}) == 1 for ranks in members)
-    return IN_HOST_GB_PER_S if in_one_host else BETWEEN_HOSTS_GB_PER_S
+    if groups.heads is None or groups.heads is not groups.keys:
+        return IN_HOST_GB_PER_S  # A rank sees only its own pair; a2a is meant to fit a host.
+    hosts = {rank // RANKS_PER_HOST for rank in dist.get_process_group_ranks(groups.heads)}
+    return IN_HOST_GB_PER_S if len(hosts) == 1 else BETWEEN_HOSTS_GB_PER_S

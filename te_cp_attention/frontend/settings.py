@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from enum import Enum
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -58,12 +59,14 @@ def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
     if window_size is None:
         return -1, 0 if causal else -1
     is_pair = isinstance(window_size, Sequence) and len(window_size) == 2
-    if not is_pair or not all(isinstance(side, int) and side >= -1 for side in window_size):
+    if not is_pair or not all(
+        isinstance(side, Integral) and int(side) >= -1 for side in window_size
+    ):
         raise ValueError(
             f"window_size={window_size!r} must be a pair of integers (left, right): the keys that "
             "a query sees on each side of itself, or -1 for all of them."
         )
-    left, right = window_size
+    left, right = int(window_size[0]), int(window_size[1])
     if causal and left == -1 and right > 0:
         raise ValueError(
             f"window_size={window_size!r} looks ahead, but attn_mask_type={mask_type!r} is causal. "
@@ -88,15 +91,21 @@ def is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
 
 
 def softcap_of(softcap: Any) -> float:
-    if not isinstance(softcap, int | float) or not 0 <= softcap < math.inf:
+    if not isinstance(softcap, Real) or not 0 <= float(softcap) < math.inf:
         raise ValueError(f"softcap={softcap!r} must be a finite number above 0, or 0 for no cap.")
     return float(softcap)
 
 
+def positive_float(name: str, value: Any) -> float | None:
+    if value is not None and (getattr(value, "requires_grad", False) or not 0 < value < math.inf):
+        raise ValueError(f"{name}={value} must be a finite constant above 0, or None.")
+    return None if value is None else float(value)
+
+
 def positive_int(name: str, value: Any) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise ValueError(f"{name}={value!r} must be a positive integer.")
-    return value
+    return int(value)
 
 
 def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
@@ -108,7 +117,7 @@ def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
             f"tp_size={tp_size} must divide num_gqa_groups={groups}. If K/V heads are replicated "
             f"across tensor-parallel ranks, pass num_gqa_groups={tp_size}."
         )
-    return heads // tp_size, groups // tp_size
+    return int(heads // tp_size), int(groups // tp_size)
 
 
 def head_sizes(kv_channels: Any) -> tuple[int, int]:

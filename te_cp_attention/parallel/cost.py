@@ -76,7 +76,7 @@ def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterato
     size, rows, keys = placement.size, problem.queries.lengths, problem.keys.lengths
     shard, runs = problem.keys.tokens / size, 2 if placement.layout == ZIGZAG else 1
     if placement.layout == CONTIGUOUS and (keys > shard).any():
-        longest = keys.argmax(keepdims=True)  # One rank bears the last rows of this document.
+        longest = [int(keys.argmax())]  # One rank bears the last rows of this document.
         rows = np.minimum(rows[longest], problem.queries.tokens // size)
         reach = np.minimum(2 * reach[longest], keys[longest])
         fetched = float(reach[0])

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..backends.protocol import Request
 from ..backends.selection import require_kernel
 from ..capture import is_capturing, keep_for_replay
+from ..sharding import refuse_second_derivative
 from . import executor
 from .executor import Groups, Saved
 from .plan import Plan
@@ -54,8 +54,8 @@ class Attention(torch.autograd.Function):
         return result.out, result.max_logit
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Attention")
         (plan, groups, scoring, recompute), states = ctx.job, ctx.states
         bias, sinks, mask, slopes, *tensors = ctx.saved_tensors
         width = len(Saved._fields)
