@@ -47,7 +47,7 @@ def run_jobs(jobs: Sequence[Job], device: str) -> Generator[tuple[Job, Any], Non
     # Forking saves each rank its imports, but CUDA does not survive it.
     method = "fork" if device == "cpu" and sys.platform == "linux" else "spawn"
     if method == "fork":
-        _import_megatron(device)
+        import_megatron(device)
     seats = [(job, rank) for job in jobs for rank in range(job.world_size)]
     shared = multiprocessing.get_context(method)
     messages, all_done = shared.SimpleQueue(), shared.Barrier(len(seats))
@@ -71,7 +71,7 @@ def run_jobs(jobs: Sequence[Job], device: str) -> Generator[tuple[Job, Any], Non
                 process.join()
 
 
-def _import_megatron(device: str) -> None:
+def import_megatron(device: str) -> None:
     # Megatron warns, on every rank, about each optional library that is missing.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     logging.getLogger("megatron").setLevel(logging.ERROR)
@@ -95,7 +95,7 @@ def _run_rank(
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             os.environ["NCCL_HOSTID"] = f"rank{seat}"
         torch.cuda.set_device(rank % torch.cuda.device_count())
-    _import_megatron(device)
+    import_megatron(device)
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
         f"file://{folder}/store{seat - rank}",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from te_cp_attention.config import Config, ConfigError, load_config, settings
+from tests.megatron_core.snippets import DOCS, run_snippet, snippet
 
 CLEAN = """\
 cp_attention:
@@ -194,3 +195,10 @@ def test_every_shipped_config_loads():
     paths = list((Path(__file__).parents[1] / "configs").glob("*.yaml"))
     assert paths
     assert all(load_config(path).enabled for path in paths)
+
+
+def test_the_documented_loading_and_block(tmp_path, monkeypatch):
+    monkeypatch.chdir(DOCS.parent)
+    assert run_snippet("configuration.md", "import load_config")["config"].backend == "sdpa"
+    (tmp_path / "run.yaml").write_text(snippet("configuration.md", "cp_attention:\n"))
+    assert load_config(tmp_path / "run.yaml").cp_comm_type == "auto"

@@ -34,7 +34,20 @@ def load_config(source: ConfigSource) -> Config:
     raise ConfigError(f"A config is the path of a YAML file or a mapping, not {source!r}.")
 
 
+def find_config(path: str | os.PathLike[str]) -> Config | None:
+    """As `load_config`, for a file that need not have the block."""
+    block = _block_if_any(read_file(Path(path).expanduser()))
+    return None if block is None else _read_block(block)
+
+
 def _find_block(root: Entry) -> Entry:
+    block = _block_if_any(root)
+    if block is None:
+        raise root.error(f"no '{_BLOCK}' block. Add one at the top level or under 'model'.")
+    return block
+
+
+def _block_if_any(root: Entry) -> Entry | None:
     model = root.get("model")
     parents = [root] if model is None else [root, model]
     blocks = [block for parent in parents if (block := parent.get(_BLOCK)) is not None]
@@ -46,7 +59,7 @@ def _find_block(root: Entry) -> Entry:
         near = _nearest(_BLOCK, parent.keys(), cutoff=0.8)
         if near is not None and (entry := parent.get(near)) is not None:
             raise entry.error(f"no '{_BLOCK}' block. Did you mean '{_BLOCK}' for '{near}'?")
-    raise root.error(f"no '{_BLOCK}' block. Add one at the top level or under 'model'.")
+    return None
 
 
 def _read_block(block: Entry) -> Config:

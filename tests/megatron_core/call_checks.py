@@ -56,6 +56,23 @@ def check_the_dense_causal_mask_is_accepted_quietly():
         assert_matches(attend, local(), draw_qkv(), 4)
 
 
+def check_a_mask_with_documents_is_dropped_with_one_warning():
+    second_document = torch.arange(TOKENS) >= 3
+    hidden = causal_bias(TOKENS).isinf() | (second_document[:, None] & ~second_document)
+    mask = shard(hidden[None, None], 4, dist.get_rank(), seq_dim=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for layer_number in (1, 2):
+            assert_matches(calling(ours(4, layer_number), mask), local(), draw_qkv(), 4)
+    assert sum("--reset-attention-mask" in str(each.message) for each in caught) == 1
+
+
+def check_a_tokenizers_mask_is_refused():
+    keep = torch.ones(BATCH, TOKENS, dtype=torch.bool)
+    with raises(ValueError, "like a tokenizer's mask"):
+        calling(ours(1), keep, attn_mask_type=AttnMaskType.padding)(*draw_qkv())
+
+
 def check_layer_scaling_cancels_out():
     fields = {"apply_query_key_layer_scaling": True, "attention_softmax_in_fp32": True}
     assert_matches(calling(ours(4, 3, **fields)), local(3, **fields), draw_qkv(), 4)

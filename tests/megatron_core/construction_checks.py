@@ -12,9 +12,6 @@ from te_cp_attention import DotProductAttention
 from te_cp_attention.integrations.megatron import CoreAttention
 from tests.megatron_core.support import (
     CAUSAL,
-    HEAD_SIZE,
-    HEADS,
-    KV_HEADS,
     LocalAttention,
     assert_matches,
     calling,
@@ -90,29 +87,6 @@ def check_refusals_name_the_setting():
         ours(arguments={"settings": {"enabled": False}})
     with raises(Exception, "num_splits"):
         calling(ours(1, arguments={"num_splits": 2}))(*draw_qkv())
-
-
-def check_the_constructor_forms_of_0_12_and_0_14():
-    config = SimpleNamespace(  # without the fields that later releases added
-        num_layers=4,
-        num_attention_heads=HEADS,
-        num_query_groups=KV_HEADS,
-        kv_channels=HEAD_SIZE,
-        attention_dropout=0.0,
-        attention_backend=AttnBackend.auto,
-        window_size=(5, 0),
-        deterministic_mode=False,
-        sequence_parallel=False,
-        tensor_model_parallel_size=1,
-        context_parallel_size=4,
-        cp_comm_type=None,
-    )
-    common = {"config": config, "layer_number": 1, "attn_mask_type": CAUSAL}
-    common |= {"attention_type": "self", "cp_comm_type": None, "softmax_scale": None}
-    module = CoreAttention(**common, model_comm_pgs=groups(4))
-    assert_matches(calling(module), local(window_size=(5, 0)), draw_qkv(), 4)
-    config.tensor_model_parallel_size = config.context_parallel_size = 2
-    assert CoreAttention(**common).cp_group is parallel_state.get_context_parallel_group()
 
 
 def check_checkpoints_interchange_with_stock_attention():

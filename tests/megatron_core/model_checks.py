@@ -1,17 +1,14 @@
 """A whole GPT gives stock Megatron's loss and gradients under each parallel layout."""
 
-import os
-from unittest import mock
-
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from examples import training
 from examples.recipe import Recipe
 from examples.text import draw_microbatches
 from te_cp_attention import load_config
 from te_cp_attention.integrations.megatron import CoreAttention
+from tests.megatron_core.support import forget_layout
 
 TEXT = b"\n\n".join(bytes(range(60 + n, 61 + n + n % 11)) for n in range(40))
 MODEL = {
@@ -25,13 +22,10 @@ MODEL = {
 
 
 def _step(recipe, microbatches):
-    parallel_state.destroy_model_parallel()
-    with mock.patch.dict(os.environ):  # building a model sets NVTE_* for the whole process
-        model = training.build_model(recipe, "cpu", torch.float32)
-        batches = training.local_batches(microbatches, recipe, "cpu")
-        totals = torch.tensor(
-            training.forward_backward(model, batches, recipe), dtype=torch.float64
-        )
+    forget_layout()
+    model = training.build_model(recipe, "cpu", torch.float32)
+    batches = training.local_batches(microbatches, recipe, "cpu")
+    totals = torch.tensor(training.forward_backward(model, batches, recipe), dtype=torch.float64)
     dist.all_reduce(totals)
     chunks = [wrapper.module for wrapper in model]
     for layer in (layer for chunk in chunks for layer in chunk.decoder.layers):

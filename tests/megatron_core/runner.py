@@ -1,47 +1,56 @@
-"""Run every `check_*` function of the `*_checks.py` modules on four CPU ranks.
+"""Run `check_*` functions of the `*_checks.py` modules on four CPU ranks.
 
 Megatron on a CPU needs a patched torch, so pytest starts this as a subprocess, once per release.
-Each line of output is one rank's outcome for one check, as JSON.
+The arguments are modules, or `module.check`. Each line of output is one rank's outcome, as JSON.
 """
 
 import importlib
 import json
+import os
 import re
 import sys
 import traceback
 from pathlib import Path
-from unittest import SkipTest
+from unittest import SkipTest, mock
 
 WORLD_SIZE = 4
 
 
-def check_names():
+def check_names(module):
     """Read from the source, because importing a check imports Megatron."""
-    return [
-        f"{path.stem}.{name}"
-        for path in sorted(Path(__file__).parent.glob("*_checks.py"))
-        for name in re.findall(r"^def (check_\w+)", path.read_text(), re.MULTILINE)
-    ]
+    source = Path(__file__).with_name(f"{module}.py").read_text()
+    return [f"{module}.{name}" for name in re.findall(r"^def (check_\w+)", source, re.MULTILINE)]
+
+
+def load(name):
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
 
 
 def run_checks(names):
     from megatron.core import __version__
 
+    from te_cp_attention.integrations.megatron import disable
+
     for name in names:
-        module, function = name.split(".")
         outcome = {"check": name, "version": __version__, "skipped": None, "failure": None}
         try:
-            getattr(importlib.import_module(f"{__package__}.{module}"), function)()
+            with mock.patch.dict(os.environ):  # building a model sets NVTE_* for the process
+                load(name)()
         except SkipTest as reason:
             outcome["skipped"] = str(reason)
-        except Exception:
+        except BaseException:  # as which torch reports a failed checkpoint
             outcome["failure"] = traceback.format_exc()
+        disable()
         yield outcome
 
 
 if __name__ == "__main__":
-    from examples.ranks import Job, run_jobs
+    from examples.ranks import Job, import_megatron, run_jobs
 
-    chosen = [name for name in check_names() if any(w in name for w in sys.argv[1:] or [""])]
+    chosen = [name for w in sys.argv[1:] for name in ([w] if "." in w else check_names(w))]
+    import_megatron("cpu")
+    for name in chosen:  # once, before the ranks are forked
+        load(name)
     for _, outcome in run_jobs([Job("the checks", WORLD_SIZE, run_checks, (chosen,))], "cpu"):
-        print(json.dumps(outcome), flush=True)
+        print(f"\n{json.dumps(outcome)}", flush=True)

@@ -9,7 +9,6 @@ from unittest import SkipTest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention as LocalAttention
 from megatron.core.transformer.enums import AttnMaskType
@@ -49,13 +48,32 @@ def make_config(config_class=TransformerConfig, **fields):
 
 def use_tp2_cp2():
     """Megatron's global groups: TP {0, 1} {2, 3}, and CP {0, 2} {1, 3}."""
-    if (
-        parallel_state.is_initialized()
-        and parallel_state.get_tensor_model_parallel_world_size() != 2
-    ):
-        parallel_state.destroy_model_parallel()
-    if not parallel_state.is_initialized():
-        parallel_state.initialize_model_parallel(2, context_parallel_size=2)
+    use_layout(tp=2, cp=2)
+
+
+def _parallel_globals():
+    return {name: value for name, value in vars(parallel_state).items() if name.isupper()}
+
+
+_NO_LAYOUT = _parallel_globals()
+
+
+def forget_layout():
+    vars(parallel_state).update(_NO_LAYOUT)
+
+
+@functools.cache
+def _layout(tp, cp, pp, vpp):
+    forget_layout()
+    parallel_state.initialize_model_parallel(
+        tp, pp, vpp, context_parallel_size=cp, create_gloo_process_groups=False
+    )
+    return _parallel_globals()
+
+
+def use_layout(tp=1, cp=1, pp=1, vpp=None):
+    """Forming groups takes longer than a check does, so each layout is formed once."""
+    vars(parallel_state).update(_layout(tp, cp, pp, vpp))
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
@@ -67,6 +85,8 @@ def _own_groups():
 
 def groups(cp_size):
     """A collection without tensor parallelism."""
+    from megatron.core.process_groups_config import ProcessGroupCollection  # from 0.15 on
+
     use_tp2_cp2()
     alone, pairs, across = _own_groups()
     cp = {1: alone, 2: pairs, 4: dist.group.WORLD}[cp_size]

@@ -1,40 +1,64 @@
-"""Report the checks that `runner.py` runs inside real Megatron ranks."""
+"""Report the checks that `runner.py` runs inside real Megatron ranks, release by release."""
 
+import functools
+import importlib.metadata
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.megatron_core.conftest import NEWEST, ROOT
+from tests.megatron_core.releases import ROOT, environment, small_packages, wheel
 from tests.megatron_core.runner import WORLD_SIZE, check_names
 
+NEWEST = "0.21.0"
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+EVERY_RELEASE = ["switch_checks", "family_checks"]
+RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", "spec_checks"]
+# Each release of megatron-core, its checks, and the frameworks that are built on it.
+SUITES = {
+    "installed": ([*RECENT, *EVERY_RELEASE], {}),
+    NEWEST: ([*RECENT, *EVERY_RELEASE, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
+    "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
+    "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),
+}
+CASES = [
+    (release, name)
+    for release, (modules, _) in SUITES.items()
+    for module in modules
+    for name in check_names(module)
+]
 
-@pytest.fixture(scope="session")
-def run(megatron_environment):
-    return subprocess.run(
-        [sys.executable, "-m", "tests.megatron_core.runner"],
-        cwd=ROOT,
-        env=megatron_environment,
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
+
+@functools.cache
+def run_suite(release):
+    modules, frameworks = SUITES[release]
+    folders = [] if release == "installed" else [wheel("megatron-core", release)]
+    folders += [small_packages(), *(wheel(name, version) for name, version in frameworks.items())]
+    command = [sys.executable, "-m", "tests.megatron_core.runner", *modules]
+    with subprocess.Popen(command, cwd=ROOT, env=environment(*folders), **PIPES) as runner:
+        try:
+            return runner.communicate(timeout=150)
+        except subprocess.TimeoutExpired:  # the checks before the one that hung still count
+            runner.kill()
+            return runner.communicate()
 
 
-@pytest.mark.parametrize("name", check_names())
-def test_in_megatron(run, megatron_environment, name):
-    lines = [json.loads(line) for line in run.stdout.splitlines() if line.startswith('{"check"')]
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_in_megatron(request, release, name):
+    if request.config.getoption("--device") != "cpu":
+        pytest.skip("these checks run Megatron on the CPU")
+    stdout, stderr = run_suite(release)
+    lines = [json.loads(line) for line in stdout.splitlines() if line.startswith('{"check"')]
     outcomes = [outcome for outcome in lines if outcome["check"] == name]
     for outcome in outcomes:
         if outcome["failure"]:
             pytest.fail(outcome["failure"], pytrace=False)
-    assert len(outcomes) == WORLD_SIZE, run.stderr[-3000:]
-    if megatron_environment.get("PYTHONPATH") != os.environ.get("PYTHONPATH"):
-        assert outcomes[0]["version"].startswith(NEWEST)
-        assert not outcomes[0]["skipped"]
+    assert len(outcomes) == WORLD_SIZE, stderr[-3000:]
+    version = importlib.metadata.version("megatron-core") if release == "installed" else release
+    assert outcomes[0]["version"].startswith(version)
     if outcomes[0]["skipped"]:
+        assert release != NEWEST, outcomes[0]["skipped"]
         pytest.skip(outcomes[0]["skipped"])
 
 

@@ -17,7 +17,7 @@ from examples.recipe import Recipe, read_recipe
 from examples.text import draw_microbatches, read_text
 from examples.train_gpt import StepResult, report
 from te_cp_attention.config import Config, ConfigError
-from tests.megatron_core.conftest import ROOT
+from tests.megatron_core.releases import ROOT
 
 GPT, LLAMA = ROOT / "configs" / "gpt.yaml", ROOT / "configs" / "llama_packed_flash.yaml"
 DEMO = [sys.executable, "-m", "examples.train_gpt"]

@@ -1,10 +1,20 @@
 """Our attention in Megatron-Core's `core_attention` slot.
 
-Megatron is imported when one of these is called, and nothing in it or in torch is patched.
+Importing this neither imports Megatron nor patches anything. Only `enable` patches.
 """
 
 from te_cp_attention.integrations.megatron.batches import shard_packed_batch
+from te_cp_attention.integrations.megatron.census import SwitchError
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.specs import layer_spec
+from te_cp_attention.integrations.megatron.switch import disable, enable, verify
 
-__all__ = ["CoreAttention", "layer_spec", "shard_packed_batch"]
+__all__ = [
+    "CoreAttention",
+    "SwitchError",
+    "disable",
+    "enable",
+    "layer_spec",
+    "shard_packed_batch",
+    "verify",
+]

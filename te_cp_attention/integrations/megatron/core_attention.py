@@ -8,7 +8,7 @@ from torch import Tensor
 
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
-from te_cp_attention.integrations.megatron import groups, options
+from te_cp_attention.integrations.megatron import groups, masks, options
 
 _PACKED_MASK_TYPE = {
     "no_mask": "padding",
@@ -23,6 +23,8 @@ class CoreAttention(DotProductAttention):
     `config` is Megatron's TransformerConfig, and `settings` the `cp_attention` block. Groups come
     as `pg_collection`, as `model_comm_pgs` (megatron-core 0.14), or from `parallel_state`.
     """
+
+    replaces: str | None = None  # the stock class, if the switch put this module in its place
 
     def __init__(
         self,
@@ -86,6 +88,7 @@ class CoreAttention(DotProductAttention):
             # On packed input, MLA in megatron-core 0.21 pads V to the width of Q.
             self.v_head_dim = None
         self.num_splits = num_splits
+        self._masks_to_inspect = masks.INSPECTED_CALLS if self.window_size[0] < 0 else 0
         self.current_max_attn_logits: Tensor | None = None
         if self.softmax_type == "learnable":
             from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
@@ -93,6 +96,9 @@ class CoreAttention(DotProductAttention):
             # Unmarked, the sinks would count as replicated, and the gradient norm would miss
             # those of every tensor-parallel rank but the first.
             set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+            # Megatron-FSDP and Bridge's weight conversion know the stock classes by name, and
+            # read these two of any other.
+            self.tensor_model_parallel, self.partition_dim = True, 0
 
     def set_context_parallel_group(
         self,
@@ -130,7 +136,10 @@ class CoreAttention(DotProductAttention):
             mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
         # Megatron-LM sends a dense causal mask along with the type that already says so.
         if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
+            if self._masks_to_inspect and qkv_format != "thd" and attention_mask is not None:
+                self._masks_to_inspect -= masks.warn_if_it_says_more(attention_mask, mask_type)
             attention_mask = None
+        masks.refuse_a_tokenizers_mask(attention_mask)
         # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
         lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
 

@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.integrations.megatron.census import announce
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
-
-logger = logging.getLogger("te_cp_attention")
 
 Spec = TypeVar("Spec")
 
@@ -30,7 +29,7 @@ def layer_spec(spec: Spec, config: ConfigSource | None = None) -> Spec:
         return spec
     from megatron.core.transformer.spec_utils import ModuleSpec
 
-    replaceable = [*_stock_classes(), CoreAttention]
+    replaceable = [*stock_classes(), CoreAttention]
     swapped: list[str] = []
     kept: list[str] = []
 
@@ -54,11 +53,10 @@ def layer_spec(spec: Spec, config: ConfigSource | None = None) -> Spec:
         )
     if not dist.is_initialized() or dist.get_rank() == 0:
         given = ", ".join(f"{k}={v}" for k, v in vars(settings).items() if v is not None)
-        logger.info(
-            "CoreAttention replaces %s in %d slot(s): %s", _listed(swapped), len(swapped), given
-        )
+        announce(f"CoreAttention replaces {_listed(swapped)} in {len(swapped)} slot(s): {given}")
         if kept:
-            logger.warning("%d slot(s) keep their own attention: %s", len(kept), _listed(kept))
+            message = f"{len(kept)} slot(s) keep their own attention: {_listed(kept)}"
+            announce(message, logging.WARNING)
     return result
 
 
@@ -66,7 +64,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(sorted(set(names)))
 
 
-def _stock_classes() -> list[Any]:
+def stock_classes() -> list[Any]:
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     try:

@@ -1,0 +1,62 @@
+"""Run an unmodified Megatron, Megatron-Bridge or NeMo script with the attention swapped.
+
+    torchrun --nproc-per-node 8 -m te_cp_attention run --config FILE SCRIPT ARGS...
+
+The exit status is the script's own, or 2 if the config is bad or nothing was swapped.
+"""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from ..config import ConfigError
+from ..integrations.megatron import SwitchError, disable, enable, verify
+from ..integrations.megatron.switch import FAILURE_STATUS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument(
+        "--config", required=True, metavar="FILE", help="YAML with a cp_attention block"
+    )
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+    # One list, because argparse drops a `--` that follows a positional argument of its own.
+    parser.add_argument(
+        "command", nargs=argparse.PARSER, metavar="SCRIPT", help="the script and its arguments"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    command = options.command[1:] if options.command[0] == "--" else options.command
+    if not options.module and not Path(command[0]).exists():
+        raise ConfigError(
+            f"the script '{command[0]}' does not exist. Give the path of a Python file, "
+            "or -m and a module's name."
+        )
+    enable(options.config)
+    try:
+        _run_as_main(command, options.module)
+        verify()
+    except SwitchError as error:
+        print(f"te-cp-attention: {error}", file=sys.stderr)
+        return FAILURE_STATUS
+    finally:
+        disable()
+    return 0
+
+
+def _run_as_main(command: list[str], is_module: bool) -> None:
+    """As `python SCRIPT` or `python -m SCRIPT` would. Returns if the script succeeds."""
+    sys.argv = list(command)
+    folder = Path.cwd() if is_module else Path(command[0]).resolve().parent
+    sys.path.insert(0, str(folder))
+    try:
+        if is_module:
+            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+        else:
+            # Python gives `__file__` as an absolute path, which still holds after a chdir.
+            runpy.run_path(str(Path(command[0]).absolute()), run_name="__main__")
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise

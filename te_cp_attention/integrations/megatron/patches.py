@@ -1,0 +1,113 @@
+"""Every change that the switch makes to Megatron. Each one is undone by closing an ExitStack.
+
+The constructors of the two stock classes are patched, and not the specs that name them. Builders
+derive, copy and overwrite specs up to the last moment, and some models assert that a spec holds
+TE's class, but every route ends in one of these constructors.
+"""
+
+import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from te_cp_attention.config import Config
+from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.specs import stock_classes
+
+
+def patch_megatron(settings: Config, undo: ExitStack) -> None:
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    for stock in stock_classes():
+        if isinstance(stock, type):  # not the placeholder for an absent TE
+            _wrap_constructor(stock, functools.partial(_become_ours, stock, settings), undo)
+    _wrap_constructor(TransformerLayer, _allow_a_list_of_cp_comm_types, undo)
+
+
+def _wrap_constructor(owner: Any, wrapper: Callable[..., None], undo: ExitStack) -> None:
+    original = owner.__init__
+
+    @functools.wraps(original)
+    def construct(module: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper(original, module, *args, **kwargs)
+
+    owner.__init__ = construct
+    undo.callback(setattr, owner, "__init__", original)
+
+
+def _become_ours(
+    stock: Any, settings: Config, original: Any, module: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    if type(module) is not stock:  # a model's subclass may compute something else
+        original(module, *args, **kwargs)
+        return
+    # Positions differ between the stock classes and ours, but names do not.
+    _, *names = inspect.signature(original).parameters
+    by_name = dict(zip(names[: len(args)], args, strict=True))
+    # The instance is still empty. Patching __new__ instead could not be undone in CPython.
+    object.__setattr__(module, "__class__", CoreAttention)
+    CoreAttention.__init__(module, **by_name, **kwargs, settings=settings)
+    module.replaces = stock.__name__
+
+
+class _ListReadFromOne(list[str]):
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(min(index, len(self) - 1) if isinstance(index, int) else index)
+
+
+def _allow_a_list_of_cp_comm_types(
+    original: Any, layer: Any, /, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    """megatron-core 0.12 to 0.16 index the list from 1, and raise IndexError on the last layer.
+
+    It is enough to get past that, since CoreAttention looks up its own entry.
+    """
+    types = config.cp_comm_type
+    if isinstance(types, list):
+        config.cp_comm_type = _ListReadFromOne(types)
+    try:
+        original(layer, config, *args, **kwargs)
+    finally:
+        config.cp_comm_type = types
+
+
+def after_import(name: str, action: Callable[[], None], undo: ExitStack) -> None:
+    """Run `action` once `name` is imported, by someone else.
+
+    A script may set variables that Megatron and TE read on import, or choose its own Megatron.
+    """
+    if name in sys.modules:
+        action()
+        return
+    watcher = _ImportWatcher(name, action)
+    sys.meta_path.insert(0, watcher)
+    undo.callback(sys.meta_path.remove, watcher)
+
+
+class _ImportWatcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action, self.searching = name, action, False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # an archive's modules share one loader
+                    self.action()
+
+            spec.loader.exec_module = execute_then_act
+        return spec

@@ -1,0 +1,140 @@
+"""Swap the attention of every Megatron model that is built from now on, and prove it."""
+
+import atexit
+import itertools
+import logging
+import os
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.modules import module as torch_hooks
+
+from te_cp_attention.config import Config, ConfigError, ConfigSource, load_config
+from te_cp_attention.integrations.megatron import patches, workers
+from te_cp_attention.integrations.megatron.census import Census, SwitchError
+
+FAILURE_STATUS = 2
+
+_serial_numbers = itertools.count()
+_active: "_Switch | None" = None
+
+
+def enable(config: ConfigSource) -> Config:
+    """Turn the switch on, here and in the Python processes that this one starts.
+
+    `config` is anything that `load_config` takes; the settings are returned. Call this before the
+    model is built. The model's first forward logs what was swapped, or raises SwitchError if
+    nothing was. A process that ends without having built a model exits with status 2.
+    With `enabled: false` nothing happens.
+    """
+    global _active
+    settings = load_config(config)
+    handover = workers.inherited() if _active is None else _active.handover
+    if handover is not None and handover.settings != settings:
+        raise ConfigError(
+            f"cp_attention is already on with {handover.settings}, and cannot also be {settings}. "
+            "Give the block in one place, or call disable() first."
+        )
+    if settings.enabled and _active is None:
+        _active = _Switch(settings, handover)
+    return settings
+
+
+def enable_as_inherited() -> None:
+    if (handover := workers.inherited()) is not None:
+        enable(handover.settings)
+
+
+def disable() -> None:
+    """Undo `enable`. Models that were built in between keep their attention."""
+    global _active
+    if _active is not None:
+        _active.undo.close()
+    _active = None
+    workers.stop_handing_down()
+
+
+def verify() -> None:
+    """Log what was swapped so far, or raise SwitchError. Does nothing if the switch is off."""
+    if _active is not None:
+        _active.verify()
+
+
+class _Switch:
+    def __init__(self, settings: Config, handover: workers.Handover | None) -> None:
+        self.undo = ExitStack()
+        self.handover = handover or workers.hand_down(settings, self.undo)
+        self.census = Census(f"switch{next(_serial_numbers)}")
+        self.forward_hook: Any = None
+        atexit.register(self._at_exit)
+        self.undo.callback(atexit.unregister, self._at_exit)
+        self.undo.callback(self._stop_awaiting_forward)
+        patches.after_import("megatron.core", self._attach, self.undo)
+
+    def verify(self) -> None:
+        if self.census.saw_model:
+            self.census.require_a_swap(in_forward=False)
+            self.census.report()
+        # Of the launcher's children, only some are meant to build a model.
+        elif self.handover.is_launcher() and not self.handover.receipt.exists():
+            raise SwitchError(
+                "cp_attention is enabled, but no Megatron-Core model was built, in this process "
+                "or in one that it started on this host. Turn the switch on in the process that "
+                "builds the model, before it does, or set cp_attention.enabled to false."
+            )
+
+    def _attach(self) -> None:
+        from megatron.core.transformer.module import MegatronModule
+
+        self.megatron_module = MegatronModule
+        patches.patch_megatron(self.handover.settings, self.undo)
+        hook = torch_hooks.register_module_module_registration_hook(self._on_submodule)
+        self.undo.callback(hook.remove)
+        self._await_forward()
+
+    def _on_submodule(self, owner: Module, name: str, child: Module | None) -> None:
+        if isinstance(owner, self.megatron_module):
+            self._note_model(owner)
+        if name == "core_attention" and child is not None:
+            self.census.note_slot(owner, child)
+            self._await_forward()
+
+    def _note_model(self, module: Module) -> None:
+        if not self.census.saw_model:
+            self.handover.sign_receipt()
+        self.census.note_model(getattr(module, "config", None))
+
+    def _await_forward(self) -> None:
+        """Only a forward shows that building is over: a rank may hold several chunks or towers."""
+        if self.forward_hook is None:
+            self.forward_hook = torch_hooks.register_module_forward_pre_hook(self._on_forward)
+
+    def _stop_awaiting_forward(self) -> None:
+        if self.forward_hook is not None:
+            self.forward_hook.remove()
+        self.forward_hook = None
+
+    def _on_forward(self, module: Module, _inputs: object) -> None:
+        parts = (part for part in module.modules() if isinstance(part, self.megatron_module))
+        if (model := next(parts, None)) is not None:
+            self._note_model(model)
+            for owner in module.modules():  # built too early, or unpickled from another process
+                if isinstance(slot := getattr(owner, "core_attention", None), Module):
+                    self.census.note_slot(owner, slot)
+            self.census.require_a_swap(in_forward=True)
+            self.census.report()
+            self._stop_awaiting_forward()  # later steps pay nothing
+
+    def _at_exit(self) -> None:
+        try:
+            if not hasattr(sys, "last_value"):  # an uncaught exception has the last word
+                self.verify()
+        except SwitchError as error:
+            print(f"te-cp-attention: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            logging.shutdown()
+            os._exit(FAILURE_STATUS)  # the only way for an exit handler to set the status
+        if self.handover.is_launcher():
+            self.handover.receipt.unlink(missing_ok=True)
