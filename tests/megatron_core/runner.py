@@ -4,6 +4,7 @@ Megatron on a CPU needs a patched torch, so pytest starts this as a subprocess, 
 The arguments are modules, or `module.check`. Each line of output is one rank's outcome, as JSON.
 """
 
+import functools
 import importlib
 import json
 import os
@@ -27,11 +28,20 @@ def load(name):
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)
 
 
+def share_equal_groups():
+    """Megatron forms dozens of groups over the same ranks, and each one's threads poll."""
+    import torch.distributed as dist
+
+    form, everyone = functools.cache(dist.new_group), range(WORLD_SIZE)
+    dist.new_group = lambda ranks=None, *_, **__: form(tuple(sorted(ranks or everyone)))
+
+
 def run_checks(names):
     from megatron.core import __version__
 
     from te_cp_attention.integrations.megatron import disable
 
+    share_equal_groups()
     for name in names:
         outcome = {"check": name, "version": __version__, "skipped": None, "failure": None}
         try:
