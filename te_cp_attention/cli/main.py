@@ -7,7 +7,7 @@ from importlib import import_module
 
 from ..config import ConfigError
 
-COMMANDS = ("bench",)
+COMMANDS = ("check", "doctor", "plan", "bench", "run")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
