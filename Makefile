@@ -2,17 +2,24 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 SETUP := .venv/ready
+else
+# An offline host may have no linters. Only there is their absence a notice and not a failure.
+NO_LINTERS := $(shell $(PYTHON) -c "import mypy, ruff" 2>/dev/null || echo yes)
 endif
 
 .PHONY: test lint demo
 
 test: lint
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest -q $(ARGS)
 
 lint: $(SETUP)
+ifdef NO_LINTERS
+	@echo "ruff and mypy were NOT run: $(PYTHON) lacks one of them."
+else
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+endif
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.train_gpt $(ARGS)

@@ -10,10 +10,13 @@ def even_boundaries(batch: int, length: int, device: torch.device) -> Tensor:
 
 def pack_lse(lse: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
     """[batch, heads, max_seqlen] -> [heads, tokens]."""
-    rows, sequence = _locate(cu_seqlens, tokens)
+    (batch, heads, longest), (rows, sequence) = lse.shape, _locate(cu_seqlens, tokens)
     # The clamp keeps tokens beyond the last boundary inside the tensor.
-    position = (rows - cu_seqlens.index_select(0, sequence)).clamp_max_(lse.shape[2] - 1)
-    return lse.transpose(0, 1)[:, sequence, position]
+    position = rows.sub_(cu_seqlens.index_select(0, sequence)).clamp_max_(longest - 1)
+    # One flat index costs the host less than a pair of them.
+    reach = (batch * heads - heads + 1) * longest
+    from_each_head = lse.contiguous().as_strided((heads, reach), (longest, 1))
+    return from_each_head.index_select(1, position.add(sequence, alpha=heads * longest))
 
 
 def unpack_lse(lse: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> Tensor:

@@ -6,6 +6,7 @@ Fields are read with `getattr` where some release from 0.12 on lacks them.
 from collections.abc import Callable
 from typing import Any
 
+from te_cp_attention.adapters import transformer_engine
 from te_cp_attention.choices import choose
 from te_cp_attention.config import Config
 
@@ -17,15 +18,17 @@ _BACKEND_OF = {
     "local": "sdpa",
 }
 
-_UNSUPPORTED = {
-    "fp8_dot_product_attention": "attention runs in 16 or 32 bits",
-    "fp8_multi_head_attention": "attention runs in 16 or 32 bits",
-    "batch_invariant_mode": "the kernels and their order of summation depend on the batch",
-}
+_DELEGATED = "fp8_dot_product_attention", "fp8_multi_head_attention"
 
 
 def refuse_unsupported(config: Any) -> None:
-    for field, reason in _UNSUPPORTED.items():
+    reasons = {
+        "batch_invariant_mode": "the kernels and their order of summation depend on the batch"
+    }
+    for field in _DELEGATED:
+        if getattr(config, field, False) and (absent := transformer_engine.why_unavailable()):
+            reasons[field] = f"FP8 attention runs on TransformerEngine's own module, and {absent}"
+    for field, reason in reasons.items():
         if getattr(config, field, False):
             raise NotImplementedError(
                 f"{field}=True is not supported by te-cp-attention: {reason}. "
