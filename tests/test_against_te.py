@@ -12,6 +12,7 @@ from .cases import (
     LAYOUTS,
     Case,
     assemble,
+    assert_matches,
     attach,
     errors,
     expected,
@@ -133,7 +134,8 @@ POST = {"bias": "post_scale_bias"}
 CP_CASES = {
     "causal": te_case(),
     "causal, max logit": te_case(max_logit=True),
-    "unmasked": te_case("no_mask", max_logit=True),
+    "unmasked": te_case("no_mask"),
+    "unmasked, max logit": te_case("no_mask", max_logit=True),
     "window": te_case(window=(128, 0)),
     "two-sided window": te_case("no_mask", window=(128, 128)),
     "GQA": te_case(heads=(32, 4)),
@@ -174,6 +176,10 @@ def test_under_cp(ranks, target, name, layout, comm_type):
         assemble(case, theirs),
         assemble(case, ranks.run(size, run, case, target, comm_type, False)),
     )
+    if (name, comm_type) == ("two-sided window", "all_gather"):
+        # TE 2.21 puts this window in the wrong place, so the oracle decides.
+        assert_matches(ours, case, target)
+        return
     if "dsinks" in theirs:  # TE gives every rank the whole gradient, and we give each its share.
         theirs["dsinks"] /= size
     assert_agree(ours, theirs, case, target)

@@ -28,7 +28,9 @@ def problem_of(queries, keys, window=(-1, 0), bottom_right=False, packed=True, h
 def pairs_of_call(call):
     """(row, key) among the call's own rows and keys, read from `Tile`'s documented meaning."""
     tile, parts = call.tile, call.tile.segments
-    sequences = [(n * tile.rows, tile.rows, n * tile.keys, tile.keys) for n in range(call.rows.copies)]
+    sequences = [
+        (n * tile.rows, tile.rows, n * tile.keys, tile.keys) for n in range(call.rows.copies)
+    ]
     if parts is not None:
         sequences = zip(parts.q_start, parts.q_len, parts.k_start, parts.k_len, strict=True)
     for row, rows, key, keys in sequences:

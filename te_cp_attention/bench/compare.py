@@ -48,8 +48,10 @@ def _slowest(value: float, group: dist.ProcessGroup, is_replay: bool) -> float:
     return shared.item()
 
 
-def _ranks_to_replay(workload: Workload) -> Iterable[int]:
+def _ranks_to_replay(workload: Workload, one_rank: bool) -> Iterable[int]:
     size = workload.cp_size
+    if one_rank:
+        return [size // 2]
     return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
 
 
@@ -63,6 +65,7 @@ def measure(
     cluster: dist.ProcessGroup | None = None,
     forced_modes: bool = True,
     backend: str = "auto",
+    one_rank: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
@@ -75,7 +78,10 @@ def measure(
     places: list[tuple[int, AbstractContextManager[dist.ProcessGroup]]]
     if cluster is None:
         link = gb_per_s or 350.0
-        places = [(r, replayed_rank(workload.cp_size, r, link)) for r in _ranks_to_replay(workload)]
+        places = [
+            (r, replayed_rank(workload.cp_size, r, link))
+            for r in _ranks_to_replay(workload, one_rank)
+        ]
     else:
         places = [(cluster.rank(), nullcontext(cluster))]
     for rank, place in places:

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--link-gb-per-s", type=float, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
+    parser.add_argument("--one-rank", action="store_true", help="replay only the middle rank")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -48,6 +49,8 @@ def run(options: argparse.Namespace) -> int:
     world = launched_world() or 1
     if world == 1:
         return _measure(chosen, options, on_cluster=False)
+    if options.one_rank:
+        return _fail(f"--one-rank is for a replay, but this run has {world} real ranks.")
     chosen = [each.for_cp_size(world) for each in chosen]
     try:
         return run_launched(partial(_measure, chosen, options, True), "cuda", TIMEOUT_SECONDS)
@@ -73,7 +76,7 @@ def _measure(
             if not error < verify.MOST_ROW_ERROR:
                 progress(f"{workload.name}, {contender}: a row differs from no CP by {error:.1%}.")
                 return 1
-        how = link, cluster, not options.auto_only, options.backend
+        how = link, cluster, not options.auto_only, options.backend, options.one_rank
         rows.append(compare.measure(workload, *how, progress))
     method = report.method(link, cluster)
     if speaks and options.json:
