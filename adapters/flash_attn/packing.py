@@ -10,7 +10,8 @@ def even_boundaries(batch: int, length: int, device: torch.device) -> Tensor:
 
 def pack_lse(lse: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
     """[batch, heads, max_seqlen] -> [heads, tokens]."""
-    (batch, heads, longest), (rows, sequence) = lse.shape, _locate(cu_seqlens, tokens)
+    batch, heads, longest = lse.shape
+    rows, sequence = _locate(cu_seqlens, tokens, in_32_bits=lse.numel() < 1 << 31)
     # The clamp keeps tokens beyond the last boundary inside the tensor.
     position = rows.sub_(cu_seqlens.index_select(0, sequence)).clamp_max_(longest - 1)
     # One flat index costs the host less than a pair of them.
@@ -51,7 +52,7 @@ def take_rows(x: Tensor, alignment: tuple[Tensor, Tensor], fill: float = 0.0) ->
     return x[source].masked_fill_(vacant.view(-1, *[1] * (x.dim() - 1)), fill)
 
 
-def _locate(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+def _locate(cu_seqlens: Tensor, tokens: int, in_32_bits: bool = False) -> tuple[Tensor, Tensor]:
     """Every token's number, and the number of its sequence."""
     rows = torch.arange(tokens, dtype=torch.int32, device=cu_seqlens.device)
-    return rows, torch.bucketize(rows, cu_seqlens[1:-1], right=True)
+    return rows, torch.bucketize(rows, cu_seqlens[1:-1], right=True, out_int32=in_32_bits)
