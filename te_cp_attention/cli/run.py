@@ -8,6 +8,8 @@ The exit status is the script's own, or 2 if the config is bad or nothing was sw
 import argparse
 import runpy
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..config import ConfigError
@@ -34,6 +36,8 @@ def run(options: argparse.Namespace) -> int:
             f"the script '{command[0]}' does not exist. Give the path of a Python file, "
             "or -m and a module's name."
         )
+    if options.module and not _is_importable(command[0]):
+        raise ConfigError(f"there is no module '{command[0]}'. For a script's path, leave out -m.")
     enable(options.config)
     try:
         _run_as_main(command, options.module)
@@ -44,6 +48,12 @@ def run(options: argparse.Namespace) -> int:
     finally:
         disable()
     return 0
+
+
+def _is_importable(module: str) -> bool:
+    """Only its top package, since finding more would import it before the switch is on."""
+    top = module.partition(".")[0]
+    return bool(top and (find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())])))
 
 
 def _run_as_main(command: list[str], is_module: bool) -> None:

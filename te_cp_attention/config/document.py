@@ -76,8 +76,7 @@ class Entry:
         return None if kind == "null" else self.content.value.strip()
 
 
-def read_file(path: Path) -> Entry:
-    """The root of the file's one YAML document."""
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -90,7 +89,12 @@ def read_file(path: Path) -> Entry:
     # YAML tells UTF-8, -16 and -32 apart by JSON's rule. Every valid setting is ASCII, so a
     # comment in a legacy code page can be garbled without harm.
     text = data.decode(json.detect_encoding(data), errors="replace")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+
+
+def read_file(path: Path) -> Entry:
+    """The root of the file's one YAML document."""
+    text = read_text(path)
     try:
         roots = _compose(text, str(path))
         sizes: dict[int, int] = {}

@@ -5,10 +5,12 @@ import os
 import re
 import tempfile
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
 from te_cp_attention.config import Config, ConfigError, load_config
+from te_cp_attention.config.document import read_text
 from te_cp_attention.config.loading import find_config
 from te_cp_attention.integrations.megatron import enable
 
@@ -31,6 +33,10 @@ def process_config_with_overrides(
 
     ours = [text for text in cli_overrides or () if _OUR_OVERRIDE.fullmatch(text)]
     theirs = [text for text in cli_overrides or () if text not in ours]
+    for text in theirs:  # Bridge would only warn, and a misspelt `enabled=false` would stay on.
+        name = re.split(r"[.=]", text.lstrip("+~").removeprefix("model."))[0]
+        if get_close_matches(name, ["cp_attention"], cutoff=0.85):
+            raise ConfigError(f"The override '{text}' names '{name}'. Did you mean 'cp_attention'?")
     settings = _settings(config_filepath, ours)
     with tempfile.TemporaryDirectory() as folder:
         rest = None if config_filepath is None else _without_block(config_filepath, Path(folder))
@@ -64,7 +70,7 @@ def _settings(path: str | os.PathLike[str] | None, overrides: list[str]) -> Conf
 def _without_block(path: str | os.PathLike[str], folder: Path) -> str:
     from omegaconf import OmegaConf
 
-    document: Any = OmegaConf.to_container(OmegaConf.load(Path(path)))
+    document: Any = OmegaConf.to_container(OmegaConf.create(read_text(Path(path)).lstrip("\ufeff")))
     for parent in (document, document.get("model")):
         if isinstance(parent, dict):
             parent.pop("cp_attention", None)

@@ -17,7 +17,9 @@ def check_documents_are_padded_then_cut_in_zigzag():
         assert torch.equal(part["loss_mask"] > 0, part["tokens"] > 0)
         assert part["attention_mask"] is None
         assert (params.qkv_format, params.max_seqlen_q) == ("thd", 8)
-        assert params.cu_seqlens_q.tolist() == params.cu_seqlens_kv.tolist() == [0, 3, 8]
+        assert params.te_cp_pack.cu_seqlens.tolist() == [0, 3, 8]
+        # Multi-token prediction finds each document in storage by this field.
+        assert params.cu_seqlens_q.tolist() == params.cu_seqlens_kv.tolist() == [0, 4, 12]
         assert params.cu_seqlens_q_padded.tolist() == [0, 4, 12]
     assert batch.keys() == {"tokens", "attention_mask"}
 

@@ -115,11 +115,13 @@ def check_each_form_of_override_and_each_mistake():
     assert (merged.deterministic, merged.backend) == (True, "auto")
     with raises(ConfigError, "unknown key 'backnd'.*Did you mean 'backend'"):
         settings("model.cp_attention.backnd=flash")
+    with raises(ConfigError, "Did you mean 'cp_attention'"):
+        settings("+model.cp_atention.enabled=false")
     with raises(ConfigError, "No cp_attention block was given"):
         settings(file=None)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "recipe.yaml")
-        file.write_text("model:\n  ffn_hidden_size: ${model.hidden_size}\n")
+        file.write_text("model:\n\u00a0 ffn_hidden_size: ${model.hidden_size}\n", "utf-16")
         assert settings("model.cp_attention.backend=sdpa", file=file).backend == "sdpa"
         with raises(ConfigError, "recipe.yaml:1: no 'cp_attention' block"):
             settings(file=file)

@@ -14,7 +14,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.spec_utils import build_module
 
 from te_cp_attention import gather, shard
-from te_cp_attention.integrations.megatron import CoreAttention, layer_spec
+from te_cp_attention.integrations.megatron import CoreAttention, layer_spec, shard_packed_batch
 from tests.megatron_core.support import (
     BATCH,
     CAUSAL,
@@ -132,6 +132,26 @@ def check_a_padding_mask_is_read():
     real = ~hidden.view(BATCH, TOKENS).T[..., None]
     attend = calling(ours(), hidden, attn_mask_type=AttnMaskType.padding)
     assert_matches(attend, lambda *qkv: by_formula(*qkv, bias) * real, draw_qkv(), 4)
+
+
+def check_a_padding_mask_with_a_row_per_query_is_read():
+    hidden = (torch.arange(TOKENS) >= torch.tensor([[TOKENS], [19]]))[:, None, None]
+    bias = torch.zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+    mask = hidden.expand(-1, -1, TOKENS // 4, -1)
+    attend = calling(ours(), mask, attn_mask_type=AttnMaskType.padding)
+    assert_matches(attend, lambda *qkv: by_formula(*qkv, bias), draw_qkv(), 4)
+
+
+def check_a_sharded_pack_hides_its_padding_and_must_have_the_layers_layout():
+    whole, module = {"tokens": torch.ones(1, 5)}, ours()
+    batch, params = shard_packed_batch(whole, [0, 5], 4, dist.get_rank())
+    q, k, _ = (x[:2, 0] for x in draw_qkv())
+    real = batch["tokens"][0, :, None]
+    out = module(q, k, real[..., None].expand_as(k), None, AttnMaskType.no_mask, None, params)
+    close(out, real.expand_as(out))
+    _, params = shard_packed_batch(whole, [0, 5], 4, dist.get_rank(), layout="contiguous")
+    with raises(ValueError, "layout='contiguous', but this layer's is 'zigzag'"):
+        module(q, k, k, None, CAUSAL, None, params)
 
 
 def check_cross_attention_with_more_keys_than_queries():

@@ -1,5 +1,6 @@
 """`run` and `enable` as whole processes: arguments, exit statuses, and the workers they reach."""
 
+import logging
 import os
 import re
 import shlex
@@ -7,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from te_cp_attention.cli.main import main
-from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron import census, disable, enable
 from tests.megatron_core.releases import ROOT, environment, small_packages
 from tests.megatron_core.snippets import snippet
 
@@ -145,3 +147,27 @@ def test_the_switch_reaches_the_worker_that_lightning_starts(cpu, tmp_path):
     done = python(*command, variables=environment(small_packages()), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert SWAPPED in done.stderr
+
+
+def test_a_missing_module_is_one_line(capsys):
+    assert main(["run", f"--config={ROOT}/configs/gpt.yaml", "-m", "no_such_module"]) == 2
+    assert "no module 'no_such_module'" in capsys.readouterr().err
+
+
+def test_the_report_is_printed_when_every_handler_would_drop_it(capsys, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "te_cp_attention")
+    monkeypatch.setattr(logging.root, "handlers", [logging.Handler(logging.WARNING)])
+    census.announce("swapped")
+    assert capsys.readouterr().err == "te-cp-attention: swapped\n"
+
+
+def test_a_stage_that_passed_with_the_others_is_not_judged_alone_at_exit(monkeypatch):
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
+    stages = {"name": "model", "pipelined": True, "pipeline_ranks": [0, 1]}
+    census.Census(**stages, swapped=["ours"]).require_a_swap(in_forward=True)
+    last = census.Census(**stages, kept=["Subclass"], rank=1)
+    with pytest.raises(census.SwitchError):
+        last.require_a_swap(in_forward=False)
+    last.require_a_swap(in_forward=True)
+    last.require_a_swap(in_forward=False)

@@ -1,12 +1,19 @@
 """Slice a packed batch for one CP rank. Megatron's own slicing of these needs TE."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_cp_attention.sharding import pad_packed, shard
+
+
+class Pack(NamedTuple):
+    """What `PackedSeqParams` has no field for."""
+
+    cu_seqlens: Tensor
+    layout: str
 
 
 def shard_packed_batch(
@@ -67,15 +74,18 @@ def shard_packed_batch(
     # Megatron sizes its RoPE table by this, so it has to cover the padding.
     longest = int(padded.diff().max())
     real, padded = real.to(device), padded.to(device)
+    # Before 0.21, multi-token prediction and MLA locate documents by `cu_seqlens_q`. So Megatron
+    # gets padded offsets in both pairs, as from Megatron-LM, and the attention gets the real ones.
     params = PackedSeqParams(
         qkv_format="thd",
-        cu_seqlens_q=real,
-        cu_seqlens_kv=real,
+        cu_seqlens_q=padded,
+        cu_seqlens_kv=padded,
         cu_seqlens_q_padded=padded,
         cu_seqlens_kv_padded=padded,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
     )
+    params.te_cp_pack = Pack(real, layout)
     return {**batch, **local}, params
 
 

@@ -29,6 +29,7 @@ class Census:
     reported: tuple[int, int] | None = None
     saw_model: bool = False
     pipelined: bool = False
+    judged_with_other_stages: bool = False
     rank: int = 0
     pipeline_ranks: list[int] | None = None
 
@@ -85,17 +86,28 @@ class Census:
         if not self.pipelined:
             return not self.swapped
         if not in_forward or self.pipeline_ranks is None:
-            return bool(self.kept) and not self.swapped
+            return bool(self.kept) and not self.swapped and not self.judged_with_other_stages
         # A stage may rightly hold no attention, and a collective here would deadlock the pipeline.
         # But the last stage starts after all the others, so it finds their counts in the store.
         store = dist.distributed_c10d._get_default_store()
         total = store.add(f"te_cp_attention/{self.name}", len(self.swapped))
-        return total == 0 and self.rank == self.pipeline_ranks[-1]
+        nothing = total == 0 and self.rank == self.pipeline_ranks[-1]
+        self.judged_with_other_stages = not nothing
+        return nothing
+
+
+def _has_a_handler_for(level: int) -> bool:
+    node: logging.Logger | None = logger
+    while node is not None:
+        if any(h.level <= level and not isinstance(h, logging.NullHandler) for h in node.handlers):
+            return True
+        node = node.parent if node.propagate else None
+    return False
 
 
 def announce(message: str, level: int = logging.INFO) -> None:
     """Log, or print where logging would hide it: this line is the proof that the switch worked."""
-    if logger.isEnabledFor(level) and logger.hasHandlers():
+    if logger.isEnabledFor(level) and _has_a_handler_for(level):
         logger.log(level, "te-cp-attention: %s", message)
     else:
         sys.stderr.write(f"te-cp-attention: {message}\n")

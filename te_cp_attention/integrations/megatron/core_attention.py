@@ -8,6 +8,7 @@ from torch import Tensor
 
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.frontend.settings import is_contiguous
 from te_cp_attention.integrations.megatron import groups, masks, options
 
 _PACKED_MASK_TYPE = {
@@ -140,6 +141,9 @@ class CoreAttention(DotProductAttention):
                 self._masks_to_inspect -= masks.warn_if_it_says_more(attention_mask, mask_type)
             attention_mask = None
         masks.refuse_a_tokenizers_mask(attention_mask)
+        _check_layout(packed_seq_params, self.load_balancing_strategy)
+        if mask_type == "padding" and masks.has_a_row_per_query(attention_mask):
+            mask_type = "arbitrary"
         # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
         lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
 
@@ -198,4 +202,17 @@ def _lengths(packed_seq_params: Any) -> dict[str, Any]:
         "max_seqlen_kv",
         "pad_between_seqs",
     )
-    return {name: getattr(packed_seq_params, name, None) for name in names}
+    lengths = {name: getattr(packed_seq_params, name, None) for name in names}
+    if pack := getattr(packed_seq_params, "te_cp_pack", None):
+        lengths["cu_seqlens_q"] = lengths["cu_seqlens_kv"] = pack.cu_seqlens
+    return lengths
+
+
+def _check_layout(packed_seq_params: Any, load_balancing_strategy: Any) -> None:
+    pack = getattr(packed_seq_params, "te_cp_pack", None)
+    layout = "contiguous" if is_contiguous(load_balancing_strategy) else "zigzag"
+    if pack and pack.layout != layout:
+        raise ValueError(
+            f"The batch was sharded with layout={pack.layout!r}, but this layer's is {layout!r}. "
+            "Match shard_packed_batch to attention_cp_layout, which megatron-core has from 0.21."
+        )

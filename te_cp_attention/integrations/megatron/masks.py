@@ -22,7 +22,7 @@ def warn_if_it_says_more(mask: object, mask_type: str) -> bool:
         return True
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    if mask[..., 0].any():
+    if (mask[..., 0] if "causal" in mask_type else mask).any():
         _warn_once(mask_type)
     return True
 
@@ -44,3 +44,8 @@ def refuse_a_tokenizers_mask(mask: object) -> None:
             f"attention_mask has shape {list(mask.shape)}, like a tokenizer's mask, where true "
             "keeps a token. Pass Megatron's form, [batch, 1, 1, tokens], where true hides it."
         )
+
+
+def has_a_row_per_query(mask: object) -> bool:
+    """BERT and T5 give the local attention their padding in this form."""
+    return isinstance(mask, Tensor) and mask.dim() == 4 and mask.size(2) > 1
