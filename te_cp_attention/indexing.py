@@ -40,7 +40,7 @@ class DeviceArray:
     def on(self, device: torch.device) -> Tensor:
         copy = self._copies.get(device)
         if copy is None:
-            copy = torch.from_numpy(np.ascontiguousarray(self.host))
+            copy = torch.from_numpy(self.host.copy())  # Even one reversed element has a bad stride.
             if device.type == "cuda":
                 require_warm_up()
                 copy = copy.pin_memory()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from te_cp_attention import rowops
-from te_cp_attention.indexing import HeadSplit, Rows
+from te_cp_attention.indexing import DeviceArray, HeadSplit, Rows
 from te_cp_attention.rowops import in_torch
 
 SHAPES = [(1, 1, 8), (2, 3, 21), (3, 4, 128), (1, 2, 320)]
@@ -96,6 +96,10 @@ def test_spread_deals_heads_and_collect_sums_them_back(target, split, first, wid
         touched.append(head)
     x[:, :, touched] = wanted[:, :, touched].to(x.dtype)
     torch.testing.assert_close(total, x)
+
+
+def test_a_reversed_array_of_one_reaches_the_device(target):
+    assert DeviceArray(np.array([7])[::-1]).on(torch.device(target.device)).tolist() == [7]
 
 
 def test_equally_spaced_ranges_are_a_batch_of_views(target):
