@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tabulate import tabulate
 
 from .compare import AUTO, Row
 from .steps import OURS, TE, Contender
@@ -46,12 +47,9 @@ def _cells(row: Row) -> dict[str, str]:
 
 def table(rows: list[Row]) -> str:
     """Markdown. A percentage is the ideal time over the slowest rank's."""
-    cells = [_cells(row) for row in rows]
-    titles = list(dict.fromkeys(title for each in cells for title in each))
-    lines = [titles, *([each.get(title, "-") for title in titles] for each in cells)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    text = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    text = tabulate(
+        [_cells(row) for row in rows], "keys", "github", missingval="-", disable_numparse=True
+    )
     if ratios := [ratio for row in rows if (ratio := speed_up(row))]:
         text += f"\n\nGeometric mean over TE's best mode: {statistics.geometric_mean(ratios):.2f}x"
     return text
