@@ -1,5 +1,6 @@
 """Hugging Face models with attn_implementation="te_cp", against the same models in eager."""
 
+import inspect
 import os
 import re
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ import torch
 import torch.distributed as dist
 
 from te_cp_attention import pad_packed, shard
-from te_cp_attention.config import ConfigError
 from te_cp_attention.integrations.transformers import (
     attention,
     batches,
@@ -264,6 +264,75 @@ def test_misuse_under_cp_is_refused_on_every_rank(ranks, target):
     ranks.run(2, misuse_is_refused, target.device)
 
 
+def sharded_call(model, place, device):
+    set_context_parallel_group(model.to(device), place.group)
+    own = shard(torch.arange(16, device=device)[None], 2, place.rank, seq_dim=1)
+    inputs = {"input_ids": own, "position_ids": own}
+    return inputs, {**inputs, "labels": own, "shift_labels": own, "num_items_in_batch": 16}
+
+
+def router_loss_is_refused(place, device):
+    for in_config in False, True:
+        model = small_model("gpt_oss", output_router_logits=in_config)
+        inputs, labelled = sharded_call(model, place, device)
+        asked = {} if in_config else {"output_router_logits": True}
+        for call in model, model.forward:
+            with refused("output_router_logits with labels"):
+                call(**labelled, **asked)
+        assert model(**inputs, **asked).router_logits
+        assert model(**labelled, output_router_logits=False).loss.isfinite()
+
+
+def foreign_losses_are_refused(place, device):
+    from transformers import GPT2DoubleHeadsModel
+
+    model = small_model("whisper", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=8)
+    _, labelled = sharded_call(model, place, device)
+    for call in model, model.forward:
+        with refused("WhisperForCausalLM computes a loss of its own"):
+            call(**labelled)
+    with refused("GPT2DoubleHeadsModel.*whole sequence"):
+        set_context_parallel_group(GPT2DoubleHeadsModel(small_model("gpt2").config), place.group)
+    for add in torch.Tensor.add, torch.Tensor.add_:
+        model = small_model("llama")
+        model.forward = lambda add=add, plain=model.forward, **x: (add(plain(**x).loss, 1),)
+        sharded_call(model, place, device)
+        with refused("changes the result of its loss_function"):
+            model(**labelled)
+    model = small_model("llama")
+    signature = inspect.signature(model.forward)
+    sharded_call(model, place, device)
+    assert inspect.signature(model.forward) == signature
+    with torch.inference_mode():
+        assert model(**labelled, return_dict=False)[0].isfinite()
+
+
+def unreachable_attention_is_refused(place, device):
+    for family in "bloom", "xlm", "openai-gpt":
+        with refused(f"{family} models: .* bypasses"):
+            set_context_parallel_group(small_model(family), place.group)
+    for family in "stablelm", "nemotron":
+        model = small_model(family, head_dim=8)
+        inputs, _ = sharded_call(model, place, device)
+        with refused("does not hand its keyword arguments"):
+            model(**inputs)
+        set_context_parallel_group(model, None)
+        assert model(inputs["input_ids"]).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "check", [router_loss_is_refused, foreign_losses_are_refused, unreachable_attention_is_refused]
+)
+def test_models_that_shards_would_get_wrong_are_refused_on_every_rank(ranks, target, check):
+    ranks.run(2, check, target.device)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_is_refused_without_cp(family):
+    with refused(f"{family} models: .* bypasses"):
+        small_model(family)(torch.ones(1, 4, dtype=torch.long))
+
+
 @pytest.mark.parametrize(
     ("arguments", "match"),
     [
@@ -297,8 +366,18 @@ def test_register_applies_its_config():
     register({"backend": "flash"})
     with refused("backend='flash'"):
         model(torch.ones(1, 4, dtype=torch.long))
-    with pytest.raises(ConfigError, match="enabled=false"):
+
+
+def test_register_does_nothing_when_disabled():
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    with (
+        patch.object(AttentionInterface, "register") as attend,
+        patch.object(AttentionMaskInterface, "register") as mask,
+    ):
         register({"enabled": False})
+    assert not attend.called
+    assert not mask.called
 
 
 def test_shift_labels_stops_at_documents_and_padding():

@@ -3,18 +3,20 @@
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...attention import DotProductAttention
-from ...config import Config, ConfigError, ConfigSource, load_config
+from ...config import Config, ConfigSource, load_config
 from .batches import Batch, read_batch
 from .masks import CausalMask, describe_mask
 from .moving import move
 
 NAME = "te_cp"
+SHARDED: WeakSet[torch.nn.Module] = WeakSet()  # the modules of every decoder that has CP on
 
 # A model hands all its keyword arguments to attention. These tensors do not change the scores.
 _HARMLESS = frozenset(
@@ -32,13 +34,13 @@ class ShardedForward:
 
 
 def register(config: ConfigSource | None = None) -> None:
-    """Make `attn_implementation="te_cp"` available. `config` is a `cp_attention` block."""
+    """Make `attn_implementation="te_cp"` available. `config` is a `cp_attention` block.
+
+    With `enabled: false` it does nothing.
+    """
     settings = Config() if config is None else load_config(config)
     if not settings.enabled:
-        raise ConfigError(
-            "register() got cp_attention.enabled=false, but in transformers the switch is "
-            f"attn_implementation. Remove the key, and choose {NAME!r} or 'sdpa' there."
-        )
+        return
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, partial(_attend, settings))
@@ -105,6 +107,12 @@ def _attend(
 
     The window is the mask's, as in eager attention; not every model also passes `sliding_window`.
     """
+    if te_cp_forward is None and module in SHARDED:
+        raise NotImplementedError(
+            f"{type(module).__name__} cannot run on shards: the model does not hand its keyword "
+            "arguments on to attention, and they carry the process group. Make each layer pass on "
+            "**kwargs, or run it without context parallelism."
+        )
     _refuse_unsupported(module, attention_mask, others)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if te_cp_forward is not None:

@@ -1,5 +1,6 @@
 """What a model gets when it asks transformers for a mask: a description, not a square tensor."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,29 @@ def _refuse(what: str) -> NotImplementedError:
     )
 
 
+def refuse_own_attention(config: Any) -> None:
+    """Refuse a model of transformers that defines attention but never looks up an implementation.
+
+    Models defined elsewhere are not judged, since they may inherit their layers.
+    """
+    config = config.get_text_config(decoder=True)
+    source = type(config).__module__.replace(".configuration_", ".modeling_")
+    if not source.startswith("transformers.models.") or source not in sys.modules:
+        return
+    names = vars(sys.modules[source])
+    if "ALL_ATTENTION_FUNCTIONS" in names:
+        return
+    for name, x in names.items():
+        if "Attention" in name and isinstance(x, type) and issubclass(x, torch.nn.Module):
+            if x.__module__ != source:
+                continue
+            raise NotImplementedError(
+                f"attn_implementation='te_cp' cannot run {config.model_type} models: {name} "
+                "bypasses transformers' attention interface. Use attn_implementation='eager', "
+                "without context parallelism."
+            )
+
+
 def describe_mask(
     *,
     batch_size: int,
@@ -43,6 +67,7 @@ def describe_mask(
     use_vmap: bool = False,
     **_: Any,  # how to build a tensor, and none is built
 ) -> CausalMask:
+    refuse_own_attention(config)
     if use_vmap:
         raise _refuse("a mask function of its own")
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
