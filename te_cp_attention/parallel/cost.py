@@ -13,7 +13,7 @@ from ..indexing import Ints
 from ..problem import Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
 from .plan import Placement, Strategy
-from .relayout import split_heads
+from .relayout import cuts_by_heads, split_heads
 from .schedule import splits_cleanly
 
 # An H100 with cuDNN. Only their ratios to each other and to the link speed matter.
@@ -124,7 +124,7 @@ def _moving_heads(
     kernels = share * _kernel_seconds(problem, q_split.slots, rows, reach, keys)
     transfer = share * moved * (ranks - 1) / ranks / (placement.link_gb_per_s * 1e9)
     for waves in WAVES:
-        by_heads = kv_split.slots % waves == 0 and kv_split.is_exact and not problem.pairwise
+        by_heads = cuts_by_heads(problem, kv_split, waves)
         by_documents = len(rows) >= waves and placement.layout != CONTIGUOUS
         if waves == 1 or by_heads or by_documents:
             yield Estimate(

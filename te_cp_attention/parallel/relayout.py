@@ -45,6 +45,11 @@ def _order(documents: Documents, size: int, ranks: int, layout: str) -> Rows:
     return Rows.of(expand_runs(start, np.broadcast_to(length, start.shape)))
 
 
+def cuts_by_heads(problem: Problem, kv_split: HeadSplit, waves: int) -> bool:
+    """Whether each wave can take its own heads. If not, waves can only cut between documents."""
+    return kv_split.slots % waves == 0 and kv_split.is_exact and not problem.pairwise
+
+
 def _document_cuts(problem: Problem, waves: int) -> list[int]:
     """Cut a pack between documents into parts with about equal numbers of tokens."""
     offsets = problem.queries.offsets
@@ -57,7 +62,7 @@ def head_waves(problem: Problem, placement: Placement, strategy: Strategy) -> li
     size, ranks, layout = placement.size, strategy.head_ranks, placement.layout
     q_split, kv_split = split_heads(problem.heads, problem.kv_heads, ranks)
     document_cuts, unit_cuts = [0, problem.queries.count], [0, kv_split.slots]
-    if kv_split.slots % strategy.waves == 0 and kv_split.is_exact and not problem.pairwise:
+    if cuts_by_heads(problem, kv_split, strategy.waves):
         unit_cuts = list(range(0, kv_split.slots + 1, kv_split.slots // strategy.waves))
     elif layout != CONTIGUOUS:
         document_cuts = _document_cuts(problem, strategy.waves)
