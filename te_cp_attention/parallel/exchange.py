@@ -61,7 +61,7 @@ def one_ahead(
 
 def columns(message: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
     """The tensors that share a message. They lie side by side, as their widths may differ."""
-    return (message,) if len(widths) == 1 else message.split_with_sizes(widths, -1)
+    return message.split_with_sizes(widths, -1)
 
 
 def fetch_keys(group: Group, fetch: Fetch, k: Tensor, v: Tensor) -> Transfer:
