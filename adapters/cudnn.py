@@ -1,14 +1,13 @@
 """cuDNN's attention graphs, through nvidia-cudnn-frontend, with a bounded cache."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 GRAPHS_KEPT = 256
 OLDEST_CUDNN = 91002  # Earlier releases lack grouped ragged heads, or windows with dropout or bias.
@@ -176,12 +175,15 @@ def graph_for(spec: Spec) -> Graph:
         return Graph(builder.graph, builder.graph.get_workspace_size())
 
 
-def execute(graph: Graph, tensors: Mapping[str, Tensor]) -> None:
-    q = tensors["q"]
-    workspace = q.new_empty(max(graph.workspace_bytes, 1), dtype=torch.uint8)
-    pointers = {_UIDS[name]: x.data_ptr() for name, x in tensors.items()}
-    device = q.get_device()
-    handle = _handle(device)
-    with _handle_lock:
-        _frontend().set_stream(handle, torch._C._cuda_getCurrentRawStream(device))
-        graph.compiled.execute(pointers, workspace.data_ptr(), handle=handle)
+def launcher(graph: Graph, names: Iterable[str], device: int) -> Callable[..., None]:
+    """A function of the address of the workspace, and then those of the tensors `names`."""
+    uids, handle, set_stream = [_UIDS[n] for n in names], _handle(device), _frontend().set_stream
+
+    def execute(workspace: int, *addresses: int) -> None:
+        with _handle_lock:
+            set_stream(handle, torch._C._cuda_getCurrentRawStream(device))
+            graph.compiled.execute(
+                dict(zip(uids, addresses, strict=True)), workspace, handle=handle
+            )
+
+    return execute

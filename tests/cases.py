@@ -1,5 +1,6 @@
 """One attention problem: how to run it on a rank, and how to judge the result."""
 
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -299,6 +300,27 @@ def _run_dirty(place, case, target, comm_type):
         return run_on_rank(place, case, target, comm_type)
 
 
+@contextmanager
+def functions_called():
+    """The names of the Python functions that this thread enters."""
+    names = set()
+    sys.setprofile(lambda frame, *_: names.add(frame.f_code.co_name))
+    try:
+        yield names
+    finally:
+        sys.setprofile(None)
+
+
+def run_taped(place, case, target, comm_type="auto"):
+    """Record on other values, and then play the tapes on those of `case`."""
+    for _ in range(2):
+        _run_dirty(place, replace(case, seed=case.seed + 1), target, comm_type)
+    with torch.autograd.set_multithreading_enabled(False), functions_called() as called:
+        found = _run_dirty(place, case, target, comm_type)
+    assert "play" in called and not {"attend_backward", "forward_call"} & called
+    return found
+
+
 def assemble(case, parts):
     """Whole `[batch, tokens, heads, dim]` results from each rank's."""
     orders = [
@@ -368,10 +390,10 @@ def check_alone(case, target):
     return found["kernels"]
 
 
-def check_on(ranks, case, target, comm_type, size=4):
+def check_on(ranks, case, target, comm_type, size=4, run=_run_dirty):
     """Check `case` on `size` of `ranks`. Returns the names of the kernels that ran."""
     case = case.on(target)
-    found = assemble(case, ranks.run(size, _run_dirty, case, target, comm_type))
+    found = assemble(case, ranks.run(size, run, case, target, comm_type))
     baseline = without_cp(case, target) if target.dtype.itemsize == 2 else None
     assert_matches(found, case, target, baseline)
     return found["kernels"]

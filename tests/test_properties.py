@@ -8,7 +8,7 @@ import torch
 from te_cp_attention.backends import blockwise, splitting
 from te_cp_attention.parallel import cost, planner, tiling
 
-from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on
+from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on, run_taped
 
 
 def pytest_generate_tests(metafunc):
@@ -88,7 +88,9 @@ def test_random_problem_matches_the_oracle(threads, target, seed, small_limits):
     case = random_case(rng, size)
     if target.device == "cpu":
         target = target._replace(dtype=torch.float64)
+    comm_type = rng.choice(COMM_TYPES)
     if size == 1:
         check_alone(case, target)
     else:
-        check_on(threads, case, target, rng.choice(COMM_TYPES), size)
+        check_on(threads, case, target, comm_type, size)
+    check_on(threads, case, target, comm_type, size, run_taped)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import rowops
+from .. import rowops, tape
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
 from .cudnn_geometry import Sizes, batch_as_pack, geometry_of, runs_as_ragged
@@ -90,7 +90,8 @@ def _run(matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
     if call.dropout:
         stream = q.new_zeros(4, dtype=torch.int64)
         tensors["seed"], tensors["position"] = stream[0].add_(call.seed), stream[2]
-    cudnn.execute(graph, tensors)
+    workspace = q.new_empty(max(graph.workspace_bytes, 1), dtype=torch.uint8)
+    tape.launch(cudnn.launcher(graph, tensors, q.get_device()), [workspace, *tensors.values()])
 
 
 def _as_pack(x: Tensor) -> Tensor:
@@ -167,7 +168,7 @@ def _build_failure(request: Request) -> list[str]:
 class Fused:
     name = "cudnn"
     backend = "fused"
-    needs = Needs(dim_multiple=16, aligned=True, stores_scores=True)
+    needs = Needs(dim_multiple=16, aligned=True, stores_scores=True, tapes_itself=True)
 
     def why_not(self, request: Request) -> list[str]:
         traits, shape, hardware = request.traits, request.shape, request.traits.hardware

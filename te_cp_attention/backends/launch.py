@@ -1,18 +1,20 @@
 """Call a kernel, giving it its input in the form that it needs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import rowops
+from .. import rowops, tape
 from ..indexing import Rows
 from ..randomness import default_generator_at
 from . import splitting
 from .protocol import Call, Gradients, Kernel, Needs, Partial
+
+Result = TypeVar("Result")
 
 STATE_NOT_KEPT = object()
 
@@ -28,6 +30,16 @@ def record_kernels() -> Iterator[list[str]]:
         yield names
     finally:
         _recordings[:] = [other for other in _recordings if other is not names]
+
+
+def _note(name: str) -> None:
+    for names in _recordings:
+        names.append(name)
+
+
+def _invoke(kernel: Kernel, method: Callable[..., Result], *arguments: Any) -> Result:
+    tape.call(_note, kernel.name)
+    return method(*arguments) if kernel.needs.tapes_itself else tape.call(method, *arguments)
 
 
 def padded_dims(needs: Needs, qk_dim: int, v_dim: int) -> tuple[int, int]:
@@ -80,16 +92,14 @@ def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Part
         if call.traits.max_logit:
             greatest = torch.cat(logits) if axis == splitting.HEADS else torch.maximum(*logits)
         return Partial(torch.cat(outs, axis), torch.cat(lses, axis), states, greatest)
-    for names in _recordings:
-        names.append(kernel.name)
     own_v_dim = v.size(3)
     qk_dim, v_dim = padded_dims(needs, q.size(3), own_v_dim)
     q, k, v = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
     if call.dropout and needs.default_generator:
         with default_generator_at(q.device, int(call.seed)):
-            part = kernel.forward(q, k, v, call)
+            part = _invoke(kernel, kernel.forward, q, k, v, call)
     else:
-        part = kernel.forward(q, k, v, call)
+        part = _invoke(kernel, kernel.forward, q, k, v, call)
     return part if v_dim == own_v_dim else part._replace(out=_trim(part.out, own_v_dim))
 
 
@@ -133,11 +143,9 @@ def backward(
             dbias = _joined_gradient(call.bias, dbiases, axis)
         dk, dv = _joined_gradient(k, dks, axis), _joined_gradient(v, dvs, axis)
         return Gradients(torch.cat(dqs, axis), dk, dv, dbias)
-    for names in _recordings:
-        names.append(kernel.name)
     own_qk_dim, own_v_dim = q.size(3), v.size(3)
     qk_dim, v_dim = padded_dims(needs, own_qk_dim, own_v_dim)
     q, k, v = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
     dout, out = _fit(dout, needs, v_dim), _fit(out, needs, v_dim)
-    dq, dk, dv, dbias = kernel.backward(dout, q, k, v, out, lse, call, state)
+    dq, dk, dv, dbias = _invoke(kernel, kernel.backward, dout, q, k, v, out, lse, call, state)
     return Gradients(_trim(dq, own_qk_dim), _trim(dk, own_qk_dim), _trim(dv, own_v_dim), dbias)

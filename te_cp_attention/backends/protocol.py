@@ -93,6 +93,7 @@ class Needs:
     aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
+    tapes_itself: bool = False  # it launches through `tape`; else a tape calls it as a whole
 
 
 class Kernel(Protocol):

@@ -6,6 +6,7 @@ import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
+from .. import tape
 from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
 from .fused import CUDNN
@@ -151,3 +152,4 @@ def forget_choices() -> None:
     _first_willing.cache_clear()
     select.cache_clear()
     _announced.clear()
+    tape.forget()

@@ -4,19 +4,41 @@ Every rank posts every exchange, in the same order, even with nothing to send.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import rowops
+from .. import rowops, tape
 from ..indexing import Rows
 from .plan import Fetch, Move
 
 Group = dist.ProcessGroup | None
 Item = TypeVar("Item")
 Posted = TypeVar("Posted")
+
+
+def _post(
+    group: Group,
+    arrived: Tensor,
+    message: Tensor,
+    receive_counts: list[int] | None,
+    send_counts: list[int] | None,
+) -> Any:
+    return dist.all_to_all_single(
+        arrived,
+        message,
+        output_split_sizes=receive_counts,
+        input_split_sizes=send_counts,
+        group=group,
+        async_op=True,
+    )
+
+
+def _wait(work: Any, *buffers: Tensor) -> None:
+    """A tape frees a buffer after the last step that names it, so this one names both."""
+    work.wait()
 
 
 class Transfer:
@@ -31,19 +53,12 @@ class Transfer:
     ) -> None:
         rows = message.size(0) if receive_counts is None else sum(receive_counts)
         arrived = message.new_empty((rows, *message.shape[1:]))
-        work = dist.all_to_all_single(
-            arrived,
-            message,
-            output_split_sizes=receive_counts,
-            input_split_sizes=send_counts,
-            group=group,
-            async_op=True,
-        )
+        work = tape.call(_post, group, arrived, message, receive_counts, send_counts)
         self._in_flight = [(work, arrived, message)]
 
     def wait(self) -> Tensor:
-        work, arrived, _ = self._in_flight.pop()
-        work.wait()
+        work, arrived, message = self._in_flight.pop()
+        tape.call(_wait, work, arrived, message)
         return arrived
 
 

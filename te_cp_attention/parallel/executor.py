@@ -1,14 +1,16 @@
 """Run any plan: around each wave's schedule, the relayout that trades tokens for heads."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import rowops
+from .. import rowops, tape
 from ..indexing import HeadSplit
 from .exchange import (
     Group,
@@ -22,6 +24,8 @@ from .exchange import (
 )
 from .plan import Move, Plan, Wave
 from .stages import Operands, Pass, Scoring, attend, attend_backward
+
+Value = TypeVar("Value")
 
 
 class Groups(NamedTuple):
@@ -156,13 +160,31 @@ def _backward_moved(
     return Operands(**local, sinks=None if dsinks is None else dsinks[: split.heads])
 
 
-def forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:
+def _forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:
     run = Pass(scoring, groups.keys)
     if plan.strategy.head_ranks > 1:
-        result = _forward_moved(plan, groups.heads, run, x)
-    else:
-        out, lse, max_logit = attend(plan.waves[0].schedule, run, x)
-        result = Result(out, max_logit, [Saved(x.q, x.k, x.v, out, lse)], run.states)
+        return _forward_moved(plan, groups.heads, run, x)
+    out, lse, max_logit = attend(plan.waves[0].schedule, run, x)
+    return Result(out, max_logit, [Saved(x.q, x.k, x.v, out, lse)], run.states)
+
+
+def _backward(
+    plan: Plan, group: Group, run: Pass, x: Operands, saved: list[Saved], dout: Tensor
+) -> Operands:
+    if plan.strategy.head_ranks > 1:
+        return _backward_moved(plan, group, run, x, saved, dout)
+    out, lse = saved[0].out, saved[0].lse
+    assert out is not None and lse is not None
+    return attend_backward(plan.waves[0].schedule, run, x, dout, out, lse)
+
+
+def _taped(plan: Plan, scoring: Scoring, inputs: list[Any], work: partial[Value]) -> Value:
+    """A seed is no input of a tape, so dropout always runs as written."""
+    return work() if scoring.dropout else tape.run(plan, (work.func, scoring), inputs, work)
+
+
+def forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:
+    result = _taped(plan, scoring, [*groups, *x], partial(_forward, plan, groups, scoring, x))
     if result.max_logit is not None:
         for group in dict.fromkeys(groups):
             if group is not None:
@@ -180,9 +202,7 @@ def backward(
     dout: Tensor,
 ) -> Operands:
     """Of `x.q`, `x.k` and `x.v`, only the shapes are read unless `saved[0]` holds them too."""
-    run = Pass(scoring, groups.keys, states)
-    if plan.strategy.head_ranks > 1:
-        return _backward_moved(plan, groups.heads, run, x, saved, dout)
-    out, lse = saved[0].out, saved[0].lse
-    assert out is not None and lse is not None
-    return attend_backward(plan.waves[0].schedule, run, x, dout, out, lse)
+    run, inputs = Pass(scoring, groups.keys, states), [*groups, dout, *x, *chain(*saved)]
+    return _taped(
+        plan, scoring, inputs, partial(_backward, plan, groups.heads, run, x, saved, dout)
+    )

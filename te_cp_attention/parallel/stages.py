@@ -43,7 +43,7 @@ class Pass:
 
     scoring: Scoring
     group: Group  # across which keys travel
-    states: list[Any] = field(default_factory=list)  # of each call, from the forward
+    states: list[Any] = field(default_factory=list)  # of each call's dropout, from the forward
     calls_made: int = 0
 
     def prepare(self, planned: PlannedCall, x: Operands) -> tuple[Kernel, Call]:
@@ -103,7 +103,8 @@ def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, 
         k, v = rowops.take(keys[0], planned.keys), rowops.take(keys[1], planned.keys)
         part = launch.forward(kernel, rowops.take(x.q, planned.rows), k, v, call)
         merge.add(planned.rows, part.out, part.lse)
-        run.states.append(part.state)
+        if run.scoring.dropout:
+            run.states.append(part.state)
         if max_logit is not None and part.max_logit is not None:
             torch.maximum(max_logit, part.max_logit, out=max_logit)
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from packaging.version import Version
 from torch import Tensor
 
+from .. import tape
 from ..indexing import HeadSplit
 
 _ELEMENTS_PER_PROGRAM = 4096
@@ -139,15 +140,14 @@ def _launch(
         return
     many = batch > 1
     fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block, *flags
-    pointers = [None if x is None else x.data_ptr() for x in tensors]
     # All that a kernel is compiled for. Sizes are not in it, and LSE and index dtypes do not vary.
-    kinds = [None if pointer is None else pointer % 16 == 0 for pointer in pointers]
+    kinds = [None if x is None else x.data_ptr() % 16 == 0 for x in tensors]
     key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
     grid, compiled = (-(-count // block), 1, 1), _compiled.get(key)
     if compiled is not None:
-        compiled[grid](*pointers, count, batch, heads, *sizes, *fixed)
+        tape.launch(compiled[grid], tensors, count, batch, heads, *sizes, *fixed)
         return
-    compiled = kernel[grid](*tensors, count, batch, heads, *sizes, *fixed)
+    compiled = tape.call(kernel[grid], *tensors, count, batch, heads, *sizes, *fixed)
     if _CAN_LAUNCH_DIRECTLY and len(_compiled) < _MOST_COMPILED:
         _compiled[key] = compiled
 

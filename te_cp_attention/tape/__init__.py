@@ -1,0 +1,128 @@
+"""Repeat a pass without the Python that worked it out, which takes longer than small kernels do.
+
+The layers of a model run one plan on tensors of one layout. The first such pass runs as written and
+fills the caches, the second is recorded, and later ones play that tape: the same allocations,
+kernels and transfers in the same order. Ranks need not agree on which of the three they do.
+
+A pass must reach memory only through torch's operators, `launch` and `call`.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _pop_mode, _push_mode
+
+from ..capture import is_capturing
+from .playback import Tape
+from .recorder import Recorder
+
+logger = logging.getLogger("te_cp_attention")
+
+Result = TypeVar("Result")
+
+LAYOUTS_KEPT = 32  # for each owner
+_SEEN_ONCE, _NOT_RECORDABLE = "seen once", "not recordable"
+
+_tapes: WeakKeyDictionary[object, dict[Hashable, Tape | str]] = WeakKeyDictionary()
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+_thread = _Thread()
+
+
+def launch(
+    kernel: Callable[..., object], tensors: Sequence[Tensor | None], *constants: Any
+) -> None:
+    """`kernel(*addresses of tensors, *constants)`, for a kernel that takes bare pointers."""
+    kernel(*[None if x is None else x.data_ptr() for x in tensors], *constants)
+    if _thread.recorder is not None:
+        _thread.recorder.add_launch(kernel, tensors, constants)
+
+
+def call(function: Callable[..., Result], *arguments: Any) -> Result:
+    """`function(*arguments)` as one step, whatever it does inside.
+
+    Tensors may lie in tuples and lists. Any other result is a handle, for later calls to take.
+    """
+    recorder = _thread.recorder
+    if recorder is None:
+        return function(*arguments)
+    _thread.recorder = None
+    try:
+        with no_dispatch():
+            result = function(*arguments)
+    finally:
+        _thread.recorder = recorder
+    recorder.add_call(function, arguments, {}, result)
+    return result
+
+
+def _describe(inputs: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
+    """All that a pass can learn about its inputs without reading them, and their addresses."""
+    layouts: list[Hashable] = []
+    addresses = []
+    for x in inputs:
+        if not isinstance(x, Tensor):
+            addresses.append(id(x))
+            layouts.append(x is None)
+        elif type(x) in (Tensor, torch.nn.Parameter):
+            address = x.untyped_storage().data_ptr()
+            addresses.append(address)
+            layouts.append(
+                (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, address % 16)
+            )
+        else:
+            return None
+    shared = map(addresses.index, addresses)
+    return (*layouts, *shared), addresses
+
+
+def _record(work: Callable[[], Result], inputs: Sequence[Any]) -> tuple[Result, Tape | str]:
+    recorder = _thread.recorder = Recorder(inputs)
+    _push_mode(recorder)  # Entering it would also set flags that all threads share.
+    try:
+        result = work()
+    finally:
+        _pop_mode()
+        _thread.recorder = None
+    tape = recorder.tape(result)
+    if tape is None:
+        logger.debug("A pass is not taped, because %s.", recorder.objection)
+    return result, tape or _NOT_RECORDABLE
+
+
+def run(owner: object, kind: Hashable, inputs: Sequence[Any], work: Callable[[], Result]) -> Result:
+    """`work()`. What it does must follow from `owner`, `kind` and the layouts of `inputs`.
+
+    `inputs` are all the tensors and process groups that may change. Tapes live as long as `owner`.
+    """
+    # Another mode, such as selective checkpointing, expects the same operators in every pass.
+    is_watched = torch._C._len_torch_dispatch_stack() > 0 or is_capturing()
+    described = None if is_watched else _describe(inputs)
+    if described is None:
+        return work()
+    tapes, key = _tapes.setdefault(owner, {}), (kind, described[0])
+    found = tapes.get(key)
+    if isinstance(found, Tape):
+        return found.play(inputs, described[1])
+    if found is _SEEN_ONCE:
+        result, tapes[key] = _record(work, inputs)
+        return result
+    if found is None:
+        if len(tapes) >= LAYOUTS_KEPT:
+            tapes.clear()
+        tapes[key] = _SEEN_ONCE
+    return work()
+
+
+def forget() -> None:
+    _tapes.clear()

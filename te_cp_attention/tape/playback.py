@@ -1,0 +1,90 @@
+"""A pass as a flat list of steps, which cost the host little more than their launches.
+
+Steps name buffers by *slot*: the place of an input, or of something that an earlier step made.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Recipe = Callable[[list[Any]], Any]  # rebuilds an argument or a result from the slots
+Geometry = tuple[torch.Size, tuple[int, ...], int]  # the arguments of `as_strided`
+
+ABSOLUTE = -1  # a slot whose address is 0, for pointers that never change
+
+
+def geometry_of(x: Tensor) -> Geometry:
+    return x.shape, x.stride(), int(x.storage_offset())
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return [leaf for part in value for leaf in leaves(part)]
+    return [value]
+
+
+class Allocate(NamedTuple):
+    slot: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def play(self, slots: list[Any], addresses: list[int]) -> None:
+        slot, shape, strides, dtype, device = self
+        x = slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        addresses[slot] = x.data_ptr()
+
+
+class Launch(NamedTuple):
+    kernel: Callable[..., object]
+    pointers: list[tuple[int, int] | None]  # a slot, and bytes from the start of its storage
+    constants: tuple[Any, ...]
+
+    def play(self, slots: list[Any], addresses: list[int]) -> None:
+        kernel, pointers, constants = self
+        kernel(*[at and addresses[at[0]] + at[1] for at in pointers], *constants)
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Recipe
+    keywords: dict[str, Recipe]
+    made: list[tuple[int, int, Geometry | None]]  # a place among the result's leaves, and its slot
+
+    def play(self, slots: list[Any], addresses: list[int]) -> None:
+        function, arguments, keywords, made = self
+        results = leaves(function(*arguments(slots), **{k: v(slots) for k, v in keywords.items()}))
+        for place, slot, geometry in made:
+            x = slots[slot] = results[place]
+            if geometry is None:
+                continue
+            if geometry_of(x) != geometry:  # Later steps would read the wrong elements.
+                raise RuntimeError(
+                    f"{function} returned the shape, strides and offset {geometry_of(x)}, after "
+                    f"{geometry} for the same kind of input. Please report this."
+                )
+            addresses[slot] = x.untyped_storage().data_ptr()
+
+
+Step = Allocate | Launch | Call
+
+
+@dataclass(frozen=True)
+class Tape:
+    steps: list[tuple[Step, list[int]]]  # each with the slots that no later step reads
+    result: Recipe
+    made: int  # slots beyond the inputs
+    tables: list[Tensor]  # behind the absolute pointers
+
+    def play(self, inputs: Sequence[Any], input_addresses: list[int]) -> Any:
+        slots = [*inputs, *[None] * self.made]
+        addresses = input_addresses + [0] * (self.made + 1)
+        for step, finished in self.steps:
+            step.play(slots, addresses)
+            for slot in finished:
+                slots[slot] = None
+        return self.result(slots)

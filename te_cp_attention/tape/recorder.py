@@ -1,0 +1,200 @@
+"""Watch one pass, and write down what it does to memory.
+
+As a dispatch mode it sees every torch operator, so none can be left off the tape. Anything that it
+cannot repeat exactly becomes an objection, and then there is no tape.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .playback import (
+    ABSOLUTE,
+    Allocate,
+    Call,
+    Geometry,
+    Launch,
+    Recipe,
+    Step,
+    Tape,
+    geometry_of,
+    leaves,
+)
+
+aten = torch.ops.aten
+
+_ALLOCATIONS = frozenset(
+    (
+        aten.empty.memory_format,
+        aten.empty_like.default,
+        aten.empty_strided.default,
+        aten.new_empty.default,
+        aten.new_empty_strided.default,
+    )
+)
+_TABLE_DTYPES = (torch.int32, torch.int64)
+
+
+def _storage(x: Tensor) -> StorageWeakRef:
+    """It lets the memory go, but no later storage can take its identity."""
+    return StorageWeakRef(x.untyped_storage())
+
+
+def _depends_on_values(operator: Any, arguments: Sequence[Any]) -> bool:
+    """Whether Python could act on this operator's result in another way next time."""
+    tags = operator.tags
+    if operator is aten.index.Tensor:  # Its shape varies only with a mask for an index.
+        return any(x is not None and x.dtype not in _TABLE_DTYPES for x in arguments[1])
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        super().__init__()
+        self.objection: str | None = None
+        self._steps: list[Step] = []
+        self._tables: list[Tensor] = []
+        # Both are weak, so that a recorded pass needs no more memory than another.
+        self._slot_of: dict[StorageWeakRef, int] = {}
+        self._handles: dict[int, tuple[ref[Any], int]] = {}  # by id: groups and transfers
+        self._forms: list[tuple[torch.dtype, Geometry] | None] = []
+        self._last_step: list[int] = []
+        for x in inputs:
+            self._new_slot(x)
+        self._inputs = len(inputs)
+        self._place_of_input = {id(x): at for at, x in enumerate(inputs) if isinstance(x, Tensor)}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That wrapper would import the compiler, and slow every operator.
+
+    def _new_slot(self, x: Any) -> int:
+        slot = len(self._forms)
+        self._last_step.append(len(self._steps))
+        if isinstance(x, Tensor):
+            self._slot_of.setdefault(_storage(x), slot)
+            self._forms.append((x.dtype, geometry_of(x)))
+            return slot
+        if x is not None:
+            self._handles[id(x)] = ref(x), slot
+        self._forms.append(None)
+        return slot
+
+    def _use(self, x: Any) -> int | None:
+        """The slot that holds `x`, or None if `x` is the same in every pass."""
+        is_tensor, slot = isinstance(x, Tensor), None
+        if is_tensor:
+            slot = self._slot_of.get(_storage(x))
+        elif id(x) in self._handles and self._handles[id(x)][0]() is x:
+            slot = self._handles[id(x)][1]
+        if slot is not None:
+            self._last_step[slot] = len(self._steps)
+        elif is_tensor:
+            self._tables.append(x)
+            if x.dtype not in _TABLE_DTYPES:
+                self.objection = f"it reads a {x.dtype} tensor that is not among its inputs"
+        return slot
+
+    def _variable(self, value: Any) -> Recipe | None:
+        if isinstance(value, tuple | list):
+            variables = [self._variable(part) for part in value]
+            if not any(variables):
+                return None
+            parts = [v or _constant(part) for v, part in zip(variables, value, strict=True)]
+            make = getattr(value, "_make", type(value))
+            return lambda slots: make([part(slots) for part in parts])
+        if id(value) in self._place_of_input:
+            return itemgetter(self._place_of_input[id(value)])
+        slot = self._use(value)
+        if slot is None:
+            return None
+        form = self._forms[slot]
+        if form is None or form == (value.dtype, geometry_of(value)):
+            return itemgetter(slot)
+        if form[0] != value.dtype:
+            self.objection = f"it reads {form[0]} memory as {value.dtype}"
+        geometry = geometry_of(value)
+        return lambda slots: slots[slot].as_strided(*geometry)
+
+    def _recipe(self, value: Any) -> Recipe:
+        return self._variable(value) or _constant(value)
+
+    def _is_new(self, x: Any) -> bool:
+        return _storage(x) not in self._slot_of if isinstance(x, Tensor) else x is not None
+
+    def _pointer(self, x: Tensor) -> tuple[int, int]:
+        slot = self._use(x)
+        if slot is None or x.numel() == 0:
+            return ABSOLUTE, x.data_ptr()
+        return slot, int(x.storage_offset()) * x.element_size()
+
+    def add_launch(
+        self,
+        kernel: Callable[..., object],
+        tensors: Sequence[Tensor | None],
+        constants: tuple[Any, ...],
+    ) -> None:
+        pointers = [None if x is None else self._pointer(x) for x in tensors]
+        self._steps.append(Launch(kernel, pointers, constants))
+
+    def add_call(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Any],
+        keywords: dict[str, Any],
+        result: Any,
+    ) -> None:
+        recipe, named = self._recipe(arguments), {k: self._recipe(v) for k, v in keywords.items()}
+        made = [
+            (place, self._new_slot(x), geometry_of(x) if isinstance(x, Tensor) else None)
+            for place, x in enumerate(leaves(result))
+            if self._is_new(x)
+        ]
+        self._steps.append(Call(function, recipe, named, made))
+
+    def __torch_dispatch__(
+        self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        result = operator(*arguments, **keywords)
+        if operator is aten.promote_types.default:
+            return result
+        if operator in _ALLOCATIONS:
+            layout = result.shape, result.stride(), result.dtype, result.device
+            self._steps.append(Allocate(self._new_slot(result), *layout))
+            return result
+        results = leaves(result)
+        if operator.is_view and all(_storage(x) == _storage(arguments[0]) for x in results):
+            return result  # Steps find their elements by offset and strides.
+        if _depends_on_values(operator, arguments) or not all(map(torch.is_tensor, results)):
+            self.objection = f"{operator} hands values to Python"
+        elif torch.Tag.inplace_view in operator.tags:
+            self.objection = f"{operator} changes a shape in place"
+        elif operator._schema.is_mutable and any(map(self._is_new, results)):
+            self.objection = f"{operator} writes to a tensor that is not among its inputs"
+        else:
+            self.add_call(operator, arguments, keywords, result)
+        return result
+
+    def tape(self, result: Any) -> Tape | None:
+        tables = len(self._tables)
+        recipe = self._recipe(result)
+        if len(self._tables) > tables:
+            self.objection = "it returns a tensor that it did not make"
+        if self.objection is not None:
+            return None
+        finished: list[list[int]] = [[] for _ in range(len(self._steps) + 1)]
+        for slot in range(self._inputs, len(self._forms)):
+            finished[self._last_step[slot]].append(slot)
+        steps = list(zip(self._steps, finished, strict=False))
+        return Tape(steps, recipe, len(self._forms) - self._inputs, self._tables)
+
+
+def _constant(value: Any) -> Recipe:
+    return lambda _: value
