@@ -13,6 +13,8 @@ from .capture import require_warm_up
 
 Ints = NDArray[np.signedinteger]
 
+_DTYPES = {4: torch.int32, 8: torch.int64}
+
 
 def exclusive_sum(lengths: Ints) -> Ints:
     """`[0, l0, l0 + l1, ...]`, one entry longer than `lengths`."""
@@ -40,17 +42,21 @@ class DeviceArray:
     def on(self, device: torch.device) -> Tensor:
         copy = self._copies.get(device)
         if copy is None:
-            copy = torch.from_numpy(self.host.copy())  # Even one reversed element has a bad stride.
-            if device.type == "cuda":
+            is_gpu, dtype = device.type == "cuda", _DTYPES[self.host.itemsize]
+            if is_gpu:
                 require_warm_up()
-                copy = copy.pin_memory()
+            copy = torch.empty(self.host.shape, dtype=dtype, device="cpu", pin_memory=is_gpu)
+            copy.numpy()[...] = self.host
             copy = self._copies[device] = copy.to(device, non_blocking=True)
         return copy
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A selection along the token axis: `index`, or else `copies` ranges, `step` apart."""
+    """A selection along the token axis: `index`, or else `copies` ranges, `step` apart.
+
+    Several `copies` are taken as a batch, and then `start:stop` is the extent of the first.
+    """
 
     start: int
     stop: int
@@ -68,12 +74,14 @@ class Rows:
             return Rows(first, first + count)
         return Rows(0, count, DeviceArray(index.astype(np.int32, copy=False)))
 
-    def as_ranges(self, copies: int) -> "Rows | None":
-        """The same rows as equally spaced, ascending ranges, if that is what they are."""
+    def as_batch(self, copies: int) -> "Rows":
+        """The same rows in equal parts: as ranges, if they ascend and are equally spaced."""
         index, length = self.host, len(self) // copies
         first, step = int(index[0]), int(index[length] - index[0])
         ranges = Rows(first, first + length, None, copies, step)
-        return ranges if step >= length and np.array_equal(ranges.host, index) else None
+        if step >= length and np.array_equal(ranges.host, index):
+            return ranges
+        return Rows(0, length, self.index, copies)
 
     def __len__(self) -> int:
         return (self.stop - self.start) * self.copies

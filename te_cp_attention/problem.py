@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .indexing import Ints
+from .indexing import Ints, exclusive_sum
 
 UNBOUNDED = 1 << 40
 
@@ -32,13 +32,16 @@ class Documents:
     def tokens(self) -> int:
         return int(self.offsets[-1])
 
-    def part(self, first: int, stop: int) -> "Documents":
-        """Documents `first:stop`, as a pack of their own."""
-        if stop - first == self.count:
-            return self
-        origin = self.offsets[first]
-        offsets = self.offsets[first : stop + 1] - origin
-        return Documents(offsets, self.starts[first:stop] - origin, self.lengths[first:stop])
+    @property
+    def rooms(self) -> Ints:
+        """Stored tokens, with padding."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def part(self, chosen: Ints | slice) -> "Documents":
+        """The `chosen` documents in that order, as a pack of their own."""
+        offsets = exclusive_sum(self.rooms[chosen])
+        starts = offsets[:-1] + (self.starts - self.offsets[:-1])[chosen]
+        return Documents(offsets, starts, self.lengths[chosen])
 
 
 @lru_cache(maxsize=256)

@@ -77,12 +77,15 @@ def test_merge_is_softmax_over_both_and_ignores_empty_results(target, shape, row
     ids=str,
 )
 @pytest.mark.parametrize("dim", [1, 21, 128])
-def test_spread_deals_heads_and_collect_sums_them_back(target, split, first, width, dim):
-    x = strided(5, (2, split.heads, dim), target)
+@pytest.mark.parametrize(
+    "own", [Rows(1, 6), Rows.of(np.array([7, 2, 3, 0, 5]))], ids=["range", "index"]
+)
+def test_spread_deals_heads_and_collect_sums_them_back(target, split, first, width, dim, own):
+    x = strided(8, (2, split.heads, dim), target)
     message, back = (strided(5 * split.ranks, (2, width, dim), target) for _ in range(2))
     total, wanted, touched = x.clone(), torch.zeros_like(x, dtype=torch.float32), []
-    rowops.implementation_for(message, x).spread(message, x, split, first)
-    rowops.implementation_for(total, back).collect(back, total, split, first)
+    rowops.spread(message, x, own, split, first)
+    rowops.collect(back, total, own, split, first)
     for rank, slot in np.ndindex(split.ranks, width):
         head, rows = (
             (rank * split.slots + first + slot) // split.repeat,
@@ -91,10 +94,11 @@ def test_spread_deals_heads_and_collect_sums_them_back(target, split, first, wid
         if head >= split.heads:
             assert not message[rows, :, slot].any()
             continue
-        assert torch.equal(message[rows, :, slot], x[:, :, head])
-        wanted[:, :, head] += back[rows, :, slot]
+        assert torch.equal(message[rows, :, slot], x[own.host, :, head])
+        wanted[own.host, :, head] += back[rows, :, slot]
         touched.append(head)
-    x[:, :, touched] = wanted[:, :, touched].to(x.dtype)
+    for head in touched:
+        x[own.host, :, head] = wanted[own.host, :, head].to(x.dtype)
     torch.testing.assert_close(total, x)
 
 
@@ -102,14 +106,18 @@ def test_a_reversed_array_of_one_reaches_the_device(target):
     assert DeviceArray(np.array([7])[::-1]).on(torch.device(target.device)).tolist() == [7]
 
 
-def test_equally_spaced_ranges_are_a_batch_of_views(target):
-    x, rows = strided(37, (1, 2, 16), target), Rows.of(np.r_[3:8, 20:25]).as_ranges(2)
+@pytest.mark.parametrize(
+    ("index", "is_view"), [(np.r_[3:8, 20:25], True), (np.r_[24:19:-1, 3:8], False)]
+)
+def test_rows_in_equal_parts_are_a_batch(target, index, is_view):
+    x, rows = strided(37, (1, 2, 16), target), Rows.of(index).as_batch(2)
     wanted, batch = x.clone(), rowops.take(x, rows)
+    assert (batch.data_ptr() == x[3].data_ptr()) == is_view
+    assert torch.equal(batch[:, 1], x[index[5:], 0])
     assert torch.equal(rowops.end_to_end(batch, rows), x[rows.host])
     wanted[rows.host] *= 2
     rowops.add(x, rows, batch.clone())
     assert torch.equal(x, wanted)
-    assert Rows.of(np.r_[20:25, 3:8]).as_ranges(2) is None
 
 
 @pytest.mark.gpu

@@ -106,7 +106,7 @@ def _finite(log: Tensor) -> Tensor:
 class Blockwise:
     name = "torch-blockwise"
     backend = "sdpa"
-    needs = Needs(no_gaps=True)
+    needs = Needs(no_gaps=True, pack_form=lambda tile, traits: ())
 
     def why_not(self, request: Request) -> list[str]:
         capturing = request.traits.seed_on_device

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor
 
 from ..adapters.cudnn import ON_KEY_SIDE
-from ..indexing import DeviceArray
+from ..indexing import DeviceArray, Ints
 from .splitting import BLOCK, power_of_two
 from .tile import Segments, Tile
 
@@ -32,28 +31,28 @@ class Sizes(NamedTuple):
     totals: tuple[int, int] | None
 
 
+TokenStrides = tuple[tuple[str, int], ...]  # of each matrix, by name
+
+
 @dataclass(frozen=True)
 class Geometry:
     sizes: Sizes
-    lengths: DeviceArray | None = None  # [2, batch]
-    starts: DeviceArray | None = None  # [2, batch + 1]
-    _small: dict[object, Tensor] = field(default_factory=dict)
+    lengths: Ints | None = None  # [2, batch]
+    starts: Ints | None = None  # [2, batch + 1]
+    _tables: dict[TokenStrides, DeviceArray] = field(default_factory=dict)
 
-    def small_tensors(self, matrices: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Lengths, and where each sequence starts in each matrix, in elements."""
-        if self.lengths is None:
-            return {}
-        device, made = matrices["q"].device, self._small
-        if ("q_len", device) not in made:
-            made["q_len", device], made["k_len", device] = self.lengths.on(device)
-        found = {"q_len": made["q_len", device], "k_len": made["k_len", device]}
-        if self.starts is not None:
-            for name, x in matrices.items():
-                side, stride = int(name in ON_KEY_SIDE), x.stride(0)
-                if (side, stride, device) not in made:
-                    made[side, stride, device] = self.starts.on(device)[side] * stride
-                found[f"{name}_start"] = made[side, stride, device]
-        return found
+    def table(self, strides: TokenStrides) -> DeviceArray:
+        """For one upload: int32 lengths, then where each sequence starts in each matrix."""
+        if strides not in self._tables:
+            assert self.lengths is not None
+            batch = self.sizes.batch
+            table = np.zeros((2 + len(strides), batch + 2 - batch % 2), np.int64)  # 16-byte rows
+            table[:2].view(np.int32)[:, :batch] = self.lengths
+            if self.starts is not None:
+                sides = [int(name in ON_KEY_SIDE) for name, _ in strides]
+                table[2:, : batch + 1] = self.starts[sides] * [[step] for _, step in strides]
+            self._tables[strides] = DeviceArray(table)
+        return self._tables[strides]
 
 
 def _total_bucket(count: int) -> int:
@@ -75,7 +74,7 @@ def _ragged(tile: Tile, parts: Segments, tight: bool) -> Geometry:
     # A loose bound on the longest sequence costs nothing, and changes less often than the true one.
     rows, keys = (power_of_two(length, BLOCK) for length in (tile.shape[:2] if tight else totals))
     sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
-    return Geometry(sizes, DeviceArray(lengths), DeviceArray(starts))
+    return Geometry(sizes, lengths, starts)
 
 
 def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
@@ -88,7 +87,7 @@ def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
     bottom_right = not top_left and not tile.shape.square
     sizes = Sizes(batch, tile.rows, tile.keys, left, right, bottom_right, with_lengths, None)
     lengths = np.repeat(np.array([[tile.rows], [tile.keys]], np.int32), batch, 1)
-    return Geometry(sizes, DeviceArray(lengths) if with_lengths else None)
+    return Geometry(sizes, lengths if with_lengths else None)
 
 
 _geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool, bool], Geometry]] = WeakKeyDictionary()

@@ -1,5 +1,6 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -9,11 +10,20 @@ from torch import Tensor
 from .. import rowops, tape
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
-from .cudnn_geometry import Sizes, batch_as_pack, geometry_of, runs_as_ragged
+from ..indexing import Rows
+from .cudnn_geometry import (
+    Geometry,
+    Sizes,
+    TokenStrides,
+    batch_as_pack,
+    geometry_of,
+    runs_as_ragged,
+)
 from .hardware import hardware_of
 from .launch import padded_dims
 from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
 from .protocol import Call, Gradients, Needs, Partial, Request, Traits, hiding_bias
+from .tile import Tile
 
 _FEATURES = (
     "dropout",
@@ -78,15 +88,33 @@ def _spec(
     )  # fmt: skip
 
 
+def _geometry(tile: Tile, batch: int, traits: Traits) -> Geometry:
+    return geometry_of(tile, batch, _needs_top_left(traits), traits.deterministic)
+
+
+def _pack_form(tile: Tile, traits: Traits) -> Hashable:
+    return _geometry(tile, 1, traits).sizes
+
+
+def _pack_table(tile: Tile, traits: Traits, strides: TokenStrides, device: torch.device) -> Tensor:
+    return _geometry(tile, 1, traits).table(strides).on(device)
+
+
 def _run(matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
-    q, traits = matrices["q"], call.traits
-    geometry = geometry_of(call.tile, q.shape[1], _needs_top_left(traits), traits.deterministic)
+    q, tile, traits = matrices["q"], call.tile, call.traits
+    geometry = _geometry(tile, q.shape[1], traits)
     graph = cudnn.graph_for(_spec(geometry.sizes, matrices, call, pairs["bias"], q.get_device()))
     if is_capturing():
         keep_for_replay(graph)
         keep_for_replay(geometry)
-    tensors = matrices | geometry.small_tensors(matrices)
-    tensors |= {name: x for name, x in pairs.items() if x is not None}
+    tensors = matrices | {name: x for name, x in pairs.items() if x is not None}
+    if tile.segments is not None:  # A step of its own, so that a tape can serve other packs.
+        strides = tuple([(name, x.stride(0)) for name, x in matrices.items()])
+        table = tape.call(_pack_table, tile, traits, strides, q.device)
+        names = "q_len", "k_len", *[f"{name}_start" for name in matrices]
+        tensors.update(zip(names, table.unbind(), strict=True))
+    elif geometry.lengths is not None:
+        tensors["q_len"], tensors["k_len"] = geometry.table(()).on(q.device).unbind()
     if call.dropout:
         stream = q.new_zeros(4, dtype=torch.int64)
         tensors["seed"], tensors["position"] = stream[0].add_(call.seed), stream[2]
@@ -168,7 +196,9 @@ def _build_failure(request: Request) -> list[str]:
 class Fused:
     name = "cudnn"
     backend = "fused"
-    needs = Needs(dim_multiple=16, aligned=True, stores_scores=True, tapes_itself=True)
+    needs = Needs(
+        dim_multiple=16, aligned=True, stores_scores=True, tapes_itself=True, pack_form=_pack_form
+    )
 
     def why_not(self, request: Request) -> list[str]:
         traits, shape, hardware = request.traits, request.shape, request.traits.hardware
@@ -248,7 +278,8 @@ class Fused:
             dout, k, v, out = map(_token_major, (dout, k, v, out))
         wanted = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
         if lse.stride() != wanted or lse.data_ptr() % 16:
-            lse = lse.new_empty_strided(lse.shape, wanted).copy_(lse)
+            given, lse = lse, lse.new_empty_strided(lse.shape, wanted)
+            rowops.put(lse, Rows(0, rows), given)
         dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
         matrices = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
         matrices |= {"dq": dq, "dk": dk, "dv": dv}

@@ -1,6 +1,6 @@
 """Call a kernel, giving it its input in the form that it needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,7 +12,8 @@ from .. import rowops, tape
 from ..indexing import Rows
 from ..randomness import default_generator_at
 from . import splitting
-from .protocol import Call, Gradients, Kernel, Needs, Partial
+from .protocol import Call, Gradients, Kernel, Needs, Partial, Request
+from .tile import Tile
 
 Result = TypeVar("Result")
 
@@ -72,6 +73,15 @@ def _scatter(x: Tensor, rows: Rows, count: int, fill: float) -> Tensor:
     return whole
 
 
+def form_of(kernel: Kernel, request: Request, tile: Tile) -> Hashable | None:
+    """All of a packed tile that decides the steps below. None if its documents do too."""
+    needs, (traits, shape, batch, heads, _) = kernel.needs, request
+    is_whole = splitting.runs_whole(max(tile.rows, tile.keys), batch, heads, shape, traits, needs)
+    if needs.pack_form is None or not is_whole or (needs.no_gaps and tile.has_gaps):
+        return None
+    return kernel.name, tile.rows, tile.keys, tile.has_gaps, needs.pack_form(tile, traits)
+
+
 def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
     needs, tile = kernel.needs, call.tile
     if needs.no_gaps and tile.has_gaps:
@@ -83,7 +93,7 @@ def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Part
             _scatter(part.lse, rows, tile.rows, -torch.inf),
         )
         return part._replace(out=out, lse=lse)
-    if needs.aligned and (halves := splitting.halves(q, v, call, needs)):
+    if halves := splitting.halves(q, v, call, needs):
         parts = [
             forward(kernel, h.of_queries(q), h.of_keys(k), h.of_keys(v), h.call) for h in halves
         ]
@@ -131,7 +141,7 @@ def backward(
         grads = backward(kernel, dout, q, k, v, out, lse, call._replace(tile=tight), state)
         dk, dv = _scatter(grads.dk, keys, tile.keys, 0), _scatter(grads.dv, keys, tile.keys, 0)
         return Gradients(_scatter(grads.dq, rows, tile.rows, 0), dk, dv)
-    if needs.aligned and (halves := splitting.halves(q, v, call, needs)):
+    if halves := splitting.halves(q, v, call, needs):
         parts = []
         for half, kept in zip(halves, state or (None, None), strict=True):
             grad, rows_q, *merged = map(half.of_queries, (dout, q, out, lse))

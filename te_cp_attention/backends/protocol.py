@@ -4,6 +4,7 @@ Tensors are strided `[tokens, batch, heads, dim]` views. LSE is a strided `[toke
 view in fp32 (fp64 for fp64 input), natural log, and `-inf` for a row that sees nothing.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -94,6 +95,9 @@ class Needs:
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
     tapes_itself: bool = False  # it launches through `tape`; else a tape calls it as a whole
+    # What else packs of one size must share, for the kernel's steps and results to be laid out
+    # alike. None: that is not known, so no two packs share a tape.
+    pack_form: Callable[[Tile, Traits], Hashable] | None = None
 
 
 class Kernel(Protocol):

@@ -107,15 +107,21 @@ def cannot_be_split(request: Request, needs: Needs) -> list[str]:
     return [f"one head of {shape.rows} queries and {shape.keys} keys needs a buffer past 32 bits"]
 
 
+def runs_whole(
+    tokens: int, batch: int, heads: int, shape: Shape, traits: Traits, needs: Needs
+) -> bool:
+    if not needs.aligned:
+        return True
+    extent = _extent(tokens, shape, traits, needs) * batch * heads
+    return extent < REACH and batch <= MOST_BATCH_ENTRIES and shape.sequences <= MOST_SEQUENCES
+
+
 def halves(q: Tensor, v: Tensor, call: Call, needs: Needs) -> list[Half]:
     """Two halves, or none if the call can run whole. Heads of one K/V head share all its keys."""
     (rows, batch, heads, _), (keys, _, kv_heads, _), shape = q.shape, v.shape, call.tile.shape
-    extent, sequences = (
-        _extent(max(rows, keys), shape, call.traits, needs) * batch * heads,
-        shape.sequences,
-    )
-    if extent < REACH and batch <= MOST_BATCH_ENTRIES and sequences <= MOST_SEQUENCES:
+    if runs_whole(max(rows, keys), batch, heads, shape, call.traits, needs):
         return []
+    sequences = shape.sequences
     if sequences > MOST_SEQUENCES or (sequences > 1 and heads == 1):
         return [
             Half(TOKENS, row_part, key_part, _narrowed(call, BATCH, which)._replace(tile=tile))

@@ -1,6 +1,7 @@
 """Measure one workload for every contender, interleaved, and keep each one's slowest rank."""
 
 import math
+import random
 import statistics
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +17,7 @@ from .workloads import Workload
 
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
-ROUNDS = 3
+ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
 
@@ -75,6 +76,7 @@ def measure(
     whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
     whole.warm_up()
     whole_ms = [whole.time(expected_ms=math.inf)]
+    shuffler = random.Random(0)  # Real ranks must draw the same orders.
     places: list[tuple[int, AbstractContextManager[dist.ProcessGroup]]]
     if cluster is None:
         link = gb_per_s or 350.0
@@ -103,12 +105,14 @@ def measure(
                 )
             times: dict[Contender, list[float]] = {contender: [] for contender in steps}
             for _ in range(ROUNDS):
-                for contender, step in steps.items():
-                    times[contender].append(_slowest(step.time(expected), group, cluster is None))
+                # The GPU's clock depends on what ran just before, so no order may be the rule.
+                for contender in shuffler.sample(list(steps), len(steps)):
+                    ms = steps[contender].time(expected)
+                    times[contender].append(_slowest(ms, group, cluster is None))
+                if len(whole_ms) <= ROUNDS:
+                    whole_ms.append(whole.time(whole_ms[0]))
             for contender, found in times.items():
                 row.ms[contender] = max(statistics.median(found), row.ms.get(contender, 0))
         contenders = [contender for contender in steps if row.is_close(contender)]
-        if len(whole_ms) <= ROUNDS:
-            whole_ms.append(whole.time(whole_ms[0]))
     row.ideal_ms = statistics.median(whole_ms[1:]) / workload.cp_size
     return row

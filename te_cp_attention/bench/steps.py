@@ -109,7 +109,8 @@ class Step:
         """Milliseconds per layer. Each pack is new to the library, so its planning counts."""
         layers = max(1, min(LAYERS, round(LONGEST_STEP_MS / expected_ms)))
         if not self.workload.is_packed:
-            return milliseconds(self.prepared(0, layers), lead_in=expected_ms < WARM_MS) / layers
+            repeats = 2 if expected_ms < LONGEST_STEP_MS else 1
+            return milliseconds(self.prepared(0, layers), repeats, expected_ms < WARM_MS) / layers
         steps = [self.prepared(seed, layers) for seed in range(PACKS)]
         forget_plans()
         return milliseconds(lambda: [step() for step in steps], lead_in=False) / (PACKS * layers)

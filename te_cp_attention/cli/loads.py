@@ -26,8 +26,7 @@ def _visible_pairs(tile: Tile) -> int:
 
 def _head_rows(move: Move) -> int:
     """The (token, head) rows of a relayout's message, with the part that this rank keeps."""
-    tokens, slots = move.rows.stop - move.rows.start, move.slots.stop - move.slots.start
-    return tokens * slots * move.split.ranks
+    return len(move.rows) * (move.slots.stop - move.slots.start) * move.split.ranks
 
 
 def _relayout_bytes(problem: Problem, plan: Plan, wave: Wave) -> tuple[int, int]:
@@ -52,19 +51,20 @@ def load_of(problem: Problem, plan: Plan, cp_size: int, rank: int) -> Load:
         for wave, call in calls
     )
     row_bytes = (problem.qk_dim + problem.v_dim) * problem.element_size * problem.batch
-    sent = largest = 0
+    sent = largest = halo = 0
     for wave in plan.waves:
         moved, message = _relayout_bytes(problem, plan, wave)
         sent, largest = sent + moved, max(largest, message)
         for fetch in (stage.fetch for stage in wave.schedule.stages if stage.fetch is not None):
             going, coming = sum(fetch.send_counts), sum(fetch.receive_counts)
             kept = fetch.send_counts[rank // plan.strategy.head_ranks]
-            # Keys go out in both passes, and the gradients of the fetched ones go home.
-            sent += (2 * (going - kept) + coming - kept) * wave.kv_heads * row_bytes
+            # Keys go out in both passes unless they are saved, and their gradients come home.
+            sent += ((2 - fetch.saved) * (going - kept) + coming - kept) * wave.kv_heads * row_bytes
+            halo += fetch.saved * coming * wave.kv_heads * row_bytes
             largest = max(largest, max(going, coming) * wave.kv_heads * row_bytes)
     tokens = problem.queries.tokens // cp_size
     lse = 4 * tokens * problem.heads * problem.batch
-    saved = tokens * (problem.heads + problem.kv_heads) * row_bytes + lse
+    saved = tokens * (problem.heads + problem.kv_heads) * row_bytes + lse + halo
     # Two matrix products in the forward, and five in the backward.
     flops = 2 * pairs * (4 * problem.qk_dim + 3 * problem.v_dim)
     return Load(len(calls), pairs, flops, sent, saved, largest)

@@ -182,9 +182,9 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
             f"cu_seqlens_q has {queries.count - 1} documents and cu_seqlens_kv has "
             f"{keys.count - 1}. Each document of queries needs one of keys, even if it is empty."
         )
-    gaps = any((np.diff(side.offsets) > side.lengths)[:-2].any() for side in found)
+    gaps = any((side.rooms > side.lengths)[:-2].any() for side in found)
     if frame.batch is None and all(side.starts[-1] == side.tokens for side in found):
-        queries, keys = (side.part(0, side.count - 1) for side in (queries, keys))
+        queries, keys = (side.part(slice(-1)) for side in (queries, keys))
     return Sides(queries, keys, (int(queries.lengths.max()), int(keys.lengths.max())), gaps)
 
 

@@ -22,7 +22,9 @@ MEMORY_BYTES_PER_S = 2.7e12
 KERNEL_BLOCK = 128  # Kernels work on blocks of this many rows and keys.
 FORWARD_SHARE = 0.28  # of the kernels' time
 TAIL_SECONDS = 0.15e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
-HOST_SECONDS_PER_STAGE = 1.5e-3  # or per wave; the call itself costs as much again
+BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
+HOST_SECONDS_PER_STAGE = 0.7e-3  # or per wave; the call itself costs as much again
+NEW_PLAN_FACTOR = 2.0  # on the host's time, where each pack is planned and recorded anew
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
 STAGE_BYTES = 1 << 30  # of fetched keys, their gradients and the kernel's workspace
@@ -105,8 +107,15 @@ def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterato
             _exposed_by_stages(
                 moved / stages / (placement.link_gb_per_s * 1e9), stages, local, kernels - local
             ),
-            (1 + stages) * HOST_SECONDS_PER_STAGE,
+            (1 + stages) * HOST_SECONDS_PER_STAGE * (NEW_PLAN_FACTOR if problem.packed else 1),
         )
+
+
+def _longest_row_of_a_later_wave(rows: Ints, reach: Ints) -> float:
+    """In blocks. Waves of documents take the long ones first, and leave about half the tokens."""
+    ascending = np.argsort(rows)
+    totals = np.cumsum(rows[ascending])
+    return 2 * float(reach[ascending[np.searchsorted(totals, totals[-1] / 2)]]) / KERNEL_BLOCK
 
 
 def _moving_heads(
@@ -124,16 +133,19 @@ def _moving_heads(
     kernels = share * _kernel_seconds(problem, q_split.slots, rows, reach, keys)
     transfer = share * moved * (ranks - 1) / ranks / (placement.link_gb_per_s * 1e9)
     for waves in WAVES:
-        by_heads = cuts_by_heads(problem, kv_split, waves)
-        by_documents = len(rows) >= waves and placement.layout != CONTIGUOUS
-        if waves == 1 or by_heads or by_documents:
-            yield Estimate(
-                Strategy(ranks, 1, waves),
-                kernels + (waves - 1) * TAIL_SECONDS,
-                4 * share * moved / MEMORY_BYTES_PER_S,
-                max(transfer / waves, transfer - kernels * (1 - 1 / waves)),
-                (1 + waves) * HOST_SECONDS_PER_STAGE,
-            )
+        tail, host = TAIL_SECONDS, HOST_SECONDS_PER_STAGE
+        if waves > 1 and not cuts_by_heads(problem, kv_split, waves):
+            if len(rows) < waves or placement.layout == CONTIGUOUS:
+                continue
+            tail += _longest_row_of_a_later_wave(rows, reach) * BLOCK_SECONDS
+            host *= NEW_PLAN_FACTOR if waves > 2 else 1
+        yield Estimate(
+            Strategy(ranks, 1, waves),
+            kernels + (waves - 1) * tail,
+            4 * share * moved / MEMORY_BYTES_PER_S,
+            max(transfer / waves, transfer - kernels * (1 - 1 / waves)),
+            (1 + waves) * host,
+        )
 
 
 def estimates(problem: Problem, placement: Placement) -> list[Estimate]:

@@ -122,10 +122,6 @@ def _empty_message(like: Tensor, shapes: list[Shape]) -> Tensor:
     return like.new_empty((shapes[0][0], width))
 
 
-def _rows_of(x: Tensor, move: Move) -> Tensor:
-    return x if move.rows.stop - move.rows.start == x.shape[0] else x[move.rows]
-
-
 Trade = list[tuple[dict[str, Load], list[Shape], Transfer]]  # messages in flight
 
 
@@ -135,8 +131,7 @@ def post_to_heads(group: Group, loads: dict[str, Load]) -> Trade:
         shapes = _shapes(together)
         message = _empty_message(next(iter(together.values()))[1], shapes)
         for (move, x), part in zip(together.values(), _parts(message, shapes), strict=True):
-            spread = rowops.implementation_for(part, x).spread
-            spread(part, _rows_of(x, move), move.split, move.slots.start)
+            rowops.spread(part, x, move.rows, move.split, move.slots.start)
         trade.append((together, shapes, Transfer(group, message)))
     return trade
 
@@ -166,5 +161,4 @@ def post_to_tokens(group: Group, moved: dict[str, Tensor], targets: dict[str, Lo
 def wait_for_tokens(trade: Trade) -> None:
     for together, shapes, transfer in trade:
         for (move, x), part in zip(together.values(), _parts(transfer.wait(), shapes), strict=True):
-            collect = rowops.implementation_for(x, part).collect
-            collect(part, _rows_of(x, move), move.split, move.slots.start)
+            rowops.collect(part, x, move.rows, move.split, move.slots.start)

@@ -22,6 +22,7 @@ from .exchange import (
     wait_for_heads,
     wait_for_tokens,
 )
+from .outline import outline_of
 from .plan import Move, Plan, Wave
 from .stages import Operands, Pass, Scoring, attend, attend_backward
 
@@ -43,6 +44,7 @@ class Saved(NamedTuple):
     v: Tensor | None
     out: Tensor | None
     lse: Tensor | None
+    halo: Tensor | None = None
 
 
 class Result(NamedTuple):
@@ -89,8 +91,9 @@ def _operands_of(wave: Wave, x: Operands, moved: dict[str, Any]) -> Operands:
     if sinks is not None:
         sinks = _with_padding_heads(sinks, split)[wave.heads]
     if slopes is not None:
-        per_document = slopes.size(0) > 1 and x.q.size(1) == 1
-        slopes = slopes[wave.documents] if per_document else slopes
+        if slopes.size(0) > 1 and wave.documents is not None:
+            # The padding at the end of a pack is one more document, which has no slopes.
+            slopes = F.pad(slopes, (0, 0, 0, 1))[wave.documents.on(slopes.device)]
         slopes = _with_padding_heads(slopes, split)[:, wave.heads].contiguous()
     q, k, v = moved["q"], moved["k"], moved["v"]
     return Operands(q, k, v, moved.get("bias"), sinks, moved.get("mask"), slopes)
@@ -114,7 +117,7 @@ def _forward_moved(plan: Plan, group: Group, run: Pass, x: Operands) -> Result:
         moved_out, moved_lse, greatest = attend(wave.schedule, run, y)
         if max_logit is not None and greatest is not None:
             max_logit[wave.heads] = torch.maximum(max_logit[wave.heads], greatest)
-        pairs = zip((y.q, y.k, y.v, moved_out, moved_lse), local, strict=True)
+        pairs = zip((y.q, y.k, y.v, moved_out, moved_lse), local, strict=False)
         saved.append(Saved(*[moved if own is None else None for moved, own in pairs]))
         results = {"out": moved_out} | ({} if local.lse is None else {"lse": moved_lse[..., None]})
         return post_to_tokens(group, results, _loads(wave, out=out, lse=local.lse))
@@ -165,7 +168,7 @@ def _forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Resul
     if plan.strategy.head_ranks > 1:
         return _forward_moved(plan, groups.heads, run, x)
     out, lse, max_logit = attend(plan.waves[0].schedule, run, x)
-    return Result(out, max_logit, [Saved(x.q, x.k, x.v, out, lse)], run.states)
+    return Result(out, max_logit, [Saved(x.q, x.k, x.v, out, lse, run.halo)], run.states)
 
 
 def _backward(
@@ -178,13 +181,21 @@ def _backward(
     return attend_backward(plan.waves[0].schedule, run, x, dout, out, lse)
 
 
-def _taped(plan: Plan, scoring: Scoring, inputs: list[Any], work: partial[Value]) -> Value:
-    """A seed is no input of a tape, so dropout always runs as written."""
-    return work() if scoring.dropout else tape.run(plan, (work.func, scoring), inputs, work)
+def _taped(
+    plan: Plan, scoring: Scoring, device: torch.device, inputs: list[Any], work: partial[Value]
+) -> Value:
+    if scoring.dropout:  # A seed is no input of a tape.
+        return work()
+    outline = outline_of(plan, scoring)
+    if outline is None:
+        return tape.run(plan, (work.func, scoring), inputs, work)
+    inputs = [*inputs, *outline.tiles, *[table.on(device) for table in outline.tables]]
+    return tape.run(None, (work.func, scoring, outline.form), inputs, work)
 
 
 def forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:
-    result = _taped(plan, scoring, [*groups, *x], partial(_forward, plan, groups, scoring, x))
+    work = partial(_forward, plan, groups, scoring, x)
+    result = _taped(plan, scoring, x.q.device, [*groups, *x], work)
     if result.max_logit is not None:
         for group in dict.fromkeys(groups):
             if group is not None:
@@ -202,7 +213,13 @@ def backward(
     dout: Tensor,
 ) -> Operands:
     """Of `x.q`, `x.k` and `x.v`, only the shapes are read unless `saved[0]` holds them too."""
-    run, inputs = Pass(scoring, groups.keys, states), [*groups, dout, *x, *chain(*saved)]
-    return _taped(
-        plan, scoring, inputs, partial(_backward, plan, groups.heads, run, x, saved, dout)
+    work = partial(
+        _backward,
+        plan,
+        groups.heads,
+        Pass(scoring, groups.keys, states, saved[0].halo),
+        x,
+        saved,
+        dout,
     )
+    return _taped(plan, scoring, dout.device, [*groups, dout, *x, *chain(*saved)], work)

@@ -1,6 +1,7 @@
 """The one autograd Function. Per-call state lives on its context, so calls may interleave."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,11 @@ def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(x.device) if elsewhere else nullcontext()
 
 
+@lru_cache(maxsize=64)
+def _only_a_shape(shape: torch.Size) -> Tensor:
+    return torch.empty(shape, device="meta")
+
+
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, *operands: Any) -> tuple[Tensor, Tensor | None]:
@@ -61,7 +67,7 @@ class Attention(torch.autograd.Function):
         width = len(Saved._fields)
         saved = [Saved(*tensors[at : at + width]) for at in range(0, len(tensors), width)]
         q, k, v = (
-            torch.empty(shape, device="meta") if kept is None else kept
+            _only_a_shape(shape) if kept is None else kept
             for kept, shape in zip(saved[0], ctx.shapes, strict=False)
         )
         x = Operands(q, k, v, bias, sinks, mask, slopes)

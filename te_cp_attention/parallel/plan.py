@@ -37,7 +37,7 @@ class Overlap(Enum):
 
 @dataclass(frozen=True, eq=False)
 class PlannedCall:
-    rows: Rows  # of the queries; several ranges are equal tiles, and run as a batch
+    rows: Rows  # of the queries; several copies are equal tiles, and run as a batch
     keys: Rows  # of the stage's keys
     tile: Tile
     documents: DeviceArray | None = None  # of each segment, for ALiBi's slopes
@@ -51,6 +51,7 @@ class Fetch:
     send_counts: list[int]
     receive_counts: list[int]
     overlap: Overlap  # of the calls' keys
+    saved: bool = False  # so few that backward keeps them, instead of fetching them again
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ class Move:
     """One all-to-all that trades this rank's tokens of all heads for all tokens of some heads."""
 
     split: HeadSplit
-    rows: slice  # of the local tokens
+    rows: Rows  # of the local tokens
     slots: slice  # of each rank's block
     order: Rows  # arrived rows -> the merged shard
 
@@ -84,7 +85,7 @@ class Wave:
     schedule: Schedule
     heads: slice  # the query heads that this rank computes, counting padding heads
     kv_heads: int
-    documents: slice
+    documents: DeviceArray | None = None  # their numbers in the pack; None is all, in order
     queries: Move | None = None
     keys: Move | None = None
 

@@ -18,9 +18,10 @@ def build_plan(problem: Problem, placement: Placement, strategy: Strategy | None
     strategy = strategy or choose_strategy(problem, placement)
     if strategy.head_ranks == 1:
         size, rank, layout = placement[:3]
-        schedule = schedule_for(problem, size, rank, layout, strategy.peers_per_stage)
-        heads, documents = slice(0, problem.heads), slice(0, problem.queries.count)
-        return Plan(strategy, [Wave(schedule, heads, problem.kv_heads, documents)])
+        schedule = schedule_for(
+            problem, size, rank, layout, strategy.peers_per_stage, placement.save_moved
+        )
+        return Plan(strategy, [Wave(schedule, slice(0, problem.heads), problem.kv_heads)])
     splits = split_heads(problem.heads, problem.kv_heads, strategy.head_ranks)
     saves = (placement.save_moved and split.is_exact for split in splits)
     return Plan(strategy, head_waves(problem, placement, strategy), *saves)

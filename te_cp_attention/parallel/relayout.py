@@ -1,13 +1,16 @@
 """Plan the trade of tokens for heads, after which a rank holds longer sequences of fewer heads."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from ..indexing import HeadSplit, Rows, expand_runs
+from ..indexing import DeviceArray, HeadSplit, Ints, Rows, expand_runs
 from ..problem import Documents, Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
+from .grouping import document_groups
 from .plan import Move, Placement, Strategy, Wave
 from .schedule import schedule_for
 
@@ -32,17 +35,33 @@ def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[HeadSplit, HeadS
     )
 
 
-def _order(documents: Documents, size: int, ranks: int, layout: str) -> Rows:
+def _order(part: Documents, size: int, ranks: int, layout: str) -> Rows:
     """From `ranks` neighbouring shards end to end to one shard of `size / ranks`."""
-    shard = documents.tokens // size
+    shard = part.tokens // size
     if layout == CONTIGUOUS:
         return Rows(0, ranks * shard)
     source, run = np.arange(ranks), np.zeros(ranks, np.int64)
     if layout == ZIGZAG:  # Front chunks ascend with the rank, and back chunks descend.
         source, run = np.concatenate([source, source[::-1]]), np.concatenate([run, run + 1])
-    length = np.diff(documents.offsets)[:, None] // (size * len(run) // ranks)
-    start = source * shard + documents.offsets[:-1, None] // size + run * length
+    length = part.rooms[:, None] // (size * len(run) // ranks)
+    start = source * shard + part.offsets[:-1, None] // size + run * length
     return Rows.of(expand_runs(start, np.broadcast_to(length, start.shape)))
+
+
+class _Side(NamedTuple):
+    """The queries or the keys of some documents."""
+
+    part: Documents
+    rows: Rows
+    order: Rows
+
+
+def _side(whole: Documents, chosen: Ints | None, size: int, ranks: int, layout: str) -> _Side:
+    part, rows = whole, Rows(0, whole.tokens // size)
+    if chosen is not None:
+        part = whole.part(chosen)
+        rows = Rows.of(expand_runs(whole.offsets[chosen] // size, part.rooms // size))
+    return _Side(part, rows, _order(part, size, ranks, layout))
 
 
 def cuts_by_heads(problem: Problem, kv_split: HeadSplit, waves: int) -> bool:
@@ -50,41 +69,30 @@ def cuts_by_heads(problem: Problem, kv_split: HeadSplit, waves: int) -> bool:
     return kv_split.slots % waves == 0 and kv_split.is_exact and not problem.pairwise
 
 
-def _document_cuts(problem: Problem, waves: int) -> list[int]:
-    """Cut a pack between documents into parts with about equal numbers of tokens."""
-    offsets = problem.queries.offsets
-    targets = offsets[-1] * np.arange(1, waves) / waves
-    nearest = np.abs(offsets[:, None] - targets).argmin(0)
-    return sorted({0, *nearest.tolist(), problem.queries.count})
-
-
 def head_waves(problem: Problem, placement: Placement, strategy: Strategy) -> list[Wave]:
     size, ranks, layout = placement.size, strategy.head_ranks, placement.layout
     q_split, kv_split = split_heads(problem.heads, problem.kv_heads, ranks)
-    document_cuts, unit_cuts = [0, problem.queries.count], [0, kv_split.slots]
-    if cuts_by_heads(problem, kv_split, strategy.waves):
-        unit_cuts = list(range(0, kv_split.slots + 1, kv_split.slots // strategy.waves))
-    elif layout != CONTIGUOUS:
-        document_cuts = _document_cuts(problem, strategy.waves)
+    by_heads = strategy.waves if cuts_by_heads(problem, kv_split, strategy.waves) else 1
+    groups: Sequence[Ints | None] = [None]
+    if layout != CONTIGUOUS and problem.queries.count > 1:
+        groups = document_groups(problem.queries, strategy.waves // by_heads)
     unit, first_head = q_split.slots // kv_split.slots, placement.rank % ranks * q_split.slots
     waves = []
-    for first, stop in pairwise(document_cuts):
-        sides = problem.queries, problem.keys
-        queries, keys = (side.part(first, stop) for side in sides)
-        part = problem._replace(queries=queries, keys=keys)
+    for chosen in groups:
+        queries = keys = _side(problem.queries, chosen, size, ranks, layout)
+        if problem.keys != problem.queries:
+            keys = _side(problem.keys, chosen, size, ranks, layout)
+        part = problem._replace(queries=queries.part, keys=keys.part)
         ring = size // ranks, placement.rank // ranks
         schedule = schedule_for(part, *ring, layout, strategy.peers_per_stage)
-        q_rows, k_rows = (slice(*(side.offsets[[first, stop]] // size).tolist()) for side in sides)
-        q_order = _order(queries, size, ranks, layout)
-        k_order = q_order if keys == queries else _order(keys, size, ranks, layout)
-        for low, high in pairwise(unit_cuts):
+        for low, high in pairwise(range(0, kv_split.slots + 1, kv_split.slots // by_heads)):
             wave = Wave(
                 schedule,
                 heads=slice(first_head + low * unit, first_head + high * unit),
                 kv_heads=high - low,
-                documents=slice(first, stop),
-                queries=Move(q_split, q_rows, slice(low * unit, high * unit), q_order),
-                keys=Move(kv_split, k_rows, slice(low, high), k_order),
+                documents=None if chosen is None else DeviceArray(chosen),
+                queries=Move(q_split, queries.rows, slice(low * unit, high * unit), queries.order),
+                keys=Move(kv_split, keys.rows, slice(low, high), keys.order),
             )
             waves.append(wave)
     return waves

@@ -17,6 +17,9 @@ from .pieces import Intervals, Pieces, held_within, pieces_of, visible_keys, wit
 from .plan import Fetch, Overlap, PlannedCall, Schedule, Stage
 from .tiling import Blocks, KeyBuffer, Tiler
 
+# A halo is saved for backward if it adds no more than this to Q, K, V and the output.
+SAVED_HALO_SHARE = 1 / 16
+
 
 @dataclass(frozen=True)
 class Ring:
@@ -109,7 +112,7 @@ class Delivery:
         )
         return KeyBuffer(count, row_of, positions)
 
-    def stage(self, calls: list[PlannedCall]) -> Stage:
+    def stage(self, calls: list[PlannedCall], saved: bool = False) -> Stage:
         first, stop = (bound[self.destinations] for bound in self.needs)
         leaving = held_within(self.ring.keys.of(self.ring.rank), first, stop)
         sent, received = np.zeros((2, self.ring.size), np.int64)
@@ -117,7 +120,7 @@ class Delivery:
         received[self.sources] = self.arriving.length.sum((1, 2))
         send = Rows.of(expand_runs(leaving.row, leaving.length))
         overlap = overlap_of([call.keys for call in calls], int(received.sum()))
-        return Stage(Fetch(send, sent.tolist(), received.tolist(), overlap), calls)
+        return Stage(Fetch(send, sent.tolist(), received.tolist(), overlap, saved), calls)
 
 
 def overlap_of(selections: list[Rows], count: int) -> Overlap:
@@ -132,6 +135,23 @@ def overlap_of(selections: list[Rows], count: int) -> Overlap:
             return Overlap.DEEP
         terms[where] += 1 if rows.index is None else np.bincount(rows.host)[where]
     return Overlap.NONE if (terms == 1).all() else Overlap.SHALLOW
+
+
+def _most_keys(needs: Intervals) -> int:
+    """On any rank."""
+    return int((needs.stop - needs.first).sum((1, 2)).max())
+
+
+def _alone(ring: Ring) -> Stage:
+    """With every key at hand. Each new pack waits for this, so the usual mask takes a short cut."""
+    problem, documents = ring.problem, ring.problem.queries
+    if not splits_cleanly(problem) or documents != problem.keys:
+        return _own_piece_by_piece(ring)
+    at = np.flatnonzero(documents.lengths)
+    runs = documents.starts[at], documents.lengths[at]
+    return Stage(
+        None, ring.tiler.call(at, *runs, runs, runs[1], ring.own_keys, None, problem.band.right)
+    )
 
 
 def _own_piece_by_piece(ring: Ring) -> Stage:
@@ -171,7 +191,7 @@ def _split(ring: Ring, peers: int) -> Iterator[Stage]:
         yield delivery.stage(calls)
 
 
-def _halo(ring: Ring) -> Iterator[Stage]:
+def _halo(ring: Ring, may_save: bool) -> Iterator[Stage]:
     """A dense window: each piece against itself, while the keys just outside it travel."""
     queries, visible = ring.queries, visible_keys(ring.problem, ring.queries)
     own = queries.of(ring.rank)
@@ -185,7 +205,10 @@ def _halo(ring: Ring) -> Iterator[Stage]:
     delivery = Delivery(ring, without_overlap(needs), everyone, everyone)
     buffer = delivery.buffer(by_address=True)
     fringes = (ring.fetched_blocks(side.first[ring.rank], side.stop[ring.rank]) for side in sides)
-    yield delivery.stage([call for side in fringes for call in ring.tiler.banded(side, buffer)])
+    calls = [call for side in fringes for call in ring.tiler.banded(side, buffer)]
+    problem, most = ring.problem, _most_keys(delivery.needs)
+    share = problem.keys.tokens // ring.size * (problem.heads + problem.kv_heads)
+    yield delivery.stage(calls, may_save and most * problem.kv_heads <= SAVED_HALO_SHARE * share)
 
 
 def _whole_rows(ring: Ring) -> Iterator[Stage]:
@@ -218,8 +241,7 @@ def splits_cleanly(problem: Problem) -> bool:
 
 
 def _fits_one_stage(ring: Ring, peers: int) -> bool:
-    most = (ring.needs.stop - ring.needs.first).sum((1, 2)).max()
-    return bool(most <= (peers + 1) * (ring.problem.keys.tokens // ring.size))
+    return _most_keys(ring.needs) <= (peers + 1) * (ring.problem.keys.tokens // ring.size)
 
 
 def _shape_on_any_rank(ring: Ring, peers: int, square: bool, natural: bool) -> Shape:
@@ -239,12 +261,14 @@ def _shape_on_any_rank(ring: Ring, peers: int, square: bool, natural: bool) -> S
     )
 
 
-def schedule_for(problem: Problem, size: int, rank: int, layout: str, peers: int) -> Schedule:
+def schedule_for(
+    problem: Problem, size: int, rank: int, layout: str, peers: int, may_save: bool = False
+) -> Schedule:
     """Every choice here follows from the global problem, so all ranks post the same exchanges."""
     ring = Ring(problem, size, rank, layout)
     same_documents = problem.queries == problem.keys
     if size == 1:
-        stages = [_own_piece_by_piece(ring)]
+        stages = [_alone(ring)]
         shapes = [call.tile.shape for call in stages[0].calls]
     elif splits_cleanly(problem) and not (problem.alibi and peers >= size - 1):
         stages = list(_split(ring, peers))
@@ -253,7 +277,7 @@ def schedule_for(problem: Problem, size: int, rank: int, layout: str, peers: int
         stages = list(_piece_by_piece(ring, peers))
         shapes = [_shape_on_any_rank(ring, peers, square=False, natural=False)]
     elif same_documents and not problem.packed and not problem.alibi:
-        stages = list(_halo(ring))
+        stages = list(_halo(ring, may_save))
         shapes = [_shape_on_any_rank(ring, peers, square=False, natural=False)]
     else:  # Kernels measure ALiBi from a tile's own diagonal, which whole causal rows preserve.
         stages = list(_whole_rows(ring))

@@ -15,7 +15,7 @@ from ..indexing import Rows
 from ..randomness import seed_of_call
 from .exchange import Group, Transfer, columns, fetch_keys, one_ahead
 from .merge import Merge, RowSum, sink_gradient
-from .plan import PlannedCall, Schedule, Stage
+from .plan import Fetch, PlannedCall, Schedule, Stage
 
 
 class Operands(NamedTuple):
@@ -44,6 +44,7 @@ class Pass:
     scoring: Scoring
     group: Group  # across which keys travel
     states: list[Any] = field(default_factory=list)  # of each call's dropout, from the forward
+    halo: Tensor | None = None  # the keys of a `Fetch` that is saved, from the forward
     calls_made: int = 0
 
     def prepare(self, planned: PlannedCall, x: Operands) -> tuple[Kernel, Call]:
@@ -83,13 +84,24 @@ def _add_pairs(total: Tensor, planned: PlannedCall, part: Tensor) -> None:
 
 
 def _with_keys(
-    schedule: Schedule, group: Group, k: Tensor, v: Tensor
+    schedule: Schedule, run: Pass, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
     def post(stage: Stage) -> Transfer | None:
-        return fetch_keys(group, stage.fetch, k, v) if stage.fetch else None
+        if stage.fetch is None or (stage.fetch.saved and run.halo is not None):
+            return None
+        return fetch_keys(run.group, stage.fetch, k, v)
+
+    def keys_of(fetch: Fetch | None, transfer: Transfer | None) -> Sequence[Tensor]:
+        if fetch is None:
+            return k, v
+        arrived = run.halo if transfer is None else transfer.wait()
+        assert arrived is not None
+        if fetch.saved:
+            run.halo = arrived
+        return columns(arrived, (k.size(3), v.size(3)))
 
     for stage, transfer in one_ahead(schedule.stages, post):
-        yield stage, columns(transfer.wait(), (k.size(3), v.size(3))) if transfer else (k, v)
+        yield stage, keys_of(stage.fetch, transfer)
 
 
 def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -108,7 +120,7 @@ def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, 
         if max_logit is not None and part.max_logit is not None:
             torch.maximum(max_logit, part.max_logit, out=max_logit)
 
-    for stage, keys in _with_keys(schedule, run.group, x.k, x.v):
+    for stage, keys in _with_keys(schedule, run, x.k, x.v):
         for planned in stage.calls:
             forward_call(planned, keys)
         del keys  # Free them before the next fetch is posted.
@@ -158,7 +170,7 @@ def attend_backward(
                 total.add(rows, part)
 
     returning: list[tuple[Rows, Transfer]] = []
-    for stage, keys in _with_keys(schedule, run.group, x.k, x.v):
+    for stage, keys in _with_keys(schedule, run, x.k, x.v):
         earlier, returning = returning, backward_stage(stage, keys)
         del keys
         settle(earlier)

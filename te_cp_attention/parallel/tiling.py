@@ -12,7 +12,7 @@ from .plan import PlannedCall
 
 # A window's trailing triangle can run in place, but cuDNN then computes its whole square. Up to
 # this many pairs that is cheaper than the launches that reverse it into a causal one.
-SMALL_TRIANGLE_PAIRS = 1 << 27
+SMALL_TRIANGLE_PAIRS = 1 << 25
 
 
 class Blocks(NamedTuple):
@@ -53,12 +53,6 @@ class KeyBuffer(NamedTuple):
     positions: Ints | None = None  # of each row, if the problem needs positions
 
 
-def _as_batch(call: PlannedCall, tiles: int) -> PlannedCall | None:
-    """A call over equal dense tiles, if strides alone can make a batch of them."""
-    rows, keys = call.rows.as_ranges(tiles), call.keys.as_ranges(tiles)
-    return PlannedCall(rows, keys, call.tile) if rows and keys else None
-
-
 @dataclass(frozen=True)
 class Tiler:
     problem: Problem
@@ -71,9 +65,11 @@ class Tiler:
         if self.problem.packed or len(blocks.row) < 2:
             return self._by_regime(blocks, buffer)
         if self._folds(blocks):
-            calls = [_as_batch(call, len(blocks.row)) for call in self._by_regime(blocks, buffer)]
-            if all(calls):
-                return [call for call in calls if call]
+            tiles = len(blocks.row)
+            return [
+                PlannedCall(call.rows.as_batch(tiles), call.keys.as_batch(tiles), call.tile)
+                for call in self._by_regime(blocks, buffer)
+            ]
         singles = (blocks.where(slice(at, at + 1)) for at in range(len(blocks.row)))
         return [call for single in singles for call in self._by_regime(single, buffer)]
 

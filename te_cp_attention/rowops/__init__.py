@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from ..indexing import Rows
+from ..indexing import HeadSplit, Rows
 from . import in_torch
 
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -61,12 +61,16 @@ def _gather(
     implementation_for(target, source).gather(target, where, source, table, accumulate)
 
 
+def _as_batch(x: Tensor, copies: int) -> Tensor:
+    return x if copies == 1 else x.view(copies, -1, *x.shape[2:]).transpose(0, 1)
+
+
 def take(x: Tensor, rows: Rows) -> Tensor:
-    """`x[rows]`: a view for ranges, several of which become a batch; else a copy."""
+    """`x[rows]`: a view for ranges, else a copy. Several `rows.copies` become a batch."""
     if rows.index is not None:
         taken = x.new_empty((len(rows), *x.shape[1:]))
         take_into(taken, x, rows)
-        return taken
+        return _as_batch(taken, rows.copies)
     length = rows.stop - rows.start
     if rows.copies == 1:
         return x if length == x.shape[0] else x[rows.start : rows.stop]
@@ -76,23 +80,34 @@ def take(x: Tensor, rows: Rows) -> Tensor:
 
 
 def end_to_end(x: Tensor, rows: Rows) -> Tensor:
-    """Undo the batch that `take` makes of several ranges."""
-    return x if rows.copies == 1 else x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
+    """Undo the batch that `take` makes."""
+    if rows.copies == 1:
+        return x
+    shape = (len(rows), 1, *x.shape[2:])
+    if x.stride(1) == x.size(0) * x.stride(0):
+        return x.transpose(0, 1).view(shape)
+    joined = x.new_empty(shape)
+    _gather(_as_batch(joined, rows.copies), None, x, None, accumulate=False)
+    return joined
+
+
+def _located(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
+    """A view of `rows`, or else all of `x` and their index."""
+    return (take(x, rows), None) if rows.index is None else (x, rows.index.on(x.device))
+
+
+def _matching(x: Tensor, rows: Rows) -> Tensor:
+    """`x`, which is shaped as `take` gives `rows`, as `_located` addresses them."""
+    return x if rows.index is None else end_to_end(x, rows)
 
 
 def take_into(target: Tensor, x: Tensor, rows: Rows) -> None:
-    if rows.index is None:
-        _gather(target, None, take(x, rows), None, accumulate=False)
-    else:
-        _gather(target, None, x, rows.index.on(x.device), accumulate=False)
+    _gather(target, None, *_located(x, rows), accumulate=False)
 
 
 def put(target: Tensor, rows: Rows, x: Tensor) -> None:
     """`target[rows] = x`, for distinct rows."""
-    if rows.index is None:
-        _gather(take(target, rows), None, x, None, accumulate=False)
-    else:
-        _gather(target, rows.index.on(x.device), x, None, accumulate=False)
+    _gather(*_located(target, rows), _matching(x, rows), None, accumulate=False)
 
 
 def add(target: Tensor, rows: Rows, x: Tensor) -> None:
@@ -100,15 +115,22 @@ def add(target: Tensor, rows: Rows, x: Tensor) -> None:
     if rows.index is None:
         _gather(take(target, rows), None, x, None, accumulate=True)
     else:
-        where, table = rows.transposed
-        _gather(target, where.on(x.device), x, table.on(x.device), accumulate=True)
+        where, table = (each.on(x.device) for each in rows.transposed)
+        _gather(target, where, end_to_end(x, rows), table, accumulate=True)
+
+
+def spread(message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int) -> None:
+    """Fill `[ranks * rows, batch, width, dim]` with each rank's slots from `first_slot` on."""
+    implementation_for(message, x).spread(message, *_located(x, rows), split, first_slot)
+
+
+def collect(message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int) -> None:
+    """The transpose of `spread`. Unless the split is exact, the message must hold all slots."""
+    implementation_for(x, message).collect(message, *_located(x, rows), split, first_slot)
 
 
 def merge(out: Tensor, lse: Tensor, rows: Rows, other_out: Tensor, other_lse: Tensor) -> None:
     """Fold attention over further keys into `out[rows]` and `lse[rows]`, computing in fp32."""
-    where = None
-    if rows.index is None:
-        out, lse = take(out, rows), take(lse, rows)
-    else:
-        where = rows.index.on(out.device)
+    (out, where), (lse, _) = _located(out, rows), _located(lse, rows)
+    other_out, other_lse = _matching(other_out, rows), _matching(other_lse, rows)
     implementation_for(out, other_out).merge(out, lse, where, other_out, other_lse)

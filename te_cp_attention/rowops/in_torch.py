@@ -22,29 +22,37 @@ def gather(
     target[rows] = total.to(target.dtype)
 
 
-def _by_rank(x: Tensor, split: HeadSplit, first_slot: int, width: int) -> Tensor:
-    blocks = x.unflatten(2, (split.ranks, split.slots))
-    return blocks[:, :, :, first_slot : first_slot + width].permute(2, 0, 1, 3, 4)
+def _blocks(x: Tensor, split: HeadSplit, first_slot: int, width: int) -> Tensor:
+    """`[tokens, batch, ranks, width, dim]`."""
+    return x.unflatten(2, (split.ranks, split.slots))[:, :, :, first_slot : first_slot + width]
 
 
-def spread(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
-    """Fill `[ranks * tokens, batch, width, dim]` with each rank's slots from `first_slot` on."""
+def _by_token(message: Tensor, split: HeadSplit) -> Tensor:
+    """Laid out like `_blocks`."""
+    return message.unflatten(0, (split.ranks, len(message) // split.ranks)).permute(1, 2, 0, 3, 4)
+
+
+def spread(
+    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
+) -> None:
+    x = x if where is None else x[where]
     if not split.is_exact:
         x = x.repeat_interleave(split.repeat, 2)
         x = F.pad(x, (0, 0, 0, split.ranks * split.slots - x.size(2)))
-    by_rank = message.unflatten(0, (split.ranks, x.size(0)))
-    by_rank.copy_(_by_rank(x, split, first_slot, message.size(2)))
+    blocks = _blocks(x, split, first_slot, message.size(2))
+    _by_token(message, split).copy_(blocks)
 
 
-def collect(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
-    """The transpose of `spread`. Unless the split is exact, the message must hold all slots."""
-    by_rank = message.unflatten(0, (split.ranks, x.size(0)))
+def collect(
+    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
+) -> None:
+    rows, blocks = slice(None) if where is None else where, _by_token(message, split)
     if split.is_exact:
-        _by_rank(x, split, first_slot, message.size(2)).copy_(by_rank)
+        _blocks(x, split, first_slot, message.size(2))[rows] = blocks
         return
-    slots = by_rank.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : split.heads * split.repeat]
+    slots = blocks.flatten(2, 3)[:, :, : split.heads * split.repeat]
     repeats = slots.unflatten(2, (split.heads, split.repeat))
-    x.copy_(repeats.sum(3, dtype=torch.promote_types(x.dtype, torch.float32)))
+    x[rows] = repeats.sum(3, dtype=torch.promote_types(x.dtype, torch.float32)).to(x.dtype)
 
 
 def merge(

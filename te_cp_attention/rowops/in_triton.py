@@ -6,8 +6,10 @@ run-time values and offsets are 64-bit, so a new pack compiles nothing and a lon
 
 # mypy: disable-error-code="no-untyped-def"
 
+from functools import partial
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from packaging.version import Version
@@ -63,23 +65,29 @@ _DEAL = [*_SIZES, "rows", "real_heads", "repeat", "slots", "first_slot", "width"
 
 @triton.jit(do_not_specialize=_DEAL)
 def _spread(
-    message, x, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
+    message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
     m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, place, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    row, entry, place, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    token = row
+    if where is not None:
+        token = tl.load(where + row, live, 0).to(tl.int64)
     rank, slot = (place // width).to(tl.int64), place % width
     head = (place // width * slots + first_slot + slot) // repeat
     is_real = inside & (head < real_heads)[:, None]
-    value = tl.load(_at(x, row, entry, head, column, x0, x1, x2), is_real, 0.0)
+    value = tl.load(_at(x, token, entry, head, column, x0, x1, x2), is_real, 0.0)
     tl.store(_at(message, rank * rows + row, entry, slot, column, m0, m1, m2), value, inside)
 
 
 @triton.jit(do_not_specialize=_DEAL)
 def _collect(
-    message, x, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
+    message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
     m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, number, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    row, entry, number, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    token = row
+    if where is not None:
+        token = tl.load(where + row, live, 0).to(tl.int64)
     first = number * repeat
     head = (first // width * slots + first_slot + first % width) // repeat
     inside &= (head < real_heads)[:, None]
@@ -90,7 +98,7 @@ def _collect(
             _at(message, rank * rows + row, entry, slot, column, m0, m1, m2), inside, 0.0
         )
         total += term.to(tl.float32)
-    tl.store(_at(x, row, entry, head, column, x0, x1, x2), total, inside)
+    tl.store(_at(x, token, entry, head, column, x0, x1, x2), total, inside)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "a0", "a1", "a2", "b0", "b1", "b2"])
@@ -122,6 +130,12 @@ _MOST_COMPILED = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
+def _run(compiled: Any, programs: int, device: int, *arguments: Any) -> None:
+    """As compiled graphs launch a kernel: without Triton's lookups, and its profiler's hooks."""
+    stream, metadata = torch._C._cuda_getCurrentRawStream(device), compiled.packed_metadata
+    compiled.run(programs, 1, 1, stream, compiled.function, metadata, None, None, None, *arguments)
+
+
 def _launch(
     kernel: Any,
     tensors: tuple[Tensor | None, ...],
@@ -145,7 +159,8 @@ def _launch(
     key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
     grid, compiled = (-(-count // block), 1, 1), _compiled.get(key)
     if compiled is not None:
-        tape.launch(compiled[grid], tensors, count, batch, heads, *sizes, *fixed)
+        run = partial(_run, compiled, grid[0], first.get_device())
+        tape.launch(run, tensors, count, batch, heads, *sizes, *fixed)
         return
     compiled = tape.call(kernel[grid], *tensors, count, batch, heads, *sizes, *fixed)
     if _CAN_LAUNCH_DIRECTLY and len(_compiled) < _MOST_COMPILED:
@@ -161,16 +176,22 @@ def gather(
     _launch(_gather, (target, source, where, table), (rows, batch, heads), (width,), accumulate)
 
 
-def spread(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
-    (rows, batch, _, _), width = x.shape, message.shape[2]
+def spread(
+    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
+) -> None:
+    rows, (_, batch, width, _) = message.shape[0] // split.ranks, message.shape
     sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
-    _launch(_spread, (message, x), (rows, batch, split.ranks * width), sizes)
+    _launch(_spread, (message, x, where), (rows, batch, split.ranks * width), sizes)
 
 
-def collect(message: Tensor, x: Tensor, split: HeadSplit, first_slot: int) -> None:
-    (rows, batch, _, _), width = x.shape, message.shape[2]
+def collect(
+    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
+) -> None:
+    rows, (_, batch, width, _) = message.shape[0] // split.ranks, message.shape
     sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
-    _launch(_collect, (message, x), (rows, batch, split.ranks * width // split.repeat), sizes)
+    _launch(
+        _collect, (message, x, where), (rows, batch, split.ranks * width // split.repeat), sizes
+    )
 
 
 def merge(

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
@@ -26,10 +27,11 @@ logger = logging.getLogger("te_cp_attention")
 
 Result = TypeVar("Result")
 
-LAYOUTS_KEPT = 32  # for each owner
+TAPES_KEPT = 256  # for each owner, and for none
 _SEEN_ONCE, _NOT_RECORDABLE = "seen once", "not recordable"
 
-_tapes: WeakKeyDictionary[object, dict[Hashable, Tape | str]] = WeakKeyDictionary()
+_owned: WeakKeyDictionary[object, dict[Hashable, Tape | str]] = WeakKeyDictionary()
+_shared: dict[Hashable, Tape | str] = {}
 
 
 class _Thread(threading.local):
@@ -68,26 +70,27 @@ def call(function: Callable[..., Result], *arguments: Any) -> Result:
 
 def _describe(inputs: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
     """All that a pass can learn about its inputs without reading them, and their addresses."""
-    layouts: list[Hashable] = []
+    layouts: list[object] = []
     addresses = []
     for x in inputs:
-        if not isinstance(x, Tensor):
-            addresses.append(id(x))
-            layouts.append(x is None)
-        elif type(x) in (Tensor, torch.nn.Parameter):
+        kind = type(x)
+        if kind is Tensor or kind is Parameter:
             address = x.untyped_storage().data_ptr()
             addresses.append(address)
             layouts.append(
                 (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, address % 16)
             )
-        else:
+        elif x is not None and isinstance(x, Tensor):  # A subclass may do anything in an operator.
             return None
+        else:
+            addresses.append(id(x))
+            layouts.append(kind)
     shared = map(addresses.index, addresses)
     return (*layouts, *shared), addresses
 
 
-def _record(work: Callable[[], Result], inputs: Sequence[Any]) -> tuple[Result, Tape | str]:
-    recorder = _thread.recorder = Recorder(inputs)
+def _record(work: Callable[[], Result], recorder: Recorder) -> tuple[Result, Tape | str]:
+    _thread.recorder = recorder
     _push_mode(recorder)  # Entering it would also set flags that all threads share.
     try:
         result = work()
@@ -103,26 +106,28 @@ def _record(work: Callable[[], Result], inputs: Sequence[Any]) -> tuple[Result, 
 def run(owner: object, kind: Hashable, inputs: Sequence[Any], work: Callable[[], Result]) -> Result:
     """`work()`. What it does must follow from `owner`, `kind` and the layouts of `inputs`.
 
-    `inputs` are all the tensors and process groups that may change. Tapes live as long as `owner`.
+    `inputs` are all the tensors and handles that may change. A tape lives as long as `owner`, and
+    may point into its tables of indices. With None for an owner, those must be inputs too.
     """
     # Another mode, such as selective checkpointing, expects the same operators in every pass.
     is_watched = torch._C._len_torch_dispatch_stack() > 0 or is_capturing()
     described = None if is_watched else _describe(inputs)
     if described is None:
         return work()
-    tapes, key = _tapes.setdefault(owner, {}), (kind, described[0])
+    tapes, key = _shared if owner is None else _owned.setdefault(owner, {}), (kind, described[0])
     found = tapes.get(key)
     if isinstance(found, Tape):
         return found.play(inputs, described[1])
     if found is _SEEN_ONCE:
-        result, tapes[key] = _record(work, inputs)
+        result, tapes[key] = _record(work, Recorder(inputs, owns_tables=owner is not None))
         return result
     if found is None:
-        if len(tapes) >= LAYOUTS_KEPT:
+        if len(tapes) >= TAPES_KEPT:
             tapes.clear()
         tapes[key] = _SEEN_ONCE
     return work()
 
 
 def forget() -> None:
-    _tapes.clear()
+    _owned.clear()
+    _shared.clear()

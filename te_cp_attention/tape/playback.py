@@ -26,16 +26,25 @@ def leaves(value: Any) -> list[Any]:
     return [value]
 
 
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """A function of a shape, strides and a dtype. On a GPU, `device` must be the current one."""
+    # The one that compiled graphs use takes a third of the time.
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type == "cuda" and direct is not None:
+        return direct
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
 class Allocate(NamedTuple):
     slot: int
-    shape: torch.Size
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+    allocate: Callable[..., Tensor]
+    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
     def play(self, slots: list[Any], addresses: list[int]) -> None:
-        slot, shape, strides, dtype, device = self
-        x = slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        slot, allocate, layout = self
+        x = slots[slot] = allocate(*layout)
         addresses[slot] = x.data_ptr()
 
 
@@ -52,14 +61,13 @@ class Launch(NamedTuple):
 class Call(NamedTuple):
     function: Callable[..., Any]
     arguments: Recipe
-    keywords: dict[str, Recipe]
     made: list[tuple[int, int, Geometry | None]]  # a place among the result's leaves, and its slot
 
     def play(self, slots: list[Any], addresses: list[int]) -> None:
-        function, arguments, keywords, made = self
-        results = leaves(function(*arguments(slots), **{k: v(slots) for k, v in keywords.items()}))
+        function, arguments, made = self
+        result = function(*arguments(slots))
         for place, slot, geometry in made:
-            x = slots[slot] = results[place]
+            x = slots[slot] = leaves(result)[place]
             if geometry is None:
                 continue
             if geometry_of(x) != geometry:  # Later steps would read the wrong elements.

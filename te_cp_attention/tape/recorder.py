@@ -5,6 +5,7 @@ cannot repeat exactly becomes an objection, and then there is no tape.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 from weakref import ref
@@ -23,6 +24,7 @@ from .playback import (
     Recipe,
     Step,
     Tape,
+    allocator,
     geometry_of,
     leaves,
 )
@@ -55,8 +57,9 @@ def _depends_on_values(operator: Any, arguments: Sequence[Any]) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(self, inputs: Sequence[Any], owns_tables: bool) -> None:
         super().__init__()
+        self._table_dtypes = _TABLE_DTYPES if owns_tables else ()
         self.objection: str | None = None
         self._steps: list[Step] = []
         self._tables: list[Tensor] = []
@@ -97,7 +100,7 @@ class Recorder(TorchDispatchMode):
             self._last_step[slot] = len(self._steps)
         elif is_tensor:
             self._tables.append(x)
-            if x.dtype not in _TABLE_DTYPES:
+            if x.dtype not in self._table_dtypes:
                 self.objection = f"it reads a {x.dtype} tensor that is not among its inputs"
         return slot
 
@@ -106,9 +109,9 @@ class Recorder(TorchDispatchMode):
             variables = [self._variable(part) for part in value]
             if not any(variables):
                 return None
-            parts = [v or _constant(part) for v, part in zip(variables, value, strict=True)]
+            parts = [(v, None if v else part) for v, part in zip(variables, value, strict=True)]
             make = getattr(value, "_make", type(value))
-            return lambda slots: make([part(slots) for part in parts])
+            return lambda slots: make([v(slots) if v else constant for v, constant in parts])
         if id(value) in self._place_of_input:
             return itemgetter(self._place_of_input[id(value)])
         slot = self._use(value)
@@ -150,13 +153,15 @@ class Recorder(TorchDispatchMode):
         keywords: dict[str, Any],
         result: Any,
     ) -> None:
-        recipe, named = self._recipe(arguments), {k: self._recipe(v) for k, v in keywords.items()}
+        recipe = self._recipe((*arguments, *keywords.values()))
+        if keywords:
+            function = partial(_with_keywords, function, tuple(keywords))
         made = [
             (place, self._new_slot(x), geometry_of(x) if isinstance(x, Tensor) else None)
             for place, x in enumerate(leaves(result))
             if self._is_new(x)
         ]
-        self._steps.append(Call(function, recipe, named, made))
+        self._steps.append(Call(function, recipe, made))
 
     def __torch_dispatch__(
         self, operator: Any, _: Any, arguments: Any = (), keywords: Any = None
@@ -166,8 +171,8 @@ class Recorder(TorchDispatchMode):
         if operator is aten.promote_types.default:
             return result
         if operator in _ALLOCATIONS:
-            layout = result.shape, result.stride(), result.dtype, result.device
-            self._steps.append(Allocate(self._new_slot(result), *layout))
+            layout = tuple(result.shape), result.stride(), result.dtype
+            self._steps.append(Allocate(self._new_slot(result), allocator(result.device), layout))
             return result
         results = leaves(result)
         if operator.is_view and all(_storage(x) == _storage(arguments[0]) for x in results):
@@ -194,6 +199,11 @@ class Recorder(TorchDispatchMode):
             finished[self._last_step[slot]].append(slot)
         steps = list(zip(self._steps, finished, strict=False))
         return Tape(steps, recipe, len(self._forms) - self._inputs, self._tables)
+
+
+def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
+    keywords = dict(zip(names, values[-len(names) :], strict=True))
+    return function(*values[: -len(names)], **keywords)
 
 
 def _constant(value: Any) -> Recipe:
