@@ -14,6 +14,8 @@ from .capture import require_warm_up
 Ints = NDArray[np.signedinteger]
 
 _DTYPES = {4: torch.int32, 8: torch.int64}
+# Kept, because fresh pages take longer than the arithmetic of planning a pack.
+_RAMP = np.arange(1 << 18, dtype=np.int32)
 
 
 def exclusive_sum(lengths: Ints) -> Ints:
@@ -28,7 +30,8 @@ def expand_runs(starts: Ints, lengths: Ints) -> Ints:
     starts, lengths = starts.ravel(), lengths.ravel()
     totals = exclusive_sum(lengths)
     index = np.repeat((starts - totals[:-1]).astype(np.int32), lengths)
-    index += np.arange(totals[-1], dtype=np.int32)
+    count = len(index)
+    index += _RAMP[:count] if count <= len(_RAMP) else np.arange(count, dtype=np.int32)
     return index
 
 

@@ -311,10 +311,10 @@ def functions_called():
         sys.setprofile(None)
 
 
-def run_taped(place, case, target, comm_type="auto"):
-    """Record on other values, and then play the tapes on those of `case`."""
+def run_taped(place, case, target, comm_type="auto", recorded=None):
+    """Record on other values, or on the case `recorded`, and then play the tapes on `case`."""
     for _ in range(2):
-        _run_dirty(place, replace(case, seed=case.seed + 1), target, comm_type)
+        _run_dirty(place, recorded or replace(case, seed=case.seed + 1), target, comm_type)
     with torch.autograd.set_multithreading_enabled(False), functions_called() as called:
         found = _run_dirty(place, case, target, comm_type)
     assert "play" in called and not {"attend_backward", "forward_call"} & called

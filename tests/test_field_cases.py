@@ -197,13 +197,17 @@ def with_a_tail(place, case, target, comm_type):
     """The last document is empty, and left out of the offsets."""
     leaves, arguments, dout = local_call(case, target, place.size, place.rank)
     arguments |= {name: x[:-1] for name, x in arguments.items() if name.startswith("cu_")}
+    if case.bias == "alibi":
+        arguments["alibi_slopes"] = arguments["alibi_slopes"][:-1]
     module = attach(module_for(case, target), case, place, comm_type)
     return results_of(module, case, leaves, arguments, dout)
 
 
+@pytest.mark.parametrize("bias", ["no_bias", "alibi"])
 @pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
-def test_rows_past_the_last_padded_offset_are_padding(ranks, target, comm_type):
-    case = Case("thd", queries=pack([21, 40, 0], [24, 40, 8])).on(target)
+def test_rows_past_the_last_padded_offset_are_padding(ranks, target, comm_type, bias):
+    queries = pack([21, 40, 0], [24, 40, 8])
+    case = Case("thd", queries=queries, bias=bias, bias_shape="bh").on(target)
     assert_matches(assemble(case, ranks.run(2, with_a_tail, case, target, comm_type)), case, target)
 
 

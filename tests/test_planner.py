@@ -6,7 +6,9 @@ import random
 import numpy as np
 import pytest
 
+from te_cp_attention.bench.workloads import Workload
 from te_cp_attention.parallel import planner
+from te_cp_attention.parallel.grouping import document_groups
 from te_cp_attention.parallel.plan import Placement, Strategy
 from te_cp_attention.parallel.relayout import split_heads
 from te_cp_attention.problem import Band, Documents, Problem
@@ -126,6 +128,36 @@ def test_a_window_fetches_only_its_halo(comm_type):
     problem = problem_of(whole, whole, (127, 0), packed=False, heads=(32, 8))
     (wave,) = planner.build_plan(problem, Placement(8, 3, comm_type=comm_type)).waves
     assert [sum(s.fetch.receive_counts) for s in wave.schedule.stages if s.fetch] == [2 * 127]
+
+
+@pytest.mark.parametrize(("window", "saved"), [(127, True), (4095, False)])
+def test_only_a_small_halo_is_saved_and_all_ranks_agree(window, saved):
+    whole = [(0, 65536, 65536)]
+    problem = problem_of(whole, whole, (window, 0), packed=False, heads=(32, 8))
+    for rank, may_save in itertools.product(range(8), [True, False]):
+        placement = Placement(8, rank, comm_type="p2p", save_moved=may_save)
+        (wave,) = planner.build_plan(problem, placement).waves
+        assert wave.schedule.stages[1].fetch.saved == (saved and may_save)
+
+
+@pytest.mark.parametrize("waves", [1, 2, 4])
+def test_waves_hold_each_document_once_and_longest_first(waves):
+    for seed in range(200):
+        rng = random.Random(seed)
+        rooms = [16 * rng.choice([0, 1, 2, 3, 7, 40]) for _ in range(rng.choice([1, 2, 5, 300]))]
+        pack = documents([(0, rng.randint(0, room), room) for room in rooms])
+        groups = document_groups(pack, waves)
+        assert sorted(np.concatenate(groups)) == list(range(pack.count)) and len(groups) <= waves
+        for group in groups:
+            assert (np.diff(pack.lengths[group]) <= 0).all()
+            assert pack.rooms[group].sum() or not pack.tokens
+
+
+def test_packs_of_short_documents_have_two_waves_of_the_same_sizes():
+    for seed in range(20):
+        lengths = Workload("", 65536, median_document=500).documents(seed)
+        pack = documents([(0, n, n) for n in lengths])
+        assert [pack.rooms[group].sum() for group in document_groups(pack, 2)] == [40960, 24576]
 
 
 def test_p2p_holds_one_shard_of_keys_at_a_time():

@@ -12,6 +12,7 @@ import numpy as np
 from ..indexing import Ints
 from ..problem import Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
+from .grouping import SECOND_WAVE_SHARE
 from .plan import Placement, Strategy
 from .relayout import cuts_by_heads, split_heads
 from .schedule import splits_cleanly
@@ -21,7 +22,7 @@ FLOPS = 620e12
 MEMORY_BYTES_PER_S = 2.7e12
 KERNEL_BLOCK = 128  # Kernels work on blocks of this many rows and keys.
 FORWARD_SHARE = 0.28  # of the kernels' time
-TAIL_SECONDS = 0.15e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
+TAIL_SECONDS = 0.2e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
 HOST_SECONDS_PER_STAGE = 0.7e-3  # or per wave; the call itself costs as much again
 NEW_PLAN_FACTOR = 2.0  # on the host's time, where each pack is planned and recorded anew
@@ -112,10 +113,11 @@ def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterato
 
 
 def _longest_row_of_a_later_wave(rows: Ints, reach: Ints) -> float:
-    """In blocks. Waves of documents take the long ones first, and leave about half the tokens."""
+    """In blocks. The first wave takes the long documents."""
     ascending = np.argsort(rows)
     totals = np.cumsum(rows[ascending])
-    return 2 * float(reach[ascending[np.searchsorted(totals, totals[-1] / 2)]]) / KERNEL_BLOCK
+    last = ascending[np.searchsorted(totals, totals[-1] * SECOND_WAVE_SHARE)]
+    return 2 * float(reach[last]) / KERNEL_BLOCK
 
 
 def _moving_heads(

@@ -46,12 +46,16 @@ class Ring:
 
     @cached_property
     def tiler(self) -> Tiler:
-        rows = self.problem.queries.tokens // self.size
-        return Tiler(self.problem, rows, self.positions(self.queries, rows, self.problem.shifts))
+        rows, positions = self.problem.queries.tokens // self.size, None
+        if self.is_positional:
+            positions = self.positions(self.queries, rows, self.problem.shifts)
+        return Tiler(self.problem, rows, positions)
 
     @cached_property
     def own_keys(self) -> KeyBuffer:
         count = self.problem.keys.tokens // self.size
+        if not self.is_positional:
+            return KeyBuffer(count)
         no_shift = np.zeros_like(self.problem.keys.lengths)
         return KeyBuffer(count, positions=self.positions(self.keys, count, no_shift))
 
@@ -59,9 +63,7 @@ class Ring:
     def is_positional(self) -> bool:
         return self.problem.alibi or self.problem.pairwise
 
-    def positions(self, pieces: Pieces, count: int, shifts: Ints) -> Ints | None:
-        if not self.is_positional:
-            return None
+    def positions(self, pieces: Pieces, count: int, shifts: Ints) -> Ints:
         own, positions = pieces.of(self.rank), np.zeros(count, np.int32)
         real = expand_runs(own.first + shifts[:, None], own.length)
         positions[expand_runs(own.row, own.length)] = real
@@ -126,14 +128,16 @@ class Delivery:
 def overlap_of(selections: list[Rows], count: int) -> Overlap:
     if len(selections) == 1 and selections[0].is_all_of(count):
         return Overlap.NONE
-    terms = np.zeros(count, np.int64)
+    terms = np.zeros(count, np.int8)  # 2 stands for any more
     for rows in selections:
-        where = (
-            slice(rows.start, rows.stop) if rows.index is None and rows.copies == 1 else rows.host
-        )
-        if (terms[where] > 1).any():
+        more = np.zeros_like(terms)
+        if rows.index is None and rows.copies == 1:
+            more[rows.start : rows.stop] = 1
+        else:
+            np.minimum(np.bincount(rows.host, minlength=count), 2, out=more, casting="unsafe")
+        if ((terms > 1) & (more > 0)).any():
             return Overlap.DEEP
-        terms[where] += 1 if rows.index is None else np.bincount(rows.host)[where]
+        terms += more
     return Overlap.NONE if (terms == 1).all() else Overlap.SHALLOW
 
 
