@@ -21,6 +21,12 @@ def _results(layer: torch.nn.Module, tensors: list[Tensor], pack: dict[str, Any]
     return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
 
 
+def _worst_row(found: Tensor, right: Tensor) -> Tensor:
+    right = right.flatten(-2).float()
+    gap, size = (found.flatten(-2) - right).norm(dim=-1), right.norm(dim=-1)
+    return (gap / size.clamp(min=size.median())).nan_to_num(torch.inf).max()
+
+
 def worst_row_error(
     workload: Workload, contender: Contender, group: dist.ProcessGroup, device: str, **ours: Any
 ) -> float:
@@ -46,11 +52,12 @@ def worst_row_error(
         inputs.append(own(whole))
         wanted.append(own(_results(unsharded, whole, pack)))
     local = [torch.cat(parts, -2) for parts in zip(*inputs, strict=True)]
-    found, worst = _results(layer_for(workload, contender, group, **ours), local, pack), []
-    for value, parts in zip(found, zip(*wanted, strict=True), strict=True):
-        right = torch.cat(parts, -2).flatten(-2).float()
-        gap, size = (value.flatten(-2) - right).norm(dim=-1), right.norm(dim=-1)
-        worst.append((gap / size.clamp(min=size.median())).nan_to_num(torch.inf).max())
-    error = torch.stack(worst).max()
+    right = [torch.cat(parts, -2) for parts in zip(*wanted, strict=True)]
+    layer = layer_for(workload, contender, group, **ours)
+    errors = list(map(_worst_row, _results(layer, local, pack), right))
+    # The timed passes are played from a tape, so record one on other values and check that too.
+    _results(layer, [-x for x in local], pack)
+    errors += map(_worst_row, _results(layer, local, pack), right)
+    error = torch.stack(errors).max()
     dist.all_reduce(error, dist.ReduceOp.MAX, group=group)
     return error.item()
