@@ -8,6 +8,7 @@ import warnings
 
 import torch
 
+from te_cp_attention import tape
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends.launch import record_kernels
 from te_cp_attention.bench.compare import AUTO
@@ -35,7 +36,7 @@ def changing_packs() -> None:
         gc.disable()
         for seed in range(WARM_UP_STEPS + STEPS):
             if seed == WARM_UP_STEPS:
-                graphs = cudnn.graph_for.cache_info().misses
+                graphs, tapes = cudnn.graph_for.cache_info().misses, len(tape._shared)
             step.prepared(seed, layers=2)()
             held.append(torch.cuda.memory_allocated() / (1 << 20))
         gc.enable()
@@ -43,7 +44,8 @@ def changing_packs() -> None:
     print(
         f"{workload.name}, a replay of {STEPS} new packs with the garbage collector off: "
         f"{held[0]:.1f} MiB held after the first, {held[-1]:.1f} after the last, "
-        f"{max(held):.1f} at most; {cudnn.graph_for.cache_info().misses - graphs} new cuDNN graphs"
+        f"{max(held):.1f} at most; {cudnn.graph_for.cache_info().misses - graphs} new cuDNN "
+        f"graphs and {len(tape._shared) - tapes} new tapes"
     )
 
 

@@ -21,7 +21,7 @@ _RAMP = np.arange(1 << 18, dtype=np.int32)
 def exclusive_sum(lengths: Ints) -> Ints:
     """`[0, l0, l0 + l1, ...]`, one entry longer than `lengths`."""
     totals = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=totals[1:])
+    np.add.accumulate(lengths, out=totals[1:], dtype=np.int64)
     return totals
 
 

@@ -37,7 +37,7 @@ class Documents:
         """Stored tokens, with padding."""
         return self.offsets[1:] - self.offsets[:-1]
 
-    def part(self, chosen: Ints | slice) -> "Documents":
+    def part(self, chosen: Ints) -> "Documents":
         """The `chosen` documents in that order, as a pack of their own."""
         offsets = exclusive_sum(self.rooms[chosen])
         starts = offsets[:-1] + (self.starts - self.offsets[:-1])[chosen]

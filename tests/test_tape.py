@@ -36,7 +36,7 @@ def pack_of(*rooms, padding=0, **options):
 def size(request, monkeypatch):
     """The CP size, of a relayout in waves of these kinds."""
     size, waves = request.param
-    monkeypatch.setattr(planner, "choose_strategy", lambda *_: plan.Strategy(size, 1, waves))
+    monkeypatch.setattr(planner, "choose_strategy", lambda _, at: plan.Strategy(at.size, 1, waves))
     planner.forget_plans()
     tape.forget()
     yield size
@@ -132,6 +132,7 @@ UNREPEATABLE = {
     "has a shape that depends on values": lambda x: x[x > 0],
     "reads a tensor that is no input": lambda x: x * OUTSIDE,
     "writes to a table": lambda x: torch.tensor([1, 2, 3]).add_(x.long()) * 1,
+    "gets a number from a call": lambda x: x + tape.call(float, x[0]),
     "reads memory as another dtype": lambda x: x.view(torch.int32) + 1,
 }
 

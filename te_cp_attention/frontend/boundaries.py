@@ -1,6 +1,7 @@
 """Where the documents lie, from `cu_seqlens` or a padding mask. Both are global under CP."""
 
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,20 +69,23 @@ def _real_run(mask: Tensor, batch: int, tokens: int, size: int) -> Tensor:
 
 def _to_host(tensors: list[Tensor]) -> list[Ints]:
     """With one wait for the device, however many tensors there are."""
-    on_device = list({id(x): x for x in tensors if not x.is_cpu}.values())
-    copies = {}
-    if on_device:
-        joined = torch.cat(on_device) if len(on_device) > 1 else on_device[0]
-        parts = joined.cpu().split([len(x) for x in on_device])
-        copies = dict(zip(map(id, on_device), parts, strict=True))
-    return [np.array(copies.get(id(x), x).numpy(), np.int64) for x in tensors]
+    distinct = {id(x): x for x in tensors}
+    on_device = [x for x in distinct.values() if not x.is_cpu]
+    parts: Sequence[Tensor]
+    if len(on_device) > 1:
+        parts = torch.cat(on_device).cpu().split([len(x) for x in on_device])
+    else:
+        parts = [x.cpu() for x in on_device]
+    copies = dict(zip(map(id, on_device), parts, strict=True))
+    arrays = {key: np.array(copies.get(key, x).numpy(), np.int64) for key, x in distinct.items()}
+    return [arrays[id(x)] for x in tensors]
 
 
 def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Frame) -> Documents:
     """With one more, empty document, which holds any rows past the last offset."""
     check_offsets(name, real)
-    lengths, offsets = np.diff(real), real
-    if padded is not None:
+    lengths, offsets = real[1:] - real[:-1], real
+    if padded is not None and padded is not real:
         check_offsets(f"{name}_padded", padded)
         if len(padded) != len(real):
             raise ValueError(
@@ -95,6 +99,7 @@ def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Fram
                 f"Document {at} has {lengths[at]} tokens in {name} but room for only "
                 f"{padded[at + 1] - padded[at]} in {name}_padded. Are the two swapped?"
             )
+    if padded is not None:
         name, offsets = f"{name}_padded", padded
     size, end = frame.size, int(offsets[-1])
     if size > 1 and end < tokens and end <= tokens // size:
@@ -184,7 +189,8 @@ def _read(sides: tuple[Boundaries, Boundaries], frame: Frame) -> Sides:
         )
     gaps = any((side.rooms > side.lengths)[:-2].any() for side in found)
     if frame.batch is None and all(side.starts[-1] == side.tokens for side in found):
-        queries, keys = (side.part(slice(-1)) for side in (queries, keys))
+        found = [Documents(x.offsets[:-1], x.starts[:-1], x.lengths[:-1]) for x in found]
+        queries, keys = found[0], found[-1]
     return Sides(queries, keys, (int(queries.lengths.max()), int(keys.lengths.max())), gaps)
 
 

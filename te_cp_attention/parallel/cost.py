@@ -24,8 +24,10 @@ KERNEL_BLOCK = 128  # Kernels work on blocks of this many rows and keys.
 FORWARD_SHARE = 0.28  # of the kernels' time
 TAIL_SECONDS = 0.2e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
-HOST_SECONDS_PER_STAGE = 0.7e-3  # or per wave; the call itself costs as much again
-NEW_PLAN_FACTOR = 2.0  # on the host's time, where each pack is planned and recorded anew
+HOST_SECONDS_PER_STAGE = 0.9e-3  # or per wave; the call itself costs as much again
+# On the host's time, for a pack that eight layers share. It is read and planned; and unless its
+# outline is a known one, its passes are recorded too.
+NEW_PACK_FACTOR, NEW_OUTLINE_FACTOR = 1.25, 2.0
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
 STAGE_BYTES = 1 << 30  # of fetched keys, their gradients and the kernel's workspace
@@ -108,15 +110,15 @@ def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterato
             _exposed_by_stages(
                 moved / stages / (placement.link_gb_per_s * 1e9), stages, local, kernels - local
             ),
-            (1 + stages) * HOST_SECONDS_PER_STAGE * (NEW_PLAN_FACTOR if problem.packed else 1),
+            (1 + stages) * HOST_SECONDS_PER_STAGE * (NEW_OUTLINE_FACTOR if problem.packed else 1),
         )
 
 
 def _longest_row_of_a_later_wave(rows: Ints, reach: Ints) -> float:
     """In blocks. The first wave takes the long documents."""
-    ascending = np.argsort(rows)
-    totals = np.cumsum(rows[ascending])
-    last = ascending[np.searchsorted(totals, totals[-1] * SECOND_WAVE_SHARE)]
+    ascending = rows.argsort()
+    totals = rows[ascending].cumsum()
+    last = ascending[totals.searchsorted(totals[-1] * SECOND_WAVE_SHARE)]
     return 2 * float(reach[last]) / KERNEL_BLOCK
 
 
@@ -134,19 +136,20 @@ def _moving_heads(
         )
     kernels = share * _kernel_seconds(problem, q_split.slots, rows, reach, keys)
     transfer = share * moved * (ranks - 1) / ranks / (placement.link_gb_per_s * 1e9)
+    longest_row = _longest_row_of_a_later_wave(rows, reach)
     for waves in WAVES:
-        tail, host = TAIL_SECONDS, HOST_SECONDS_PER_STAGE
+        tail, host_factor = TAIL_SECONDS, NEW_PACK_FACTOR if problem.packed else 1
         if waves > 1 and not cuts_by_heads(problem, kv_split, waves):
             if len(rows) < waves or placement.layout == CONTIGUOUS:
                 continue
-            tail += _longest_row_of_a_later_wave(rows, reach) * BLOCK_SECONDS
-            host *= NEW_PLAN_FACTOR if waves > 2 else 1
+            tail += longest_row * BLOCK_SECONDS
+            host_factor = NEW_PACK_FACTOR if waves == 2 else NEW_OUTLINE_FACTOR
         yield Estimate(
             Strategy(ranks, 1, waves),
             kernels + (waves - 1) * tail,
             4 * share * moved / MEMORY_BYTES_PER_S,
             max(transfer / waves, transfer - kernels * (1 - 1 / waves)),
-            (1 + waves) * host,
+            (1 + waves) * HOST_SECONDS_PER_STAGE * host_factor,
         )
 
 

@@ -187,10 +187,11 @@ def _taped(
     if scoring.dropout:  # A seed is no input of a tape.
         return work()
     outline = outline_of(plan, scoring)
+    kind = work.func, scoring, device, torch.is_autocast_enabled(device.type)
     if outline is None:
-        return tape.run(plan, (work.func, scoring), inputs, work)
+        return tape.run(plan, kind, inputs, work)
     inputs = [*inputs, *outline.tiles, *[table.on(device) for table in outline.tables]]
-    return tape.run(None, (work.func, scoring, outline.form), inputs, work)
+    return tape.run(None, (kind, outline.form), inputs, work)
 
 
 def forward(plan: Plan, groups: Groups, scoring: Scoring, x: Operands) -> Result:
@@ -222,4 +223,4 @@ def backward(
         saved,
         dout,
     )
-    return _taped(plan, scoring, dout.device, [*groups, dout, *x, *chain(*saved)], work)
+    return _taped(plan, scoring, dout.device, [*groups, dout, *x[3:], *chain(*saved)], work)

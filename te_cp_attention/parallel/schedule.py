@@ -151,7 +151,7 @@ def _alone(ring: Ring) -> Stage:
     problem, documents = ring.problem, ring.problem.queries
     if not splits_cleanly(problem) or documents != problem.keys:
         return _own_piece_by_piece(ring)
-    at = np.flatnonzero(documents.lengths)
+    (at,) = documents.lengths.nonzero()
     runs = documents.starts[at], documents.lengths[at]
     return Stage(
         None, ring.tiler.call(at, *runs, runs, runs[1], ring.own_keys, None, problem.band.right)

@@ -77,9 +77,7 @@ def _describe(inputs: Sequence[Any]) -> tuple[Hashable, list[int]] | None:
         if kind is Tensor or kind is Parameter:
             address = x.untyped_storage().data_ptr()
             addresses.append(address)
-            layouts.append(
-                (x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, address % 16)
-            )
+            layouts.append((x.shape, x.stride(), x.storage_offset(), x.dtype, address % 16))
         elif x is not None and isinstance(x, Tensor):  # A subclass may do anything in an operator.
             return None
         else:
@@ -106,8 +104,9 @@ def _record(work: Callable[[], Result], recorder: Recorder) -> tuple[Result, Tap
 def run(owner: object, kind: Hashable, inputs: Sequence[Any], work: Callable[[], Result]) -> Result:
     """`work()`. What it does must follow from `owner`, `kind` and the layouts of `inputs`.
 
-    `inputs` are all the tensors and handles that may change. A tape lives as long as `owner`, and
-    may point into its tables of indices. With None for an owner, those must be inputs too.
+    `inputs` are all the tensors and handles that may change; `kind` must name their device. A tape
+    lives as long as `owner`, and may point into its tables of indices. With None for an owner,
+    those must be inputs too.
     """
     # Another mode, such as selective checkpointing, expects the same operators in every pass.
     is_watched = torch._C._len_torch_dispatch_stack() > 0 or is_capturing()

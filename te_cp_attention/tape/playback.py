@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 Recipe = Callable[[list[Any]], Any]  # rebuilds an argument or a result from the slots
-Geometry = tuple[torch.Size, tuple[int, ...], int]  # the arguments of `as_strided`
+Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]  # then the arguments of `as_strided`
 
 ABSOLUTE = -1  # a slot whose address is 0, for pointers that never change
 
 
-def geometry_of(x: Tensor) -> Geometry:
-    return x.shape, x.stride(), int(x.storage_offset())
+def layout_of(x: Tensor) -> Layout:
+    return x.dtype, x.shape, x.stride(), int(x.storage_offset())
 
 
 def leaves(value: Any) -> list[Any]:
@@ -40,11 +40,11 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
 class Allocate(NamedTuple):
     slot: int
     allocate: Callable[..., Tensor]
-    layout: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+    arguments: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
     def play(self, slots: list[Any], addresses: list[int]) -> None:
-        slot, allocate, layout = self
-        x = slots[slot] = allocate(*layout)
+        slot, allocate, arguments = self
+        x = slots[slot] = allocate(*arguments)
         addresses[slot] = x.data_ptr()
 
 
@@ -61,19 +61,19 @@ class Launch(NamedTuple):
 class Call(NamedTuple):
     function: Callable[..., Any]
     arguments: Recipe
-    made: list[tuple[int, int, Geometry | None]]  # a place among the result's leaves, and its slot
+    made: list[tuple[int, int, Layout | None]]  # a place among the result's leaves, and its slot
 
     def play(self, slots: list[Any], addresses: list[int]) -> None:
         function, arguments, made = self
         result = function(*arguments(slots))
-        for place, slot, geometry in made:
+        for place, slot, layout in made:
             x = slots[slot] = leaves(result)[place]
-            if geometry is None:
+            if layout is None:
                 continue
-            if geometry_of(x) != geometry:  # Later steps would read the wrong elements.
+            if layout_of(x) != layout:  # Later steps would read the wrong elements.
                 raise RuntimeError(
-                    f"{function} returned the shape, strides and offset {geometry_of(x)}, after "
-                    f"{geometry} for the same kind of input. Please report this."
+                    f"{function} returned the dtype, shape, strides and offset {layout_of(x)}, "
+                    f"after {layout} for the same kind of input. Please report this."
                 )
             addresses[slot] = x.untyped_storage().data_ptr()
 

@@ -19,13 +19,13 @@ from .playback import (
     ABSOLUTE,
     Allocate,
     Call,
-    Geometry,
     Launch,
+    Layout,
     Recipe,
     Step,
     Tape,
     allocator,
-    geometry_of,
+    layout_of,
     leaves,
 )
 
@@ -66,7 +66,7 @@ class Recorder(TorchDispatchMode):
         # Both are weak, so that a recorded pass needs no more memory than another.
         self._slot_of: dict[StorageWeakRef, int] = {}
         self._handles: dict[int, tuple[ref[Any], int]] = {}  # by id: groups and transfers
-        self._forms: list[tuple[torch.dtype, Geometry] | None] = []
+        self._layouts: list[Layout | None] = []
         self._last_step: list[int] = []
         for x in inputs:
             self._new_slot(x)
@@ -78,15 +78,18 @@ class Recorder(TorchDispatchMode):
         return False  # That wrapper would import the compiler, and slow every operator.
 
     def _new_slot(self, x: Any) -> int:
-        slot = len(self._forms)
+        slot = len(self._layouts)
         self._last_step.append(len(self._steps))
         if isinstance(x, Tensor):
             self._slot_of.setdefault(_storage(x), slot)
-            self._forms.append((x.dtype, geometry_of(x)))
+            self._layouts.append(layout_of(x))
             return slot
         if x is not None:
-            self._handles[id(x)] = ref(x), slot
-        self._forms.append(None)
+            try:
+                self._handles[id(x)] = ref(x), slot
+            except TypeError:
+                self.objection = f"a {type(x).__name__} cannot be followed from step to step"
+        self._layouts.append(None)
         return slot
 
     def _use(self, x: Any) -> int | None:
@@ -117,12 +120,12 @@ class Recorder(TorchDispatchMode):
         slot = self._use(value)
         if slot is None:
             return None
-        form = self._forms[slot]
-        if form is None or form == (value.dtype, geometry_of(value)):
+        layout = self._layouts[slot]
+        if layout is None or layout == layout_of(value):
             return itemgetter(slot)
-        if form[0] != value.dtype:
-            self.objection = f"it reads {form[0]} memory as {value.dtype}"
-        geometry = geometry_of(value)
+        dtype, *geometry = layout_of(value)
+        if dtype != layout[0]:
+            self.objection = f"it reads {layout[0]} memory as {dtype}"
         return lambda slots: slots[slot].as_strided(*geometry)
 
     def _recipe(self, value: Any) -> Recipe:
@@ -157,7 +160,7 @@ class Recorder(TorchDispatchMode):
         if keywords:
             function = partial(_with_keywords, function, tuple(keywords))
         made = [
-            (place, self._new_slot(x), geometry_of(x) if isinstance(x, Tensor) else None)
+            (place, self._new_slot(x), layout_of(x) if isinstance(x, Tensor) else None)
             for place, x in enumerate(leaves(result))
             if self._is_new(x)
         ]
@@ -171,8 +174,8 @@ class Recorder(TorchDispatchMode):
         if operator is aten.promote_types.default:
             return result
         if operator in _ALLOCATIONS:
-            layout = tuple(result.shape), result.stride(), result.dtype
-            self._steps.append(Allocate(self._new_slot(result), allocator(result.device), layout))
+            how = tuple(result.shape), result.stride(), result.dtype
+            self._steps.append(Allocate(self._new_slot(result), allocator(result.device), how))
             return result
         results = leaves(result)
         if operator.is_view and all(_storage(x) == _storage(arguments[0]) for x in results):
@@ -195,10 +198,10 @@ class Recorder(TorchDispatchMode):
         if self.objection is not None:
             return None
         finished: list[list[int]] = [[] for _ in range(len(self._steps) + 1)]
-        for slot in range(self._inputs, len(self._forms)):
+        for slot in range(self._inputs, len(self._layouts)):
             finished[self._last_step[slot]].append(slot)
         steps = list(zip(self._steps, finished, strict=False))
-        return Tape(steps, recipe, len(self._forms) - self._inputs, self._tables)
+        return Tape(steps, recipe, len(self._layouts) - self._inputs, self._tables)
 
 
 def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
