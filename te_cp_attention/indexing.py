@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 
 from .capture import require_warm_up
 
@@ -48,17 +49,18 @@ class DeviceArray:
             is_gpu, dtype = device.type == "cuda", _DTYPES[self.host.itemsize]
             if is_gpu:
                 require_warm_up()
-            copy = torch.empty(self.host.shape, dtype=dtype, device="cpu", pin_memory=is_gpu)
-            copy.numpy()[...] = self.host
-            copy = self._copies[device] = copy.to(device, non_blocking=True)
+            with no_dispatch():  # A tape would repeat the allocation, and not what NumPy writes.
+                copy = torch.empty(self.host.shape, dtype=dtype, device="cpu", pin_memory=is_gpu)
+                copy.numpy()[...] = self.host
+                copy = self._copies[device] = copy.to(device, non_blocking=True)
         return copy
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A selection along the token axis: `index`, or else `copies` ranges, `step` apart.
+    """A selection along the token axis, in `copies` equal parts that are taken as a batch.
 
-    Several `copies` are taken as a batch, and then `start:stop` is the extent of the first.
+    The rows are those of `index` if it is given, and else ranges like `start:stop`, `step` apart.
     """
 
     start: int

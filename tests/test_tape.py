@@ -1,19 +1,32 @@
 """A pass that is played from a tape gives what it would have computed, or is not played at all."""
 
-import weakref
 from dataclasses import fields, replace
 from functools import partial
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 from te_cp_attention import tape
 from te_cp_attention.backends.tile import Tile
-from te_cp_attention.indexing import Rows
-from te_cp_attention.parallel import plan, planner
+from te_cp_attention.indexing import DeviceArray, Rows
+from te_cp_attention.parallel import executor, plan, planner
 
-from .cases import COMM_TYPES, Case, check_on, run_on_rank, run_taped
+from .cases import (
+    COMM_TYPES,
+    Case,
+    assemble,
+    assert_matches,
+    case_for,
+    check_on,
+    local_call,
+    module_for,
+    run_on_rank,
+    run_taped,
+)
 from .features import FEATURES
 
 LAID_OUT = [(name, layout) for name, feature in FEATURES.items() for layout in feature.layouts]
@@ -151,6 +164,37 @@ def test_a_tape_without_an_owner_takes_no_table_along():
         assert torch.equal(tape.run(None, "lookup", [x], partial(x.__getitem__, table)), x[table])
 
 
+def test_a_table_first_uploaded_while_recording_is_played_with_its_values(target):
+    x = torch.arange(4.0, device=target.device)
+    tables = iter([DeviceArray(np.array([3, 1])) for _ in range(2)])
+    taped = Counted(lambda x: x[next(tables).on(x.device)])
+    assert [taped(x).tolist() for _ in range(4)] == [[3, 1]] * 4 and taped.runs == 2
+
+
+def test_passes_after_a_failed_first_one_are_right(target, monkeypatch):
+    case = case_for("thd", window=(11, 0)).on(target)
+    planner.forget_plans()
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(executor, "attend", Mock(side_effect=MemoryError))
+        run_on_rank(None, case, target)
+    assert_matches(assemble(case, [run_taped(None, case, target)]), case, target)
+
+
+def test_a_compiler_around_backward_compiles_no_part_of_it(target):
+    case, graphs = case_for("thd").on(target), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    planner.forget_plans()
+    compiled_backward = torch.compile(lambda out, dout: out.backward(dout), backend=backend)
+    for _ in range(3):
+        _, arguments, dout = local_call(case, target)
+        compiled_backward(module_for(case, target)(**arguments), dout)
+    assert not graphs
+
+
 def test_another_dispatch_mode_sees_every_pass():
     taped, x = Counted(lambda x: x @ x), torch.randn(4, 4)
     for _ in range(3):
@@ -166,8 +210,8 @@ def test_no_pass_holds_a_buffer_after_its_last_use():
     def work(x):
         for _ in range(4):
             x = x + 1
-            tape.call(lambda x: watched.append(weakref.ref(x.untyped_storage())), x)
-            tape.call(lambda: alive.append(sum(each() is not None for each in watched)))
+            tape.call(lambda x: watched.append(StorageWeakRef(x.untyped_storage())), x)
+            tape.call(lambda: alive.append(sum(not each.expired() for each in watched)))
 
     taped = Counted(work)
     for _ in range(3):

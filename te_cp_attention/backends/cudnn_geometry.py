@@ -1,7 +1,6 @@
 """A tile as cuDNN graphs see it. Building a graph is slow, so ragged sizes come in buckets."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -42,7 +41,10 @@ class Geometry:
     _tables: dict[TokenStrides, DeviceArray] = field(default_factory=dict)
 
     def table(self, strides: TokenStrides) -> DeviceArray:
-        """For one upload: int32 lengths, then where each sequence starts in each matrix."""
+        """For one upload: two rows of lengths, then where each sequence starts in each matrix.
+
+        cuDNN gets only each row's address, so the lengths can be int32 inside int64 rows.
+        """
         if strides not in self._tables:
             assert self.lengths is not None
             batch = self.sizes.batch
@@ -91,6 +93,7 @@ def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
 
 
 _geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool, bool], Geometry]] = WeakKeyDictionary()
+_packs: WeakKeyDictionary[Tile, dict[int, Tile]] = WeakKeyDictionary()
 _exact_shapes: set[tuple[int, int, int]] = set()
 
 
@@ -112,8 +115,11 @@ def runs_as_ragged(tile: Tile, batch: int) -> bool:
     return shape not in _exact_shapes
 
 
-@lru_cache(maxsize=64)
 def batch_as_pack(tile: Tile, batch: int) -> Tile:
-    entry, ones = np.arange(batch), np.ones(batch, np.int64)
-    parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
-    return Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)
+    """Kept as long as `tile`: a CUDA graph capture needs it, and played tapes do not renew it."""
+    known = _packs.setdefault(tile, {})
+    if batch not in known:
+        entry, ones = np.arange(batch), np.ones(batch, np.int64)
+        parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
+        known[batch] = Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)
+    return known[batch]

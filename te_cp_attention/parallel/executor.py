@@ -186,7 +186,7 @@ def _taped(
 ) -> Value:
     if scoring.dropout:  # A seed is no input of a tape.
         return work()
-    outline = outline_of(plan, scoring)
+    outline = outline_of(plan, scoring.traits, scoring.allowed)
     kind = work.func, scoring, device, torch.is_autocast_enabled(device.type)
     if outline is None:
         return tape.run(plan, kind, inputs, work)

@@ -47,7 +47,10 @@ def _only_a_shape(shape: torch.Size) -> Tensor:
 
 
 class Attention(torch.autograd.Function):
+    """Compiled autograd must not trace the executor, whose compiled parts no tape would see."""
+
     @staticmethod
+    @torch._disable_dynamo
     def forward(ctx: Any, job: Job, *operands: Any) -> tuple[Tensor, Tensor | None]:
         x = Operands(*operands)
         with on_device_of(x.q):
@@ -60,6 +63,7 @@ class Attention(torch.autograd.Function):
         return result.out, result.max_logit
 
     @staticmethod
+    @torch._disable_dynamo
     def backward(ctx: Any, dout: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("Attention")
         (plan, groups, scoring, recompute), states = ctx.job, ctx.states

@@ -8,12 +8,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..backends import launch
-from ..backends.protocol import Request
-from ..backends.selection import select
+from ..backends.protocol import Request, Traits
+from ..backends.selection import Allowed, select
 from ..backends.tile import Tile
 from ..indexing import DeviceArray, Rows
 from .plan import Overlap, Plan, PlannedCall, Wave
-from .stages import Scoring
 
 
 class Outline(NamedTuple):
@@ -36,7 +35,7 @@ def _only_call(wave: Wave) -> PlannedCall | None:
     return first.calls[0] if first.calls[0].tile.positions is None else None
 
 
-def _outline(plan: Plan, scoring: Scoring) -> Outline | None:
+def _outline(plan: Plan, traits: Traits, allowed: Allowed) -> Outline | None:
     forms: list[Hashable] = [plan.strategy, plan.saves_moved_queries, plan.saves_moved_keys]
     tables, tiles = [], []
 
@@ -50,8 +49,8 @@ def _outline(plan: Plan, scoring: Scoring) -> Outline | None:
         if call is None or call.tile.segments is None:
             return None
         tile, heads = call.tile, wave.heads.stop - wave.heads.start
-        request = Request(scoring.traits, tile.shape, 1, heads, wave.kv_heads)
-        kernel_form = launch.form_of(select(request, scoring.allowed), request, tile)
+        request = Request(traits, tile.shape, 1, heads, wave.kv_heads)
+        kernel_form = launch.form_of(select(request, allowed), request, tile)
         if kernel_form is None:
             return None
         tiles.append(tile)
@@ -65,12 +64,12 @@ def _outline(plan: Plan, scoring: Scoring) -> Outline | None:
     return Outline(tuple(forms), tables, tiles)
 
 
-_known: WeakKeyDictionary[Plan, dict[Scoring, Outline | None]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Plan, dict[tuple[Traits, Allowed], Outline | None]] = WeakKeyDictionary()
 
 
-def outline_of(plan: Plan, scoring: Scoring) -> Outline | None:
+def outline_of(plan: Plan, traits: Traits, allowed: Allowed) -> Outline | None:
     """None for a plan that must have tapes of its own."""
     known = _known.setdefault(plan, {})
-    if scoring not in known:
-        known[scoring] = _outline(plan, scoring)
-    return known[scoring]
+    if (traits, allowed) not in known:
+        known[traits, allowed] = _outline(plan, traits, allowed)
+    return known[traits, allowed]

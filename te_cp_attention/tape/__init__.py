@@ -4,7 +4,8 @@ The layers of a model run one plan on tensors of one layout. The first such pass
 fills the caches, the second is recorded, and later ones play that tape: the same allocations,
 kernels and transfers in the same order. Ranks need not agree on which of the three they do.
 
-A pass must reach memory only through torch's operators, `launch` and `call`.
+A pass must reach memory only through torch's operators, `launch` and `call`: not through NumPy, and
+not through compiled code. Constant tables of indices are made under `no_dispatch`, out of sight.
 """
 
 import logging
@@ -120,11 +121,12 @@ def run(owner: object, kind: Hashable, inputs: Sequence[Any], work: Callable[[],
     if found is _SEEN_ONCE:
         result, tapes[key] = _record(work, Recorder(inputs, owns_tables=owner is not None))
         return result
-    if found is None:
+    result = work()
+    if found is None:  # Only now: a pass that failed, or still runs, has not filled the caches.
         if len(tapes) >= TAPES_KEPT:
             tapes.clear()
-        tapes[key] = _SEEN_ONCE
-    return work()
+        tapes.setdefault(key, _SEEN_ONCE)
+    return result
 
 
 def forget() -> None:

@@ -1,7 +1,7 @@
 """Watch one pass, and write down what it does to memory.
 
-As a dispatch mode it sees every torch operator, so none can be left off the tape. Anything that it
-cannot repeat exactly becomes an objection, and then there is no tape.
+As a dispatch mode it sees every torch operator. One that it cannot repeat exactly becomes an
+objection, and then there is no tape.
 """
 
 from collections.abc import Callable, Sequence
@@ -75,7 +75,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # That wrapper would import the compiler, and slow every operator.
+        return False  # It is already off around a pass, and that wrapper slows every operator.
 
     def _new_slot(self, x: Any) -> int:
         slot = len(self._layouts)
