@@ -6,6 +6,7 @@ python -m benchmarks.planning
 import platform
 import statistics
 import time
+from itertools import product
 
 import numpy as np
 
@@ -26,18 +27,16 @@ def pack(seed: int) -> Documents:
 
 
 def main() -> None:
-    print(
-        f"{platform.machine()}: {DOCUMENTS} documents in {TOKENS} tokens, CP={CP_SIZE}, 32/8 heads"
-    )
-    for comm_type in "auto", "a2a", "all_gather", "p2p":
+    print(f"{platform.machine()}: {DOCUMENTS} documents in {TOKENS} tokens, CP={CP_SIZE}")
+    for heads, comm_type in product([(32, 8), (8, 1)], ["auto", "a2a", "all_gather", "p2p"]):
         times = []
         for seed in range(50):
             documents = pack(seed)
-            problem = Problem(documents, documents, Band(None, 0), True, 1, 32, 8, 128, 128)
+            problem = Problem(documents, documents, Band(None, 0), True, 1, *heads, 128, 128)
             start = time.perf_counter()
             build_plan(problem, Placement(CP_SIZE, CP_SIZE // 2, comm_type=comm_type))
             times.append(time.perf_counter() - start)
-        print(f"  {comm_type:10} median {1e3 * statistics.median(times):.2f} ms")
+        print(f"  {heads} heads, {comm_type:10} median {1e3 * statistics.median(times):.2f} ms")
 
 
 if __name__ == "__main__":

@@ -80,6 +80,13 @@ class Problem(NamedTuple):
         return shifts if self.band.bottom_right else np.zeros_like(shifts)
 
     @property
+    def reach(self) -> Ints:
+        """Per document, the keys that an average query sees."""
+        half, (left, right, _) = self.keys.lengths // 2, self.band
+        before, after = (half if side is None else np.minimum(side, half) for side in (left, right))
+        return before + after + 1
+
+    @property
     def bounds(self) -> tuple[Ints, Ints]:
         """Per document, the least and the greatest visible `key - query`."""
         left, right = (UNBOUNDED if side is None else side for side in self.band[:2])

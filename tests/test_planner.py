@@ -11,6 +11,7 @@ from te_cp_attention.parallel import planner
 from te_cp_attention.parallel.grouping import document_groups
 from te_cp_attention.parallel.plan import Placement, Strategy
 from te_cp_attention.parallel.relayout import split_heads
+from te_cp_attention.parallel.teams import teams_of
 from te_cp_attention.problem import Band, Documents, Problem
 
 from . import oracle
@@ -158,6 +159,37 @@ def test_packs_of_short_documents_have_two_waves_of_the_same_sizes():
         lengths = Workload("", 65536, median_document=500).documents(seed)
         pack = documents([(0, n, n) for n in lengths])
         assert [pack.rooms[group].sum() for group in document_groups(pack, 2)] == [40960, 24576]
+
+
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_teams_get_each_document_once_with_equal_tokens_and_about_equal_work(count):
+    for seed, median in itertools.product(range(10), [40, 150]):
+        lengths = [
+            min(n, 1024) for n in Workload("", 131072, median_document=median).documents(seed)
+        ]
+        lengths = np.array([*lengths, -sum(lengths) % 128])
+        entries = [(0, n, n) for n in lengths]
+        teams = teams_of(problem_of(entries, entries), count)
+        assert sorted(np.concatenate(teams)) == list(range(len(lengths))) and len(teams) == count
+        assert len({lengths[team].sum() for team in teams}) == 1
+        work = [(lengths[team] ** 2).sum() for team in teams]
+        assert max(work) < 1.1 * np.mean(work)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "teams"),
+    [
+        ([1024] * 128, (8, 1), 8),
+        ([1024] * 128, (32, 8), 1),
+        ([65536] + [1024] * 64, (8, 1), 1),
+        ([1024] * 127, (8, 1), 1),
+    ],
+    ids=["short", "no head is repeated", "one is too long", "no equal halves"],
+)
+def test_auto_moves_whole_documents_only_where_that_saves_repeats(lengths, heads, teams):
+    entries = [(0, n, n) for n in lengths]
+    problem = problem_of(entries, entries, heads=heads)
+    assert planner.build_plan(problem, Placement(8, 3)).strategy.teams == teams
 
 
 def test_p2p_holds_one_shard_of_keys_at_a_time():

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..indexing import Ints
+from ..indexing import HeadSplit, Ints
 from ..problem import Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
 from .grouping import SECOND_WAVE_SHARE
 from .plan import Placement, Strategy
 from .relayout import cuts_by_heads, split_heads
 from .schedule import splits_cleanly
+from .teams import teams_of
 
 # An H100 with cuDNN. Only their ratios to each other and to the link speed matter.
 FLOPS = 620e12
@@ -32,6 +33,7 @@ NEW_PACK_FACTOR, NEW_OUTLINE_FACTOR = 1.25, 2.0
 SLOW_WINDOW_FACTOR = 2.0
 STAGE_BYTES = 1 << 30  # of fetched keys, their gradients and the kernel's workspace
 WAVES = (1, 2, 4)
+LONGEST_IN_A_TEAM = 1.1  # One document's work over an even share, beyond which no deal is sought.
 
 
 class Estimate(NamedTuple):
@@ -45,14 +47,7 @@ class Estimate(NamedTuple):
     def seconds(self) -> float:
         """The slower of the device and the host, which never overlap perfectly."""
         device = self.compute + self.copies + self.exposed_transfer
-        return max(device, self.host) + 0.1 * self.host
-
-
-def _reach(problem: Problem) -> Ints:
-    """Per document, the keys that an average query sees."""
-    half, (left, right, _) = problem.keys.lengths // 2, problem.band
-    before, after = (half if side is None else np.minimum(side, half) for side in (left, right))
-    return before + after + 1
+        return max(device, self.host) + 0.1 * min(device, self.host)
 
 
 def _row_bytes(problem: Problem, heads: float) -> float:
@@ -122,18 +117,22 @@ def _longest_row_of_a_later_wave(rows: Ints, reach: Ints) -> float:
     return 2 * float(reach[last]) / KERNEL_BLOCK
 
 
+def _relayout_bytes(problem: Problem, q_split: HeadSplit, kv_split: HeadSplit) -> float:
+    """Of all tokens, for one rank's heads."""
+    rows, keys = problem.queries.tokens, problem.keys.tokens
+    # Each side goes out and comes back, and goes out again for backward unless it was saved.
+    moved = rows * _row_bytes(problem, q_split.slots) * (3 - q_split.is_exact)
+    moved += keys * _row_bytes(problem, kv_split.slots) * (3 - kv_split.is_exact)
+    pairs = rows * keys * problem.batch * q_split.slots * problem.element_size
+    return moved + 3 * pairs * problem.pairwise
+
+
 def _moving_heads(
     problem: Problem, placement: Placement, ranks: int, reach: Ints
 ) -> Iterator[Estimate]:
     q_split, kv_split = split_heads(problem.heads, problem.kv_heads, ranks)
     share, rows, keys = ranks / placement.size, problem.queries.lengths, problem.keys.tokens
-    # Each side goes out and comes back, and goes out again for backward unless it was saved.
-    moved = problem.queries.tokens * _row_bytes(problem, q_split.slots) * (3 - q_split.is_exact)
-    moved += keys * _row_bytes(problem, kv_split.slots) * (3 - kv_split.is_exact)
-    if problem.pairwise:
-        moved += (
-            3 * problem.queries.tokens * keys * problem.batch * q_split.slots * problem.element_size
-        )
+    moved = _relayout_bytes(problem, q_split, kv_split)
     kernels = share * _kernel_seconds(problem, q_split.slots, rows, reach, keys)
     transfer = share * moved * (ranks - 1) / ranks / (placement.link_gb_per_s * 1e9)
     longest_row = _longest_row_of_a_later_wave(rows, reach)
@@ -153,11 +152,36 @@ def _moving_heads(
         )
 
 
+def _moving_documents(problem: Problem, placement: Placement, reach: Ints) -> Iterator[Estimate]:
+    """Halve the teams while heads must be repeated or padded, and no document is too long."""
+    size, rows, count = placement.size, problem.queries.lengths, 1
+    if not problem.packed or placement.layout == CONTIGUOUS or problem.queries != problem.keys:
+        return
+    work, splits = rows * reach, split_heads(problem.heads, problem.kv_heads, size)
+    while not all(split.is_exact for split in splits):
+        count *= 2
+        is_hopeless = size % count or not 0 < work.max() * count <= LONGEST_IN_A_TEAM * work.sum()
+        teams = None if is_hopeless else teams_of(problem, count)
+        if teams is None:
+            return
+        splits = split_heads(problem.heads, problem.kv_heads, size // count)
+        busiest = max(teams, key=lambda team: work[team].sum())
+        keys, moved = problem.keys.tokens / count, _relayout_bytes(problem, *splits) / count
+        yield Estimate(
+            Strategy(size, 1, teams=count),
+            _kernel_seconds(problem, splits[0].slots, rows[busiest], reach[busiest], keys),
+            4 * moved / MEMORY_BYTES_PER_S,
+            moved * (size - 1) / size / (placement.link_gb_per_s * 1e9),
+            2 * HOST_SECONDS_PER_STAGE * NEW_PACK_FACTOR,
+        )
+
+
 def estimates(problem: Problem, placement: Placement) -> list[Estimate]:
     """The candidates of `auto`."""
-    reach = _reach(problem)
+    reach = problem.reach
     by_heads = _moving_heads(problem, placement, placement.size, reach)
-    return [*_moving_keys(problem, placement, reach), *by_heads]
+    by_documents = _moving_documents(problem, placement, reach)
+    return [*_moving_keys(problem, placement, reach), *by_heads, *by_documents]
 
 
 def choose_strategy(problem: Problem, placement: Placement) -> Strategy:
@@ -170,5 +194,5 @@ def choose_strategy(problem: Problem, placement: Placement) -> Strategy:
     if comm_type == "auto":
         candidates = estimates(problem, placement)
     else:
-        candidates = list(_moving_heads(problem, placement, ranks, _reach(problem)))
+        candidates = list(_moving_heads(problem, placement, ranks, problem.reach))
     return min(candidates, key=lambda estimate: estimate.seconds).strategy

@@ -6,25 +6,15 @@ import numpy as np
 
 from ..indexing import Ints, exclusive_sum
 from ..problem import Documents
+from .subsets import Subsets, candidates_among
 
 # Of the tokens, in the second of two waves. Its short documents must hide the first one's return.
 SECOND_WAVE_SHARE = 3 / 8
-_MOST_CANDIDATES = 64
 
 
-def _subset_with_sum(values: list[int], total: int) -> list[int] | None:
-    """The places of some `values` that add up to `total`, as early in the list as can be."""
-    reachable = [1]  # Bit n of entry i is set if the first i values can make n.
-    for value in values:
-        reachable.append(reachable[-1] | reachable[-1] << value)
-    if not reachable[-1] >> total & 1:
-        return None
-    places = []
-    for place in reversed(range(len(values))):
-        if not reachable[place] >> total & 1:
-            places.append(place)
-            total -= values[place]
-    return places
+def longest_first(documents: Documents) -> Ints:
+    """Kernels start sequences in order, so the short ones then fill the GPU at the end."""
+    return np.argsort(-documents.lengths, kind="stable")
 
 
 def _exact_tail(rooms: Ints, share: float) -> np.ndarray | None:
@@ -33,8 +23,8 @@ def _exact_tail(rooms: Ints, share: float) -> np.ndarray | None:
     after = np.cumsum(rooms[::-1])[::-1]
     wanted = int(after[0] * share)
     first = max(0, int((after >= wanted).sum()) - 2)  # One document more than is enough.
-    candidates = np.arange(first, len(rooms), -((first - len(rooms)) // _MOST_CANDIDATES))
-    dropped = _subset_with_sum(rooms[candidates].tolist(), int(after[first]) - wanted)
+    candidates = candidates_among(first, len(rooms))
+    dropped = Subsets(rooms[candidates]).making(int(after[first]) - wanted)
     if dropped is None or wanted == 0:
         return None
     in_tail = np.arange(len(rooms)) >= first
@@ -43,11 +33,8 @@ def _exact_tail(rooms: Ints, share: float) -> np.ndarray | None:
 
 
 def document_groups(documents: Documents, waves: int) -> list[Ints]:
-    """Longest first: kernels start sequences in order, so short ones fill the GPU at the end.
-
-    Two waves have the same sizes for most packs, which lets those packs share an outline.
-    """
-    order = np.argsort(-documents.lengths, kind="stable")
+    """Two waves have the same sizes for most packs, which lets those packs share an outline."""
+    order = longest_first(documents)
     if waves == 1 or documents.tokens == 0:
         return [order]
     rooms = documents.rooms[order]

@@ -25,6 +25,7 @@ class Strategy(NamedTuple):
     head_ranks: int  # ranks that trade tokens for heads; 1 is no relayout
     peers_per_stage: int  # ranks whose keys are held at one time
     waves: int = 1  # parts of the relayout, so that one travels while another is computed
+    teams: int = 1  # of the head ranks; each takes whole documents, and deals only their heads
 
 
 class Overlap(Enum):

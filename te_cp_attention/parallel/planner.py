@@ -5,8 +5,9 @@ from functools import lru_cache
 from ..problem import Problem
 from .cost import choose_strategy
 from .plan import Placement, Plan, Strategy, Wave
-from .relayout import head_waves, split_heads
+from .relayout import head_waves, split_heads, team_wave
 from .schedule import schedule_for
+from .teams import teams_of
 
 # Packs change with every microbatch. Their plans must last until the recompute of each microbatch
 # in flight, and must not push out the dense plans, which are used for the whole run.
@@ -22,9 +23,10 @@ def build_plan(problem: Problem, placement: Placement, strategy: Strategy | None
             problem, size, rank, layout, strategy.peers_per_stage, placement.save_moved
         )
         return Plan(strategy, [Wave(schedule, slice(0, problem.heads), problem.kv_heads)])
-    splits = split_heads(problem.heads, problem.kv_heads, strategy.head_ranks)
+    splits = split_heads(problem.heads, problem.kv_heads, strategy.head_ranks // strategy.teams)
     saves = (placement.save_moved and split.is_exact for split in splits)
-    return Plan(strategy, head_waves(problem, placement, strategy), *saves)
+    waves_of = head_waves if strategy.teams == 1 else team_wave
+    return Plan(strategy, waves_of(problem, placement, strategy), *saves)
 
 
 _packed_plan = lru_cache(PACKED_PLANS_KEPT)(build_plan)
@@ -38,3 +40,4 @@ def plan_for(problem: Problem, placement: Placement) -> Plan:
 def forget_plans() -> None:
     _packed_plan.cache_clear()
     _dense_plan.cache_clear()
+    teams_of.cache_clear()

@@ -1,6 +1,7 @@
 """Plan the trade of tokens for heads, after which a rank holds longer sequences of fewer heads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from ..problem import Documents, Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
 from .grouping import document_groups
 from .plan import Move, Placement, Strategy, Wave
-from .schedule import schedule_for
+from .schedule import schedule_for, shape_of_any_part
+from .teams import teams_of
 
 
 @lru_cache(maxsize=64)
@@ -56,11 +58,15 @@ class _Side(NamedTuple):
     order: Rows
 
 
+def _local_rows(whole: Documents, chosen: Ints, size: int) -> Rows:
+    return Rows.of(expand_runs(whole.offsets[chosen] // size, whole.rooms[chosen] // size))
+
+
 def _side(whole: Documents, chosen: Ints | None, size: int, ranks: int, layout: str) -> _Side:
     part, rows = whole, Rows(0, whole.tokens // size)
     if chosen is not None:
         part = whole.part(chosen)
-        rows = Rows.of(expand_runs(whole.offsets[chosen] // size, part.rooms // size))
+        rows = _local_rows(whole, chosen, size)
     return _Side(part, rows, _order(part, size, ranks, layout))
 
 
@@ -96,3 +102,26 @@ def head_waves(problem: Problem, placement: Placement, strategy: Strategy) -> li
             )
             waves.append(wave)
     return waves
+
+
+def team_wave(problem: Problem, placement: Placement, strategy: Strategy) -> list[Wave]:
+    """Neighbouring ranks are in different teams. So a message that holds every team's rows for each
+    member in turn falls into equal parts, one for each rank.
+    """
+    size, teams = placement.size, teams_of(problem, strategy.teams)
+    assert teams is not None
+    q_split, kv_split = split_heads(problem.heads, problem.kv_heads, size // len(teams))
+    member, team = divmod(placement.rank, len(teams))
+    part = problem.queries.part(teams[team])
+    rows = _local_rows(problem.queries, np.concatenate(teams), size)
+    order = _order(part, size, size, placement.layout)
+    schedule = schedule_for(problem._replace(queries=part, keys=part), 1, 0, placement.layout, 1)
+    wave = Wave(
+        replace(schedule, shapes=[shape_of_any_part(problem)]),
+        heads=slice(member * q_split.slots, (member + 1) * q_split.slots),
+        kv_heads=kv_split.slots,
+        documents=DeviceArray(teams[team]),
+        queries=Move(q_split, rows, slice(0, q_split.slots), order),
+        keys=Move(kv_split, rows, slice(0, kv_split.slots), order),
+    )
+    return [wave]

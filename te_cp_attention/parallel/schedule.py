@@ -265,6 +265,11 @@ def _shape_on_any_rank(ring: Ring, peers: int, square: bool, natural: bool) -> S
     )
 
 
+def shape_of_any_part(problem: Problem) -> Shape:
+    """Stands for the call of a rank that holds some of the documents of a self attention, whole."""
+    return _shape_on_any_rank(Ring(problem, 1, 0, CONTIGUOUS), 1, square=True, natural=True)
+
+
 def schedule_for(
     problem: Problem, size: int, rank: int, layout: str, peers: int, may_save: bool = False
 ) -> Schedule:
