@@ -51,9 +51,17 @@ def efficiency_at_128k() -> None:
     for rank in 0, 4, 7:
         ideal.append(milliseconds(whole, lead_in=False) / workload.cp_size)
         with replayed_rank(workload.cp_size, rank, LINK_GB_PER_S) as group:
-            for mode in "auto", "p2p":
+            times = dict[str, list[float]]()
+            for mode in [
+                "auto",
+                "p2p",
+                "p2p",
+                "auto",
+            ] * 2:  # The clock depends on what came before.
                 step = Step.of(workload, Contender(OURS, mode), group, link_gb_per_s=LINK_GB_PER_S)
-                slowest[mode] = max(slowest.get(mode, 0), milliseconds(step.prepared(0, 1), 3))
+                times.setdefault(mode, []).append(milliseconds(step.prepared(0, 1)))
+            for mode, found in times.items():
+                slowest[mode] = max(slowest.get(mode, 0), statistics.median(found))
     print(f"{workload.name}: one-GPU cuDNN / 8 is {statistics.median(ideal):.1f} ms")
     for mode, time in slowest.items():
         print(f"  {mode}, slowest replay: {time:.1f} ms, {statistics.median(ideal) / time:.1%}")
