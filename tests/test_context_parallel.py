@@ -1,9 +1,13 @@
 """Every layout, mask and communication type against the oracle, on real ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from .cases import COMM_TYPES, LAYOUTS, case_for, check_alone, check_on
+from te_cp_attention.parallel import gradients, planner
+
+from .cases import COMM_TYPES, LAYOUTS, Case, case_for, check_alone, check_on, run_taped
 
 MASKS = {
     "none": {"mask": "no_mask"},
@@ -75,3 +79,25 @@ def test_every_dtype(ranks, target, dtype, layout, comm_type):
     target, case = target._replace(dtype=dtype), case_for(layout)
     check_alone(case, target)
     check_on(ranks, case, target, comm_type)
+
+
+def in_halves(place, *arguments):
+    with mock.patch.object(gradients, "HALVED_FROM", 0):
+        planner.forget_plans()
+        found = run_taped(place, *arguments)
+    planner.forget_plans()
+    return found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"queries": ((0, 48, 48),)},
+        {"mask": "no_mask", "layout": "sbhd", "dims": (192, 128), "softmax": "learnable"},
+        {"window": (30, 0), "strides": "fused"},
+        {"contiguous": True},
+    ],
+    ids=["causal", "unmasked MLA with sinks", "long window", "contiguous"],
+)
+def test_a_ring_whose_backward_runs_in_halves(ranks, target, options):
+    check_on(ranks, Case(**options), target, "p2p", run=in_halves)

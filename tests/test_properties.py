@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from te_cp_attention.backends import blockwise, splitting
-from te_cp_attention.parallel import cost, planner, schedule, tiling
+from te_cp_attention.parallel import cost, gradients, planner, schedule, tiling
 
 from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on, run_taped
 
@@ -71,6 +71,7 @@ def small_limits(monkeypatch, seed, target):
     rng = random.Random(-seed)
     monkeypatch.setattr(cost, "TAIL_SECONDS", 0)
     monkeypatch.setattr(cost, "BLOCK_SECONDS", 0)
+    monkeypatch.setattr(gradients, "HALVED_FROM", 0)
     monkeypatch.setattr(schedule, "SAVED_HALO_SHARE", rng.choice([0, 10]))
     monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(cost, "STAGE_BYTES", rng.choice([20_000, cost.STAGE_BYTES]))

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import DotProductAttention
 from te_cp_attention.backends import launch
+from te_cp_attention.parallel import gradients, planner
 
 from .cases import (
     COMM_TYPES,
@@ -127,6 +128,30 @@ def order_of_events(place, case, target):
 def test_each_exchange_is_posted_before_the_kernel_that_hides_it(ranks, target):
     orders = ranks.run(3, order_of_events, Case().on(target), target)
     assert set(orders) == {"post kernel post wait kernel wait kernel"}
+
+
+def order_in_backward(place, case, target):
+    events, all_to_all, backward = [], dist.all_to_all_single, launch.backward
+
+    def post(*args, **kwargs):
+        events.append("post")
+        return all_to_all(*args, **kwargs)
+
+    _, arguments, dout = local_call(case, target, place.size, place.rank)
+    planner.forget_plans()
+    out = attach(module_for(case, target), case, place, "p2p")(**arguments)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gradients, "HALVED_FROM", 0)
+        patch.setattr(dist, "all_to_all_single", post)
+        patch.setattr(launch, "backward", lambda *args: events.append("kernel") or backward(*args))
+        out.backward(dout)
+    planner.forget_plans()
+    return " ".join(events)
+
+
+def test_in_a_large_ring_a_kernel_follows_every_transfer_of_the_backward(ranks, target):
+    for order in ranks.run(4, order_in_backward, Case().on(target), target):
+        assert order.count("post") == order.count("post kernel") == 6
 
 
 def twice(place, case, target, comm_type):

@@ -12,6 +12,7 @@ import numpy as np
 from ..indexing import HeadSplit, Ints
 from ..problem import Problem
 from ..sharding import CONTIGUOUS, ZIGZAG
+from .gradients import runs_in_halves
 from .grouping import SECOND_WAVE_SHARE
 from .plan import Placement, Strategy
 from .relayout import cuts_by_heads, split_heads
@@ -23,7 +24,7 @@ FLOPS = 620e12
 MEMORY_BYTES_PER_S = 2.7e12
 KERNEL_BLOCK = 128  # Kernels work on blocks of this many rows and keys.
 FORWARD_SHARE = 0.28  # of the kernels' time
-TAIL_SECONDS = 0.2e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
+TAIL_SECONDS = 0.15e-3  # Each further stage or wave ends its kernels on a half-empty GPU.
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
 HOST_SECONDS_PER_STAGE = 0.9e-3  # or per wave; the call itself costs as much again
 # On the host's time, for a pack that eight layers share. It is read and planned; and unless its
@@ -63,13 +64,29 @@ def _kernel_seconds(problem: Problem, heads: int, rows: Ints, reach: Ints, keys:
     return flops / FLOPS + traffic / MEMORY_BYTES_PER_S
 
 
-def _exposed_by_stages(fetch: float, stages: int, local: float, remote: float) -> float:
-    """The local call hides the first fetch, each stage the next, and nothing the last return."""
-    exposed = fetch
-    for share, hops in (FORWARD_SHARE, 1), (1 - FORWARD_SHARE, 2):
-        exposed += max(0, fetch - share * local)
-        exposed += (stages - 1) * max(0, hops * fetch - share * remote / stages)
-    return exposed
+def _exposed_by_stages(
+    fetch: float, stages: int, local: float, remote: float, halved: bool
+) -> float:
+    """The local call hides the first fetch, and each stage the next."""
+
+    def uncovered(cover: float) -> float:
+        return max(0, fetch - cover)
+
+    back, stage = 1 - FORWARD_SHARE, remote / stages
+    exposed = uncovered(FORWARD_SHARE * local) + (stages - 1) * uncovered(FORWARD_SHARE * stage)
+    if halved:
+        return (
+            exposed
+            + 2 * uncovered(back * local / 2)
+            + 2 * (stages - 1) * uncovered(back * stage / 2)
+        )
+    # The last return is bare, and so is one transfer wherever two are posted together.
+    return (
+        exposed
+        + max(1, stages - 1) * fetch
+        + uncovered(back * local)
+        + (stages - 1) * uncovered(back * stage)
+    )
 
 
 def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterator[Estimate]:
@@ -95,16 +112,17 @@ def _moving_keys(problem: Problem, placement: Placement, reach: Ints) -> Iterato
     revisit = 6 * problem.queries.tokens / size * _row_bytes(problem, problem.heads)
     held = shard * _row_bytes(problem, 3 * problem.kv_heads + problem.heads)
     most = max(1, min(size - 1, int(STAGE_BYTES / max(1, held))))
+    query_rows = problem.queries.tokens // size * problem.batch * problem.heads
     for peers in sorted({1, min(2, most), most}):
         stages = -(-(size - 1) // peers) if clean or fetched > peers * shard else 1
         revisits = stages + 1 if clean or stages > 1 else 0.25
+        fetch = moved / stages / (placement.link_gb_per_s * 1e9)
+        halved = runs_in_halves(stages, query_rows, problem.kv_heads, problem.packed)
         yield Estimate(
             Strategy(1, peers),
-            kernels + stages * TAIL_SECONDS,
+            kernels + stages * TAIL_SECONDS * (1 + halved),
             ((14 if problem.packed else 8) * moved + revisits * revisit) / MEMORY_BYTES_PER_S,
-            _exposed_by_stages(
-                moved / stages / (placement.link_gb_per_s * 1e9), stages, local, kernels - local
-            ),
+            _exposed_by_stages(fetch, stages, local, kernels - local, halved),
             (1 + stages) * HOST_SECONDS_PER_STAGE * (NEW_OUTLINE_FACTOR if problem.packed else 1),
         )
 

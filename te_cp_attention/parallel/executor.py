@@ -22,9 +22,10 @@ from .exchange import (
     wait_for_heads,
     wait_for_tokens,
 )
+from .gradients import attend_backward
 from .outline import outline_of
 from .plan import Move, Plan, Wave
-from .stages import Operands, Pass, Scoring, attend, attend_backward
+from .stages import Operands, Pass, Scoring, attend
 
 Value = TypeVar("Value")
 

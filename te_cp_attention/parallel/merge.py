@@ -16,25 +16,29 @@ class RowSum:
         self.dtype = rowops.sum_dtype(like.dtype) if overlap is Overlap.DEEP else like.dtype
         self.total: Tensor | None = None
 
-    def _start(self) -> Tensor:
+    def _start(self, is_assigned: bool = False) -> Tensor:
         total = self.into
         if total is None or total.dtype != self.dtype:
             total = rowops.empty_rows(self.like, self.like.shape, self.dtype)
-        return total if self.overlap is Overlap.NONE else total.zero_()
+        return total if is_assigned or self.overlap is Overlap.NONE else total.zero_()
 
     def add(self, rows: Rows, part: Tensor) -> None:
         """May keep `part` and later write to it."""
-        if self.total is None and self.into is None and rows.is_all_of(self.like.size(0)):
+        is_first_and_all = self.total is None and rows.is_all_of(self.like.size(0))
+        if is_first_and_all and self.into is None:
             self.total = rowops.end_to_end(part, rows).to(self.dtype)
         elif len(rows):
-            self.total = self._start() if self.total is None else self.total
-            (rowops.put if self.overlap is Overlap.NONE else rowops.add)(self.total, rows, part)
+            is_assigned = is_first_and_all or self.overlap is Overlap.NONE
+            self.total = self._start(is_assigned) if self.total is None else self.total
+            (rowops.put if is_assigned else rowops.add)(self.total, rows, part)
 
     def result(self) -> Tensor:
         total = self._start() if self.total is None else self.total
         if self.into is None:
             return total.to(self.like.dtype)
-        return total if total is self.into else self.into.copy_(total)
+        if total is not self.into:
+            rowops.put(self.into, Rows(0, total.size(0)), total)
+        return self.into
 
 
 class Merge:

@@ -1,4 +1,4 @@
-"""Run one schedule: fetch each stage's keys, call the kernels, and combine what they return."""
+"""One schedule's forward: fetch each stage's keys, call the kernels, and merge what they return."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +11,9 @@ from .. import rowops
 from ..backends import launch
 from ..backends.protocol import Call, Kernel, Request, Traits
 from ..backends.selection import Allowed, select
-from ..indexing import Rows
 from ..randomness import seed_of_call
 from .exchange import Group, Transfer, columns, fetch_keys, one_ahead
-from .merge import Merge, RowSum, sink_gradient
+from .merge import Merge
 from .plan import Fetch, PlannedCall, Schedule, Stage
 
 
@@ -72,18 +71,7 @@ def _pairs_of(pairwise: Tensor | None, planned: PlannedCall) -> Tensor | None:
     return rows.index_select(3, keys.index.on(rows.device))
 
 
-def _add_pairs(total: Tensor, planned: PlannedCall, part: Tensor) -> None:
-    """Tiles may share hidden pairs, where the gradient is zero, so this rounds nothing."""
-    assert planned.tile.positions is not None
-    rows, keys = planned.rows, planned.tile.positions.key_columns
-    if rows.index is None and keys.index is None:
-        total[rows.start : rows.stop, ..., keys.start : keys.stop] += part
-    else:
-        row, key = (torch.from_numpy(side.host.copy()).to(total.device) for side in (rows, keys))
-        total[row[:, None], :, :, key] += part.permute(0, 3, 1, 2)
-
-
-def _with_keys(
+def with_keys(
     schedule: Schedule, run: Pass, k: Tensor, v: Tensor
 ) -> Iterator[tuple[Stage, Sequence[Tensor]]]:
     def post(stage: Stage) -> Transfer | None:
@@ -120,60 +108,8 @@ def attend(schedule: Schedule, run: Pass, x: Operands) -> tuple[Tensor, Tensor, 
         if max_logit is not None and part.max_logit is not None:
             torch.maximum(max_logit, part.max_logit, out=max_logit)
 
-    for stage, keys in _with_keys(schedule, run, x.k, x.v):
+    for stage, keys in with_keys(schedule, run, x.k, x.v):
         for planned in stage.calls:
             forward_call(planned, keys)
         del keys  # Free them before the next fetch is posted.
     return *merge.result(x.sinks), max_logit
-
-
-def attend_backward(
-    schedule: Schedule, run: Pass, x: Operands, dout: Tensor, out: Tensor, lse: Tensor
-) -> Operands:
-    """The gradients of the operands. Partial dK and dV go straight to their owner."""
-    dsinks = None if x.sinks is None else sink_gradient(x.sinks, dout, out, lse)
-    dq, widths = RowSum(x.q, schedule.row_overlap), (x.k.size(3), x.v.size(3))
-    own = [RowSum(x.k, schedule.key_overlap), RowSum(x.v, schedule.key_overlap)]
-    dbias = None
-    if x.bias is not None and run.scoring.traits.bias_needs_grad:
-        dbias = torch.zeros_like(x.bias)
-
-    def backward_call(planned: PlannedCall, keys: Sequence[Tensor], sums: list[RowSum]) -> None:
-        state = run.states[run.calls_made] if run.states else launch.STATE_NOT_KEPT
-        kernel, call = run.prepare(planned, x)
-        k, v = rowops.take(keys[0], planned.keys), rowops.take(keys[1], planned.keys)
-        grad, q, *merged = [rowops.take(each, planned.rows) for each in (dout, x.q, out, lse)]
-        grads = launch.backward(kernel, grad, q, k, v, merged[0], merged[1], call, state)
-        dq.add(planned.rows, grads.dq)
-        sums[0].add(planned.keys, grads.dk)
-        sums[1].add(planned.keys, grads.dv)
-        if dbias is not None and grads.dbias is not None:
-            _add_pairs(dbias, planned, grads.dbias)
-
-    def backward_stage(stage: Stage, keys: Sequence[Tensor]) -> list[tuple[Rows, Transfer]]:
-        fetch = stage.fetch
-        if fetch is None:
-            for planned in stage.calls:
-                backward_call(planned, keys, own)
-            return []
-        message = x.k.new_empty((*keys[0].shape[:3], sum(widths)))
-        sums = [RowSum(part, fetch.overlap, into=part) for part in columns(message, widths)]
-        for planned in stage.calls:
-            backward_call(planned, keys, sums)
-        for total in sums:
-            total.result()
-        return [(fetch.send, Transfer(run.group, message, fetch.receive_counts, fetch.send_counts))]
-
-    def settle(returning: list[tuple[Rows, Transfer]]) -> None:
-        for rows, transfer in returning:
-            for total, part in zip(own, columns(transfer.wait(), widths), strict=True):
-                total.add(rows, part)
-
-    returning: list[tuple[Rows, Transfer]] = []
-    for stage, keys in _with_keys(schedule, run, x.k, x.v):
-        earlier, returning = returning, backward_stage(stage, keys)
-        del keys
-        settle(earlier)
-    finished_dq = dq.result()  # Its conversion runs while the last gradients travel.
-    settle(returning)
-    return Operands(finished_dq, own[0].result(), own[1].result(), dbias, dsinks)
