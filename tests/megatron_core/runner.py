@@ -63,4 +63,6 @@ if __name__ == "__main__":
     for name in chosen:  # once, before the ranks are forked
         load(name)
     for _, outcome in run_jobs([Job("the checks", WORLD_SIZE, run_checks, (chosen,))], "cpu"):
-        print(f"\n{json.dumps(outcome)}", flush=True)
+        # One write: the ranks log to the same pipe, and `print` may send its line end apart.
+        sys.stdout.write(f"\n{json.dumps(outcome)}\n")
+        sys.stdout.flush()

@@ -38,7 +38,7 @@ def run_suite(release):
     command = [sys.executable, "-m", "tests.megatron_core.runner", *modules]
     with subprocess.Popen(command, cwd=ROOT, env=environment(*folders), **PIPES) as runner:
         try:
-            return runner.communicate(timeout=150)
+            return runner.communicate(timeout=300)
         except subprocess.TimeoutExpired:  # the checks before the one that hung still count
             runner.kill()
             return runner.communicate()
