@@ -52,12 +52,8 @@ def efficiency_at_128k() -> None:
         ideal.append(milliseconds(whole, lead_in=False) / workload.cp_size)
         with replayed_rank(workload.cp_size, rank, LINK_GB_PER_S) as group:
             times = dict[str, list[float]]()
-            for mode in [
-                "auto",
-                "p2p",
-                "p2p",
-                "auto",
-            ] * 2:  # The clock depends on what came before.
+            # The clock depends on what came before.
+            for mode in ["auto", "p2p", "p2p", "auto"] * 2:
                 step = Step.of(workload, Contender(OURS, mode), group, link_gb_per_s=LINK_GB_PER_S)
                 times.setdefault(mode, []).append(milliseconds(step.prepared(0, 1)))
             for mode, found in times.items():

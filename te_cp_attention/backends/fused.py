@@ -126,10 +126,6 @@ def _as_pack(x: Tensor) -> Tensor:
     return x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
 
 
-def _as_batch(x: Tensor, batch: int) -> Tensor:
-    return x.view(batch, -1, *x.shape[2:]).transpose(0, 1)
-
-
 def _token_major(x: Tensor) -> Tensor:
     """Ragged offsets count whole tokens, so the heads of a token must lie together."""
     return x if x.stride(0) >= x.size(2) * x.stride(2) else x.new_empty(x.shape).copy_(x)
@@ -236,7 +232,8 @@ class Fused:
         if _should_pack(call, batch):
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
             part = self.forward(_as_pack(q), _as_pack(k), _as_pack(v), packed)
-            return part._replace(out=_as_batch(part.out, batch), lse=_as_batch(part.lse, batch))
+            out, lse = rowops.as_batch(part.out, batch), rowops.as_batch(part.lse, batch)
+            return part._replace(out=out, lse=lse)
         if call.tile.segments is not None:
             q, k, v = _token_major(q), _token_major(k), _token_major(v)
         out, lse, greatest = _output(q, v.size(3), call), _statistic(q, call), None
@@ -266,7 +263,8 @@ class Fused:
             dout, q, k, v, out, lse = map(_as_pack, (dout, q, k, v, out, lse))
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
             dq, dk, dv, _ = self.backward(dout, q, k, v, out, lse, packed, state)
-            return Gradients(_as_batch(dq, batch), _as_batch(dk, batch), _as_batch(dv, batch))
+            dq, dk, dv = (rowops.as_batch(grad, batch) for grad in (dq, dk, dv))
+            return Gradients(dq, dk, dv)
         bias, dbias = _additive(call, q.dtype), None
         if bias is not None:
             lse = lse.masked_fill(lse == -torch.inf, 0)

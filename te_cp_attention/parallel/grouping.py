@@ -17,11 +17,11 @@ def longest_first(documents: Documents) -> Ints:
     return np.argsort(-documents.lengths, kind="stable")
 
 
-def _exact_tail(rooms: Ints, share: float) -> np.ndarray | None:
-    """Marks late documents that hold exactly `share` of the tokens, if some do."""
+def _exact_tail(rooms: Ints) -> np.ndarray | None:
+    """Marks late documents that hold exactly the second wave's share of the tokens, if some do."""
     rooms = rooms // np.gcd.reduce(rooms)
     after = np.cumsum(rooms[::-1])[::-1]
-    wanted = int(after[0] * share)
+    wanted = int(after[0] * SECOND_WAVE_SHARE)
     first = max(0, int((after >= wanted).sum()) - 2)  # One document more than is enough.
     candidates = candidates_among(first, len(rooms))
     dropped = Subsets(rooms[candidates]).making(int(after[first]) - wanted)
@@ -38,7 +38,7 @@ def document_groups(documents: Documents, waves: int) -> list[Ints]:
     if waves == 1 or documents.tokens == 0:
         return [order]
     rooms = documents.rooms[order]
-    in_tail = _exact_tail(rooms, SECOND_WAVE_SHARE) if waves == 2 else None
+    in_tail = _exact_tail(rooms) if waves == 2 else None
     if in_tail is not None:
         return [order[~in_tail], order[in_tail]]
     totals = exclusive_sum(rooms)

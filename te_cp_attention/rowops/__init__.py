@@ -61,8 +61,9 @@ def _gather(
     implementation_for(target, source).gather(target, where, source, table, accumulate)
 
 
-def _as_batch(x: Tensor, copies: int) -> Tensor:
-    return x if copies == 1 else x.view(copies, -1, *x.shape[2:]).transpose(0, 1)
+def as_batch(x: Tensor, batch: int) -> Tensor:
+    """A view of `batch` equal sequences that lie end to end."""
+    return x.view(batch, -1, *x.shape[2:]).transpose(0, 1)
 
 
 def take(x: Tensor, rows: Rows) -> Tensor:
@@ -70,7 +71,7 @@ def take(x: Tensor, rows: Rows) -> Tensor:
     if rows.index is not None:
         taken = x.new_empty((len(rows), *x.shape[1:]))
         take_into(taken, x, rows)
-        return _as_batch(taken, rows.copies)
+        return taken if rows.copies == 1 else as_batch(taken, rows.copies)
     length = rows.stop - rows.start
     if rows.copies == 1:
         return x if length == x.shape[0] else x[rows.start : rows.stop]
@@ -87,7 +88,7 @@ def end_to_end(x: Tensor, rows: Rows) -> Tensor:
     if x.stride(1) == x.size(0) * x.stride(0):
         return x.transpose(0, 1).view(shape)
     joined = x.new_empty(shape)
-    _gather(_as_batch(joined, rows.copies), None, x, None, accumulate=False)
+    _gather(as_batch(joined, rows.copies), None, x, None, accumulate=False)
     return joined
 
 
