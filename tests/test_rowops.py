@@ -114,7 +114,7 @@ def test_rows_in_equal_parts_are_a_batch(target, index, is_view):
     wanted, batch = x.clone(), rowops.take(x, rows)
     assert (batch.data_ptr() == x[3].data_ptr()) == is_view
     assert torch.equal(batch[:, 1], x[index[5:], 0])
-    assert torch.equal(rowops.end_to_end(batch, rows), x[rows.host])
+    assert torch.equal(rowops.end_to_end(batch, rows.copies), x[rows.host])
     wanted[rows.host] *= 2
     rowops.add(x, rows, batch.clone())
     assert torch.equal(x, wanted)

@@ -122,10 +122,6 @@ def _run(matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
     tape.launch(cudnn.launcher(graph, tensors, q.get_device()), [workspace, *tensors.values()])
 
 
-def _as_pack(x: Tensor) -> Tensor:
-    return x.transpose(0, 1).reshape(-1, 1, *x.shape[2:])
-
-
 def _token_major(x: Tensor) -> Tensor:
     """Ragged offsets count whole tokens, so the heads of a token must lie together."""
     return x if x.stride(0) >= x.size(2) * x.stride(2) else x.new_empty(x.shape).copy_(x)
@@ -231,7 +227,8 @@ class Fused:
         batch, traits = q.size(1), call.traits
         if _should_pack(call, batch):
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
-            part = self.forward(_as_pack(q), _as_pack(k), _as_pack(v), packed)
+            q, k, v = (rowops.end_to_end(x, batch) for x in (q, k, v))
+            part = self.forward(q, k, v, packed)
             out, lse = rowops.as_batch(part.out, batch), rowops.as_batch(part.lse, batch)
             return part._replace(out=out, lse=lse)
         if call.tile.segments is not None:
@@ -260,7 +257,9 @@ class Fused:
     ) -> Gradients:
         batch, traits = q.size(1), call.traits
         if _should_pack(call, batch):
-            dout, q, k, v, out, lse = map(_as_pack, (dout, q, k, v, out, lse))
+            dout, q, k, v, out, lse = (
+                rowops.end_to_end(x, batch) for x in (dout, q, k, v, out, lse)
+            )
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
             dq, dk, dv, _ = self.backward(dout, q, k, v, out, lse, packed, state)
             dq, dk, dv = (rowops.as_batch(grad, batch) for grad in (dq, dk, dv))

@@ -26,7 +26,7 @@ class RowSum:
         """May keep `part` and later write to it."""
         is_first_and_all = self.total is None and rows.is_all_of(self.like.size(0))
         if is_first_and_all and self.into is None:
-            self.total = rowops.end_to_end(part, rows).to(self.dtype)
+            self.total = rowops.end_to_end(part, rows.copies).to(self.dtype)
         elif len(rows):
             is_assigned = is_first_and_all or self.overlap is Overlap.NONE
             self.total = self._start(is_assigned) if self.total is None else self.total
@@ -57,7 +57,8 @@ class Merge:
 
     def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
         if self.total is None and rows.is_all_of(self.q.size(0)):
-            self.total = rowops.end_to_end(out, rows).to(self.dtype), rowops.end_to_end(lse, rows)
+            out, lse = (rowops.end_to_end(x, rows.copies) for x in (out, lse))
+            self.total = out.to(self.dtype), lse
             return
         self.total = self.total or self._start()
         if self.overlap is Overlap.NONE:

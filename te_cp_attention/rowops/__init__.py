@@ -66,6 +66,18 @@ def as_batch(x: Tensor, batch: int) -> Tensor:
     return x.view(batch, -1, *x.shape[2:]).transpose(0, 1)
 
 
+def end_to_end(x: Tensor, batch: int) -> Tensor:
+    """Undo `as_batch`, with a copy unless the sequences already lie that way."""
+    if batch == 1:
+        return x
+    shape = (batch * x.size(0), 1, *x.shape[2:])
+    if x.stride(1) == x.size(0) * x.stride(0):
+        return x.transpose(0, 1).view(shape)
+    joined = x.new_empty(shape)
+    _gather(as_batch(joined, batch), None, x, None, accumulate=False)
+    return joined
+
+
 def take(x: Tensor, rows: Rows) -> Tensor:
     """`x[rows]`: a view for ranges, else a copy. Several `rows.copies` become a batch."""
     if rows.index is not None:
@@ -80,18 +92,6 @@ def take(x: Tensor, rows: Rows) -> Tensor:
     return x.as_strided(shape, strides, x.storage_offset() + rows.start * token)
 
 
-def end_to_end(x: Tensor, rows: Rows) -> Tensor:
-    """Undo the batch that `take` makes."""
-    if rows.copies == 1:
-        return x
-    shape = (len(rows), 1, *x.shape[2:])
-    if x.stride(1) == x.size(0) * x.stride(0):
-        return x.transpose(0, 1).view(shape)
-    joined = x.new_empty(shape)
-    _gather(as_batch(joined, rows.copies), None, x, None, accumulate=False)
-    return joined
-
-
 def _located(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
     """A view of `rows`, or else all of `x` and their index."""
     return (take(x, rows), None) if rows.index is None else (x, rows.index.on(x.device))
@@ -99,7 +99,7 @@ def _located(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
 
 def _matching(x: Tensor, rows: Rows) -> Tensor:
     """`x`, which is shaped as `take` gives `rows`, as `_located` addresses them."""
-    return x if rows.index is None else end_to_end(x, rows)
+    return x if rows.index is None else end_to_end(x, rows.copies)
 
 
 def take_into(target: Tensor, x: Tensor, rows: Rows) -> None:
@@ -117,7 +117,7 @@ def add(target: Tensor, rows: Rows, x: Tensor) -> None:
         _gather(take(target, rows), None, x, None, accumulate=True)
     else:
         where, table = (each.on(x.device) for each in rows.transposed)
-        _gather(target, where, end_to_end(x, rows), table, accumulate=True)
+        _gather(target, where, end_to_end(x, rows.copies), table, accumulate=True)
 
 
 def spread(message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int) -> None:
