@@ -15,6 +15,9 @@ FEWEST_SEQUENCES = 64
 SHORTEST_BUCKET = 1024
 # Dense lengths get graphs of their own until there are this many; later ones run as ragged.
 EXACT_DENSE_SHAPES = 48
+# Backward runs a task for each block of keys and query head. With fewer than about six for each SM
+# of an H100, the last ones leave much of it idle.
+FEWEST_BACKWARD_TASKS = 768
 
 
 class Sizes(NamedTuple):
@@ -94,6 +97,7 @@ def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
 
 _geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool, bool], Geometry]] = WeakKeyDictionary()
 _packs: WeakKeyDictionary[Tile, dict[int, Tile]] = WeakKeyDictionary()
+_folds: WeakKeyDictionary[Tile, dict[int, Tile]] = WeakKeyDictionary()
 _exact_shapes: set[tuple[int, int, int]] = set()
 
 
@@ -123,3 +127,17 @@ def batch_as_pack(tile: Tile, batch: int) -> Tile:
         parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
         known[batch] = Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)
     return known[batch]
+
+
+def heads_to_fold(keys: int, heads: int) -> int:
+    """How many query heads can become rows of one head, and still leave the GPU enough tasks."""
+    most = min(heads, keys // BLOCK * heads // FEWEST_BACKWARD_TASKS)
+    return next((fold for fold in range(most, 1, -1) if heads % fold == 0), 1)
+
+
+def with_heads_as_rows(tile: Tile, fold: int) -> Tile:
+    """Of a dense tile without a band. Kept as long as `tile`, like `batch_as_pack`."""
+    known = _folds.setdefault(tile, {})
+    if fold not in known:
+        known[fold] = Tile(fold * tile.rows, tile.keys)
+    return known[fold]

@@ -17,7 +17,9 @@ from .cudnn_geometry import (
     TokenStrides,
     batch_as_pack,
     geometry_of,
+    heads_to_fold,
     runs_as_ragged,
+    with_heads_as_rows,
 )
 from .hardware import hardware_of
 from .launch import padded_dims
@@ -133,6 +135,17 @@ def _should_pack(call: Call, batch: int) -> bool:
         return False
     can = not traits.deterministic and (tile.shape.square or not traits.dropout)
     return can and runs_as_ragged(tile, batch)
+
+
+def _backward_fold(q: Tensor, k: Tensor, call: Call) -> int:
+    """cuDNN's workspace holds dK and dV once for each query head, so fewer heads need less.
+
+    Where all queries see all keys of one K/V head, a query's heads are just more queries.
+    """
+    tile, traits, (keys, batch, kv_heads, _) = call.tile, call.traits, k.shape
+    is_plain = not (_is_pairwise(traits) or traits.dropout or traits.deterministic)
+    sees_all = tile.segments is None and tile.right is None
+    return heads_to_fold(keys, q.size(2)) if is_plain and sees_all and batch == kv_heads == 1 else 1
 
 
 def _output(like: Tensor, dim: int, call: Call) -> Tensor:
@@ -264,6 +277,13 @@ class Fused:
             dq, dk, dv, _ = self.backward(dout, q, k, v, out, lse, packed, state)
             dq, dk, dv = (rowops.as_batch(grad, batch) for grad in (dq, dk, dv))
             return Gradients(dq, dk, dv)
+        if (fold := _backward_fold(q, k, call)) > 1:
+            shape, call = q.shape, call._replace(tile=with_heads_as_rows(call.tile, fold))
+            dout, q, out, lse = (
+                x.reshape(call.tile.rows, 1, -1, *x.shape[3:]) for x in (dout, q, out, lse)
+            )
+            grads = self.backward(dout, q, k, v, out, lse, call, state)
+            return grads._replace(dq=grads.dq.view(shape))
         bias, dbias = _additive(call, q.dtype), None
         if bias is not None:
             lse = lse.masked_fill(lse == -torch.inf, 0)
