@@ -104,12 +104,15 @@ class Rows:
         ).ravel()
 
     @cached_property
-    def transposed(self) -> tuple[DeviceArray, DeviceArray]:
+    def transposed(self) -> tuple[DeviceArray, DeviceArray | None]:
         """The distinct rows, and for each the places where it is selected, padded with -1.
 
-        Summing through this table needs no atomics, so the order of the sum is fixed.
+        Summing through this table needs no atomics, so the order of the sum is fixed. An ascending
+        index needs no table.
         """
         index = self.host
+        if self.index is not None and (index[1:] > index[:-1]).all():
+            return self.index, None
         places = np.argsort(index, kind="stable")
         counts = np.bincount(index)
         distinct = np.flatnonzero(counts)

@@ -37,15 +37,20 @@ def test_take_and_put_copy_exactly(target, shape):
 
 @pytest.mark.parametrize("total_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_add_sums_repeats_in_fp32_and_rounds_once(target, shape, total_dtype):
+@pytest.mark.parametrize(
+    "index",
+    [REPEATS, np.sort(REPEATS), np.sort(DISTINCT)],
+    ids=["repeats", "sorted repeats", "ascending"],
+)
+def test_add_sums_repeats_in_fp32_and_rounds_once(target, index, shape, total_dtype):
     x, total = (
-        strided(len(REPEATS), shape, target, torch.bfloat16),
+        strided(len(index), shape, target, torch.bfloat16),
         strided(37, shape, target, total_dtype),
     )
     wanted = total.float().clone()
-    for place, row in enumerate(REPEATS):
+    for place, row in enumerate(index):
         wanted[row] += x[place]
-    rowops.add(total, Rows.of(REPEATS), x)
+    rowops.add(total, Rows.of(index), x)
     assert torch.equal(total, wanted.to(total_dtype))
 
 

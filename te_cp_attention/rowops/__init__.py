@@ -116,7 +116,7 @@ def add(target: Tensor, rows: Rows, x: Tensor) -> None:
     if rows.index is None:
         _gather(take(target, rows), None, x, None, accumulate=True)
     else:
-        where, table = (each.on(x.device) for each in rows.transposed)
+        where, table = (None if each is None else each.on(x.device) for each in rows.transposed)
         _gather(target, where, end_to_end(x, rows.copies), table, accumulate=True)
 
 
