@@ -29,18 +29,23 @@ class Chunks(NamedTuple):
 
 
 def chunks_of(offsets: Ints, size: int, layout: str) -> Chunks:
+    """Documents lie innermost in memory, as NumPy is slow to loop over an axis of two runs."""
+    return Chunks(*(x.swapaxes(1, 2) for x in _chunks_by_run(offsets, size, layout)))
+
+
+def _chunks_by_run(offsets: Ints, size: int, layout: str) -> tuple[Ints, Ints, Ints]:
     rank = np.arange(size)[:, None, None]
-    begin, end = offsets[None, :-1, None], offsets[None, 1:, None]
+    begin, end = offsets[:-1], offsets[1:]
     if layout == CONTIGUOUS or size == 1:
         share = offsets[-1] // size
         start = np.clip(begin, rank * share, (rank + 1) * share)
         stop = np.clip(end, rank * share, (rank + 1) * share)
-        return Chunks(start, stop - start, start - rank * share)
-    which = np.concatenate([rank, 2 * size - 1 - rank], 2) if layout == ZIGZAG else rank
-    runs = which.shape[2]
+        return start, stop - start, start - rank * share
+    which = np.concatenate([rank, 2 * size - 1 - rank], 1) if layout == ZIGZAG else rank
+    runs = which.shape[1]
     length = (end - begin) // (runs * size)
-    start, row = begin + which * length, begin // size + np.arange(runs) * length
-    return Chunks(start, np.broadcast_to(length, start.shape), np.broadcast_to(row, start.shape))
+    start, row = begin + which * length, begin // size + np.arange(runs)[:, None] * length
+    return start, np.broadcast_to(length, start.shape), np.broadcast_to(row, start.shape)
 
 
 def check_offsets(name: str, values: Ints) -> None:

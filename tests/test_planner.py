@@ -9,7 +9,7 @@ import pytest
 from te_cp_attention.bench.workloads import Workload
 from te_cp_attention.parallel import planner
 from te_cp_attention.parallel.grouping import document_groups
-from te_cp_attention.parallel.plan import Placement, Strategy
+from te_cp_attention.parallel.plan import Overlap, Placement, Strategy
 from te_cp_attention.parallel.relayout import split_heads
 from te_cp_attention.parallel.teams import teams_of
 from te_cp_attention.problem import Band, Documents, Problem
@@ -47,6 +47,27 @@ def pairs_of_call(call):
                 yield row + i, key + j
 
 
+def counted_overlap(selections, count):
+    terms = np.zeros(count, int)
+    for rows in selections:
+        if (terms[rows.host] > 1).any():
+            return Overlap.DEEP
+        np.add.at(terms, rows.host, 1)
+    return Overlap.NONE if (terms == 1).all() else Overlap.SHALLOW
+
+
+def assert_overlaps_are_true(schedule, local_rows, local_keys):
+    """A false NONE would leave rows of a gradient unwritten, or overwrite a term."""
+    own_keys = []
+    for stage in schedule.stages:
+        keys, fetch = [call.keys for call in stage.calls], stage.fetch
+        own_keys += keys if fetch is None else [fetch.send]
+        assert fetch is None or fetch.overlap is counted_overlap(keys, sum(fetch.receive_counts))
+    rows = [call.rows for stage in schedule.stages for call in stage.calls]
+    assert schedule.row_overlap is counted_overlap(rows, local_rows)
+    assert schedule.key_overlap is counted_overlap(own_keys, local_keys)
+
+
 def assert_exact(queries, keys, window, bottom_right, packed, size, peers, layout):
     problem = problem_of(queries, keys, window, bottom_right, packed)
     plans = [
@@ -63,6 +84,8 @@ def assert_exact(queries, keys, window, bottom_right, packed, size, peers, layou
     wanted = oracle.visible(
         oracle.tokens_of([queries]), oracle.tokens_of([keys]), window, bottom_right
     )
+    for plan in plans:
+        assert_overlaps_are_true(plan.waves[0].schedule, len(held_q[0]), len(held_k[0]))
     computed = np.zeros(wanted.shape[1:], int)
     for stages in zip(*(plan.waves[0].schedule.stages for plan in plans), strict=True):
         buffers = held_k

@@ -1,5 +1,6 @@
 """The real tokens that each rank holds, and the keys that it needs."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,14 @@ def visible_keys(problem: Problem, queries: Pieces) -> Intervals:
     stop = np.minimum(queries.stop + highest, problem.keys.lengths[:, None])
     sees = (queries.stop > queries.first) & (stop > first)
     return Intervals(first * sees, stop * sees)
+
+
+def visible_prefixes(problem: Problem, queries: Pieces) -> Intervals:
+    """Without a left edge, a rank's pieces of a document see one run of keys, from the first."""
+    stop = queries.stop * (queries.stop > queries.first)
+    last = reduce(np.maximum, np.moveaxis(stop, 2, 0))  # `max` is slow along so short an axis.
+    stop = np.clip(last + problem.bounds[1], 0, problem.keys.lengths) * (last > 0)
+    return Intervals(np.zeros_like(stop)[..., None], stop[..., None])
 
 
 def without_overlap(intervals: Intervals) -> Intervals:

@@ -13,7 +13,15 @@ from ..backends.tile import Shape
 from ..indexing import Ints, Rows, exclusive_sum, expand_runs
 from ..problem import Problem
 from ..sharding import CONTIGUOUS
-from .pieces import Intervals, Pieces, held_within, pieces_of, visible_keys, without_overlap
+from .pieces import (
+    Intervals,
+    Pieces,
+    held_within,
+    pieces_of,
+    visible_keys,
+    visible_prefixes,
+    without_overlap,
+)
 from .plan import Fetch, Overlap, PlannedCall, Schedule, Stage
 from .tiling import Blocks, KeyBuffer, Tiler
 
@@ -42,6 +50,8 @@ class Ring:
 
     @cached_property
     def needs(self) -> Intervals:
+        if splits_cleanly(self.problem):
+            return visible_prefixes(self.problem, self.queries)
         return without_overlap(visible_keys(self.problem, self.queries))
 
     @cached_property
@@ -114,14 +124,17 @@ class Delivery:
         )
         return KeyBuffer(count, row_of, positions)
 
-    def stage(self, calls: list[PlannedCall], saved: bool = False) -> Stage:
+    def stage(
+        self, calls: list[PlannedCall], saved: bool = False, overlap: Overlap | None = None
+    ) -> Stage:
+        """`overlap` is that of the calls' keys, if it is known without counting them."""
         first, stop = (bound[self.destinations] for bound in self.needs)
         leaving = held_within(self.ring.keys.of(self.ring.rank), first, stop)
         sent, received = np.zeros((2, self.ring.size), np.int64)
         sent[self.destinations] = leaving.length.sum((1, 2))
         received[self.sources] = self.arriving.length.sum((1, 2))
         send = Rows.of(expand_runs(leaving.row, leaving.length))
-        overlap = overlap_of([call.keys for call in calls], int(received.sum()))
+        overlap = overlap or overlap_of([call.keys for call in calls], int(received.sum()))
         return Stage(Fetch(send, sent.tolist(), received.tolist(), overlap, saved), calls)
 
 
@@ -129,7 +142,10 @@ def overlap_of(selections: list[Rows], count: int) -> Overlap:
     if len(selections) == 1 and selections[0].is_all_of(count):
         return Overlap.NONE
     terms = np.zeros(count, np.int8)  # 2 stands for any more
-    for rows in selections:
+    has_repeats = sum(map(len, selections)) > count
+    for number, rows in enumerate(selections, 1):
+        if number == len(selections) and has_repeats and terms.max() < 2:
+            return Overlap.SHALLOW  # Whatever the last one takes, which is slow to count.
         more = np.zeros_like(terms)
         if rows.index is None and rows.copies == 1:
             more[rows.start : rows.stop] = 1
@@ -192,7 +208,7 @@ def _split(ring: Ring, peers: int) -> Iterator[Stage]:
             at = np.flatnonzero((count > 0) & (total > 0))
             runs = start.swapaxes(0, 1)[at], visible[at]
             calls += ring.tiler.call(at, first_row[at], count[at], runs, total[at], buffer)
-        yield delivery.stage(calls)
+        yield delivery.stage(calls, overlap=Overlap.NONE)  # Each key has one audience.
 
 
 def _halo(ring: Ring, may_save: bool) -> Iterator[Stage]:
