@@ -11,7 +11,7 @@ from te_cp_attention.bench.compare import AUTO
 from te_cp_attention.bench.steps import TE, Contender, Step
 from te_cp_attention.bench.workloads import K, Workload
 
-ROUNDS = 5
+ROUNDS = 8
 
 
 def main() -> None:
@@ -23,8 +23,11 @@ def main() -> None:
             for step in steps:
                 step.warm_up()
             expected = steps[0].time(expected_ms=1 if tokens < 16 * K else 64)
-            rounds = [[step.time(expected) for step in steps] for _ in range(ROUNDS)]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            times: list[list[float]] = [[], []]
+            # The GPU's clock depends on what ran just before, so each goes first as often.
+            for which in [0, 1, 1, 0] * (ROUNDS // 2):
+                times[which].append(steps[which].time(expected))
+            ours, theirs = map(statistics.median, times)
             change = ours / theirs - 1
             print(f"{workload.name} {tokens // K:2}k: {ours:7.2f} {theirs:7.2f} {change:+.1%}")
 
