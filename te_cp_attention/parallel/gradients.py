@@ -67,12 +67,14 @@ def _heads(
 def _add_pairs(total: Tensor, planned: PlannedCall, part: Tensor) -> None:
     """Tiles may share hidden pairs, where the gradient is zero, so this rounds nothing."""
     assert planned.tile.positions is not None
-    rows, keys = planned.rows, planned.tile.positions.key_columns
-    if rows.index is None and keys.index is None:
-        total[rows.start : rows.stop, ..., keys.start : keys.stop] += part
-    else:
-        row, key = (torch.from_numpy(side.host.copy()).to(total.device) for side in (rows, keys))
+    row, key = (
+        slice(side.start, side.stop) if side.index is None else side.index.on(total.device)
+        for side in (planned.rows, planned.tile.positions.key_columns)
+    )
+    if isinstance(row, Tensor) and isinstance(key, Tensor):
         total[row[:, None], :, :, key] += part.permute(0, 3, 1, 2)
+    else:
+        total[row, :, :, key] += part
 
 
 def _should_halve(schedule: Schedule, run: Pass, x: Operands) -> bool:
