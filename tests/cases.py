@@ -167,7 +167,7 @@ def in_layout(x, layout):
     return x if layout == "bshd" else x.transpose(0, 1) if layout == "sbhd" else x[0]
 
 
-def _strided(q, k, v, style):
+def strided(q, k, v, style):
     if style == "fused":  # Views of wider tensors, as Megatron's projection gives them.
         _, k, v = torch.cat([k, k, v], -1).split([k.size(-1), k.size(-1), v.size(-1)], -1)
         return torch.cat([q, q], -2)[..., : q.size(-2), :], k, v
@@ -235,7 +235,7 @@ def local_call(case, target, size=1, rank=0, padding=torch.nan):
         arguments = {"query_layer": q, "kv_layer": torch.stack([k, v], -3)}
     else:
         names = "query_layer", "key_layer", "value_layer"
-        arguments = dict(zip(names, _strided(q, k, v, case.strides), strict=True))
+        arguments = dict(zip(names, strided(q, k, v, case.strides), strict=True))
     arguments |= _length_arguments(case, x, target.device)
     if "hidden" in x:
         arguments["attention_mask"] = x["hidden"][:, :, rows]

@@ -18,6 +18,7 @@ from .cases import (
     local_call,
     module_for,
     results_of,
+    strided,
     without_cp,
 )
 from .features import FEATURES
@@ -107,8 +108,13 @@ def replay_on_new_data(place, case, target, comm_type):
     module = module_for(case, target)
     if place is not None:
         attach(module, case, place, comm_type)
-    leaves, arguments, dout = local_call(replace(case, seed=1), target, *where)
-    graph, outputs = capture(module, leaves, arguments, dout)
+
+    def call(query_layer, key_layer, value_layer, **others):
+        # Strided inputs are copies of the leaves, so the graph must make them to see new data.
+        return module(*strided(query_layer, key_layer, value_layer, case.strides), **others)
+
+    leaves, arguments, dout = local_call(replace(case, seed=1, strides="plain"), target, *where)
+    graph, outputs = capture(call, leaves, arguments, dout)
     new_leaves, _, new_dout = local_call(case, target, *where)
     for old, new in zip([*leaves.values(), dout], [*new_leaves.values(), new_dout], strict=True):
         old.data.copy_(new)

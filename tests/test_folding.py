@@ -9,6 +9,7 @@ from te_cp_attention.backends import cudnn_geometry, fused
 from te_cp_attention.parallel import planner
 
 from .cases import Case, assemble, assert_matches, check_on, run_taped
+from .test_compile import replay_on_new_data
 
 ONE = ((0, 128, 128),)
 FOLDED = {
@@ -34,14 +35,14 @@ def test_heads_are_folded_evenly_while_enough_tasks_remain(blocks, heads, fold):
     assert cudnn_geometry.heads_to_fold(128 * blocks, heads // fold) == 1
 
 
-def run_folding(place, case, target, comm_type):
+def run_folding(place, case, target, comm_type, run=run_taped):
     planner.forget_plans()
     with (
         patch.object(cudnn_geometry, "FEWEST_BACKWARD_TASKS", 4),
         patch.object(cudnn_geometry, "_exact_shapes", set()),  # Earlier tests may have filled it.
         patch.object(fused, "with_heads_as_rows", wraps=fused.with_heads_as_rows) as fold,
     ):
-        found = run_taped(place, case, target, comm_type)
+        found = run(place, case, target, comm_type)
     planner.forget_plans()
     return found | {"kernels": {"folded"} if fold.called else set()}
 
@@ -55,3 +56,16 @@ def test_a_folded_backward_matches(ranks, target, name):
     assert bool(check_on(ranks, case, target, "all_gather", 2, run_folding)) == (name in FOLDED)
     case = case.on(target)
     assert_matches(assemble(case, [run_folding(None, case, target, "auto")]), case, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("exact_shapes", [48, 1], ids=["exact", "ragged"])
+@pytest.mark.parametrize("name", ["unmasked views", "cross"])
+def test_a_folded_backward_replays_in_a_cuda_graph(target, monkeypatch, name, exact_shapes):
+    if isinstance(cudnn.versions(), str):
+        pytest.skip(cudnn.versions())
+    monkeypatch.setattr(cudnn_geometry, "EXACT_DENSE_SHAPES", exact_shapes)
+    case, target = FOLDED[name].on(target), target._replace(backend="fused")
+    found = assemble(case, [run_folding(None, case, target, "auto", replay_on_new_data)])
+    assert found["kernels"] == {"folded"}
+    assert_matches(found, case, target)
