@@ -10,6 +10,7 @@ import torch
 
 from te_cp_attention import DotProductAttention
 from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.parallel.planner import forget_plans
 
 from . import oracle
 
@@ -298,6 +299,16 @@ def run_on_rank(place, case, target, comm_type="auto"):
 def _run_dirty(place, case, target, comm_type):
     with dirty_memory(target.device):
         return run_on_rank(place, case, target, comm_type)
+
+
+@contextmanager
+def fresh_plans():
+    """Around a patched limit or choice: no earlier plan or tape hides it, and none outlives it."""
+    forget_plans()
+    try:
+        yield
+    finally:
+        forget_plans()
 
 
 @contextmanager

@@ -5,9 +5,18 @@ from unittest import mock
 import pytest
 import torch
 
-from te_cp_attention.parallel import gradients, planner
+from te_cp_attention.parallel import gradients
 
-from .cases import COMM_TYPES, LAYOUTS, Case, case_for, check_alone, check_on, run_taped
+from .cases import (
+    COMM_TYPES,
+    LAYOUTS,
+    Case,
+    case_for,
+    check_alone,
+    check_on,
+    fresh_plans,
+    run_taped,
+)
 
 MASKS = {
     "none": {"mask": "no_mask"},
@@ -82,11 +91,8 @@ def test_every_dtype(ranks, target, dtype, layout, comm_type):
 
 
 def in_halves(place, *arguments):
-    with mock.patch.object(gradients, "HALVED_FROM", 0):
-        planner.forget_plans()
-        found = run_taped(place, *arguments)
-    planner.forget_plans()
-    return found
+    with mock.patch.object(gradients, "HALVED_FROM", 0), fresh_plans():
+        return run_taped(place, *arguments)
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ import pytest
 
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import cudnn_geometry, fused
-from te_cp_attention.parallel import planner
 
-from .cases import Case, assemble, assert_matches, check_on, run_taped
+from .cases import Case, assemble, assert_matches, check_on, fresh_plans, run_taped
 from .test_compile import replay_on_new_data
 
 ONE = ((0, 128, 128),)
@@ -36,14 +35,13 @@ def test_heads_are_folded_evenly_while_enough_tasks_remain(blocks, heads, fold):
 
 
 def run_folding(place, case, target, comm_type, run=run_taped):
-    planner.forget_plans()
     with (
+        fresh_plans(),
         patch.object(cudnn_geometry, "FEWEST_BACKWARD_TASKS", 4),
         patch.object(cudnn_geometry, "_exact_shapes", set()),  # Earlier tests may have filled it.
         patch.object(fused, "with_heads_as_rows", wraps=fused.with_heads_as_rows) as fold,
     ):
         found = run(place, case, target, comm_type)
-    planner.forget_plans()
     return found | {"kernels": {"folded"} if fold.called else set()}
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from te_cp_attention.backends import blockwise, splitting
-from te_cp_attention.parallel import cost, gradients, planner, schedule, tiling
+from te_cp_attention.parallel import cost, gradients, schedule, tiling
 
-from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on, run_taped
+from .cases import COMM_TYPES, LAYOUTS, Case, check_alone, check_on, fresh_plans, run_taped
 
 
 def pytest_generate_tests(metafunc):
@@ -80,9 +80,8 @@ def small_limits(monkeypatch, seed, target):
     if target.device == "cpu":
         monkeypatch.setattr(splitting, "REACH", rng.choice([30_000, splitting.REACH]))
         monkeypatch.setattr(blockwise, "CPU_BLOCK_SCORES", 1)
-    planner.forget_plans()
-    yield
-    planner.forget_plans()
+    with fresh_plans():
+        yield
 
 
 def test_random_problem_matches_the_oracle(threads, target, seed, small_limits):

@@ -22,6 +22,7 @@ from .cases import (
     assert_matches,
     case_for,
     check_on,
+    fresh_plans,
     local_call,
     module_for,
     run_on_rank,
@@ -50,10 +51,9 @@ def size(request, monkeypatch):
     """The CP size, of a relayout in waves of these kinds."""
     size, waves = request.param
     monkeypatch.setattr(planner, "choose_strategy", lambda _, at: plan.Strategy(at.size, 1, waves))
-    planner.forget_plans()
     tape.forget()
-    yield size
-    planner.forget_plans()
+    with fresh_plans():
+        yield size
 
 
 @pytest.mark.parametrize("options", [{}, {"mask": "no_mask"}, {"softmax": "learnable"}], ids=str)

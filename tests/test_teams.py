@@ -1,6 +1,7 @@
 """Whole documents on teams of ranks. `auto` takes that plan only for packs too large to check."""
 
 import random
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, pairwise
@@ -13,7 +14,7 @@ from te_cp_attention.backends.selection import NoKernelError
 from te_cp_attention.parallel import planner
 from te_cp_attention.parallel.plan import Strategy
 
-from .cases import Case, _run_dirty, check_on, run_taped
+from .cases import Case, _run_dirty, check_on, fresh_plans, run_taped
 from .features import FEATURES
 from .test_properties import random_case
 
@@ -28,20 +29,18 @@ PACKED = [
 ]
 
 
+@contextmanager
 def choosing(teams):
     def choose(_, placement):
         return Strategy(placement.size, 1, teams=teams if placement.size > 1 else 1)
 
-    return mock.patch.object(planner, "choose_strategy", choose)
+    with mock.patch.object(planner, "choose_strategy", choose), fresh_plans():
+        yield
 
 
 def in_teams(teams, run, place, *arguments):
-    planner.forget_plans()
-    try:
-        with choosing(teams):
-            return run(place, *arguments)
-    finally:
-        planner.forget_plans()
+    with choosing(teams):
+        return run(place, *arguments)
 
 
 @pytest.mark.parametrize(("name", "teams"), list(zip(PACKED, cycle(PACKS))))
@@ -70,12 +69,10 @@ def random_pack(rng, size, teams, **options):
 def test_a_new_pack_plays_the_tapes_of_another(threads, target, size, heads):
     rng = random.Random(size)
     first, second = (random_pack(rng, size, 2, heads=heads) for _ in range(2))
-    planner.forget_plans()
     with choosing(2):
         check_on(
             threads, second, target, "auto", size, partial(run_taped, recorded=first.on(target))
         )
-    planner.forget_plans()
 
 
 def refusal(place, case, target, comm_type):
@@ -104,7 +101,5 @@ def test_random_problems_match_the_oracle(threads, target, request):
             pass
         case = replace(case, queries=case.queries * 2, keys=None)  # so that equal halves exist
         precise = target._replace(dtype=torch.float64) if target.device == "cpu" else target
-        planner.forget_plans()
         with choosing(2):
             check_on(threads, case, precise, "auto", size, run_taped)
-    planner.forget_plans()

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import DotProductAttention
 from te_cp_attention.backends import launch
-from te_cp_attention.parallel import gradients, planner
+from te_cp_attention.parallel import gradients
 
 from .cases import (
     COMM_TYPES,
@@ -19,6 +19,7 @@ from .cases import (
     assert_matches,
     attach,
     case_for,
+    fresh_plans,
     local_call,
     module_for,
     results_of,
@@ -138,14 +139,12 @@ def order_in_backward(place, case, target):
         return all_to_all(*args, **kwargs)
 
     _, arguments, dout = local_call(case, target, place.size, place.rank)
-    planner.forget_plans()
-    out = attach(module_for(case, target), case, place, "p2p")(**arguments)
-    with pytest.MonkeyPatch.context() as patch:
+    with fresh_plans(), pytest.MonkeyPatch.context() as patch:
+        out = attach(module_for(case, target), case, place, "p2p")(**arguments)
         patch.setattr(gradients, "HALVED_FROM", 0)
         patch.setattr(dist, "all_to_all_single", post)
         patch.setattr(launch, "backward", lambda *args: events.append("kernel") or backward(*args))
         out.backward(dout)
-    planner.forget_plans()
     return " ".join(events)
 
 
