@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from te_cp_attention.choices import choose
+from te_cp_attention.arguments import choose
 from te_cp_attention.config import Config, ConfigError, load_config
 
 RANK_AXES = ("tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES, choose
+from .arguments import choose
+from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
 from .frontend import compiled, delegation, eager
 from .frontend.boundaries import Boundaries
 from .frontend.jobs import Hints

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .choices import choose
+from .arguments import choose
 from .indexing import Ints, exclusive_sum, expand_runs
 from .rowops import sum_dtype
 

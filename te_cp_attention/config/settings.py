@@ -4,7 +4,8 @@ import functools
 import logging
 from dataclasses import dataclass
 
-from te_cp_attention.choices import CP_COMM_TYPES, choose
+from te_cp_attention.arguments import choose
+from te_cp_attention.choices import CP_COMM_TYPES
 from te_cp_attention.config.document import ConfigError
 
 logger = logging.getLogger("te_cp_attention")

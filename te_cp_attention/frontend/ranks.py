@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..choices import CP_COMM_TYPES, choose
+from ..arguments import choose
+from ..choices import CP_COMM_TYPES
 from ..parallel.executor import Groups
 
 # Asking the machine could give each rank its own answer, and all ranks must plan alike.

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..choices import MASK_TYPES, choose
+from ..arguments import choose
+from ..choices import MASK_TYPES
 
 
 class Settings(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from te_cp_attention.adapters import transformer_engine
-from te_cp_attention.choices import choose
+from te_cp_attention.arguments import choose
 from te_cp_attention.config import Config
 
 _BACKEND_OF = {

@@ -1,0 +1,108 @@
+"""The one way to check an argument. Each function returns it as a plain Python value, or raises.
+
+A plain value of the right type passes the first test, so a check costs a call almost nothing.
+"""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch import Tensor
+
+
+class ArgumentError(TypeError, ValueError):
+    """It is both, as the line between a wrong type and a wrong value means little to a caller."""
+
+
+def shown(value: object) -> str:
+    """Short, and without reading a device's memory."""
+    if isinstance(value, Tensor | np.ndarray):
+        return f"<{type(value).__name__} {tuple(value.shape)} of {value.dtype}>"
+    return repr(value) if isinstance(value, str) and len(value) < 80 else reprlib.repr(value)
+
+
+def refusal(name: str, value: object, wanted: str) -> ArgumentError:
+    return ArgumentError(f"{name}={shown(value)} cannot be used. Pass {wanted}.")
+
+
+def _unwrapped(value: Any) -> Any:
+    """The number in a NumPy scalar, or in a constant tensor or array of one element."""
+    is_wrapped = isinstance(value, (np.generic, np.ndarray, Tensor)) and math.prod(value.shape) == 1
+    return value.item() if is_wrapped and not getattr(value, "requires_grad", False) else value
+
+
+def flag(name: str, value: Any) -> bool:
+    """None is false. A string is refused, since even "false" would be true."""
+    if value is True or value is False or value is None:
+        return value is True
+    plain = _unwrapped(value)
+    if not isinstance(plain, Real) or plain not in (0, 1):
+        raise refusal(name, value, "True or False")
+    return bool(plain)
+
+
+def optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
+def integer(name: str, value: Any, least: int = 1, most: float = math.inf, wanted: str = "") -> int:
+    plain = value if type(value) is int else _unwrapped(value)
+    is_integer = type(plain) is int or (isinstance(plain, Integral) and type(plain) is not bool)
+    if not is_integer or not least <= plain <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise refusal(name, value, wanted or f"an integer {bounds}")
+    return int(plain)
+
+
+def number(name: str, value: Any, wanted: str, below: float = math.inf, zero: bool = True) -> float:
+    """A constant from 0 up to `below`. False stands for 0, but True for no number in particular."""
+    plain = value if type(value) is float else _unwrapped(value)
+    is_number = type(plain) is float or (isinstance(plain, Real) and plain is not True)
+    if not is_number or not 0 <= plain < below or not (zero or plain > 0):
+        raise refusal(name, value, wanted)
+    return float(plain)
+
+
+def optional_positive(name: str, value: Any) -> float | None:
+    wanted = "a finite constant above 0, or None"
+    return None if value is None else number(name, value, wanted, zero=False)
+
+
+def choose(name: str, value: object, choices: Sequence[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    nearest = get_close_matches(value.lower(), choices, n=1) if isinstance(value, str) else []
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise ArgumentError(
+        f"{name}={shown(value)} is unknown. Use one of: {', '.join(choices)}.{hint}"
+    )
+
+
+def instance(name: str, value: Any, kinds: type | tuple[type, ...], wanted: str) -> Any:
+    if not isinstance(value, kinds):
+        raise refusal(name, value, wanted)
+    return value
+
+
+def tensor(name: str, value: Any, wanted: str = "a torch tensor") -> Tensor:
+    return instance(name, value, Tensor, wanted)
+
+
+def optional_tensor(name: str, value: Any, wanted: str = "a torch tensor") -> Tensor | None:
+    return None if value is None else tensor(name, value, wanted)
+
+
+def axis(name: str, value: Any, x: Tensor) -> int:
+    """An axis of `x`, counted from the front."""
+    dims = x.dim()
+    return integer(name, value, -dims, dims - 1, f"an axis of the {tuple(x.shape)} tensor") % dims
+
+
+def optional_group(name: str, value: Any) -> dist.ProcessGroup | None:
+    wanted = "one process group that this rank is in, or None"
+    return None if value is None else instance(name, value, dist.ProcessGroup, wanted)
