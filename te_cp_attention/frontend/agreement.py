@@ -84,3 +84,18 @@ def agreement(ranks: Ranks) -> Iterator[Facts]:
         ) from failure
     if failure is not None:
         raise failure
+
+
+@contextmanager
+def sharing_errors(ranks: Ranks, check_ranks: bool) -> Iterator[None]:
+    """For checks that come before an `agreement`. It sends nothing unless the block raises.
+
+    The error then takes the place of this rank's facts, so the others learn of it there.
+    """
+    try:
+        yield
+    except Exception:
+        if not check_ranks or ranks.size == 1:
+            raise
+        with agreement(ranks):
+            raise
