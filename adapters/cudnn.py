@@ -11,6 +11,7 @@ import torch
 
 GRAPHS_KEPT = 256
 OLDEST_CUDNN = 91002  # Earlier releases lack grouped ragged heads, or windows with dropout or bias.
+_FIRST_PYTHON_ENGINE = 20_000
 
 # A tensor's id in a graph is its place here, plus one.
 MATRICES = ("q", "k", "v", "out", "lse", "peak", "mass", "dout", "dq", "dk", "dv")
@@ -58,16 +59,21 @@ def _frontend() -> Any:
     return import_module("cudnn")
 
 
+class Versions(NamedTuple):
+    frontend: str
+    library: int
+
+
 @cache
-def versions() -> dict[str, str | int] | str:
+def versions() -> Versions | str:
     """The frontend's and the library's versions, or why they cannot be used."""
     try:
         cudnn = _frontend()
-        found = {"frontend": cudnn.__version__, "cudnn": cudnn.backend_version()}
+        found = Versions(cudnn.__version__, cudnn.backend_version())
     except Exception as error:  # A broken install raises anything.
         return f"nvidia-cudnn-frontend cannot be loaded ({type(error).__name__}: {error})"
-    if found["cudnn"] < OLDEST_CUDNN:
-        return f"cuDNN {found['cudnn']} is older than {OLDEST_CUDNN}"
+    if found.library < OLDEST_CUDNN:
+        return f"cuDNN {found.library} is older than {OLDEST_CUDNN}"
     return found
 
 
@@ -165,13 +171,29 @@ class _Builder:
             self.matrix(name, node)
 
 
+def build_on_library_engines(graph: Any, heuristics: list[Any]) -> None:
+    """From 1.30 the frontend has Python engines too, which rank first on Blackwell.
+
+    They compile at run time, and refuse the bare addresses that `launcher` passes.
+    """
+    graph.validate()
+    graph.build_operation_graph()
+    graph.create_execution_plans(heuristics)
+    plans = enumerate(getattr(graph, "plans", ()))
+    in_python = [at for at, plan in plans if plan.engine_id >= _FIRST_PYTHON_ENGINE]
+    if in_python:
+        graph.deselect_engines([graph.get_plan_name_at_index(at) for at in in_python])
+    graph.check_support()
+    graph.build_plans()
+
+
 @lru_cache(maxsize=GRAPHS_KEPT)
 def graph_for(spec: Spec) -> Graph:
     """A backward graph if `spec` has strides for `dout`, else a forward one."""
     with _handle_lock, torch.cuda.device(spec.device):
         builder = _Builder(spec)
         builder.backward() if "dout" in builder.strides else builder.forward()
-        builder.graph.build([builder.cudnn.heur_mode.A])
+        build_on_library_engines(builder.graph, [builder.cudnn.heur_mode.A])
         return Graph(builder.graph, builder.graph.get_workspace_size())
 
 

@@ -10,7 +10,7 @@ import torch
 
 from te_cp_attention import tape
 from te_cp_attention.adapters import cudnn
-from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.backends.selection import record_kernels
 from te_cp_attention.bench.compare import AUTO
 from te_cp_attention.bench.link import replayed_rank
 from te_cp_attention.bench.steps import OURS, Contender, Step

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from te_cp_attention import DotProductAttention
-from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.backends.selection import record_kernels
 from te_cp_attention.parallel.planner import forget_plans
 
 from . import oracle

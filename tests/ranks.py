@@ -5,6 +5,7 @@ import pickle
 import tempfile
 import time
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ def _place(size, rank):
 
 def _serve(rank, world, device, store, timeout, pipe):
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", ".*failed its trial")
     join_local_group(rank, world, device, store, timeout)
     places = {size: _place(size, rank) for size in range(2, world + 1)}
     while job := pickle.loads(pipe.recv_bytes()):

@@ -137,7 +137,7 @@ def planned(feature, layout, comm_type):
 
 def _as_if_installed(libraries):
     stack = ExitStack()
-    found = {"frontend": "any", "cudnn": cudnn.OLDEST_CUDNN} if "cudnn" in libraries else "absent"
+    found = cudnn.Versions("any", cudnn.OLDEST_CUDNN) if "cudnn" in libraries else "absent"
     stack.enter_context(patch.object(cudnn, "versions", lambda: found))
     stack.enter_context(patch.object(torch.cuda, "is_available", lambda: False))
     for kernel in flash.FLASH_2, flash.FLASH_3, flash.FLASH_4:

@@ -8,7 +8,7 @@ import torch
 from te_cp_attention import DotProductAttention
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import cudnn_geometry
-from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.backends.selection import record_kernels
 
 from . import oracle
 from .cases import (

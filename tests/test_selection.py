@@ -2,13 +2,15 @@
 
 import logging
 import warnings
+from unittest.mock import Mock, call
 
 import pytest
 import torch
 
 from te_cp_attention import DotProductAttention
 from te_cp_attention.adapters import cudnn
-from te_cp_attention.backends import flash, fused, selection
+from te_cp_attention.backends import flash, selection
+from te_cp_attention.backends.fused import CUDNN
 from te_cp_attention.backends.hardware import Hardware
 from te_cp_attention.backends.protocol import Request, Traits
 from te_cp_attention.backends.selection import Allowed, NoKernelError, allowed_by
@@ -20,8 +22,7 @@ SWITCHES = "NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN"
 
 @pytest.fixture(autouse=True)
 def with_cudnn_and_without_flash_attn(monkeypatch):
-    monkeypatch.setattr(cudnn, "versions", lambda: {"frontend": "stand-in"})
-    monkeypatch.setattr(fused, "_build_failure", lambda request: [])
+    monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions("stand-in", 91900))
     for kernel in flash.FLASH_2, flash.FLASH_3, flash.FLASH_4:
         monkeypatch.setitem(vars(kernel), "loaded", "it is not installed")
     for name in SWITCHES:
@@ -78,10 +79,65 @@ PACKED = {"varlen": True, "sequences": 9}
         (request(120, dim=224), "torch-efficient"),
         (request("rocm"), "torch-blockwise"),
     ],
-    ids=lambda value: value if isinstance(value, str) else selection.describe(value),
+    ids=lambda value: value if isinstance(value, str) else str(value),
 )
 def test_the_first_kernel_without_an_objection_is_chosen(asked, name):
     assert chosen(asked) == name
+
+
+def objections_of_cudnn(monkeypatch, version, asked, **traits):
+    monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions("stand-in", version))
+    return " ".join(CUDNN.why_not(asked._replace(traits=asked.traits._replace(**traits))))
+
+
+@pytest.mark.parametrize("dims", [(256, 128), (224, 96), (200, 72)], ids=str)
+def test_cudnn_declines_the_head_sizes_whose_packed_gradients_are_wrong(monkeypatch, dims):
+    sizes, packed = {"qk_dim": dims[0], "v_dim": dims[1]}, request(shape=PACKED)
+    assert "gradients are wrong" in objections_of_cudnn(monkeypatch, 92500, packed, **sizes)
+    assert not objections_of_cudnn(monkeypatch, 92501, packed, **sizes)
+    assert not objections_of_cudnn(monkeypatch, 91900, packed, **sizes, needs_grad=False)
+    assert not objections_of_cudnn(monkeypatch, 91900, request(), **sizes)
+    # A single query would run as a pack.
+    assert objections_of_cudnn(monkeypatch, 91900, request(shape={"rows": 1}), **sizes)
+
+
+BIAS = {"bias": "post_scale_bias", "bias_dtype": torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("asked", "version", "words"),
+    [
+        (request(120, deterministic=True), 91900, "no deterministic backward"),
+        (request(80, deterministic=True), 91900, "no deterministic backward"),
+        (request(100, deterministic=True), 91800, "no deterministic backward"),
+        (request(100, deterministic=True, dropout=True), 91900, "no deterministic backward"),
+        (request(100, dropout=True, **BIAS), 91900, "dropout with a bias"),
+        (request(90, deterministic=True, bias_needs_grad=True, **BIAS), 91900, "not deterministic"),
+        (request(90, shape={"windowed": True, "keys": 2048}), 91400, "9.14.0"),
+        (request(100, deterministic=True), 91801, None),
+        (request(120, deterministic=True, needs_grad=False), 91900, None),
+        (request(90, deterministic=True, **BIAS), 91900, None),
+    ],
+)
+def test_cudnn_declines_what_is_recorded_as_faulty(monkeypatch, asked, version, words):
+    found = objections_of_cudnn(monkeypatch, version, asked)
+    assert words in found if words else not found
+
+
+@pytest.mark.parametrize("engines", [None, [8, 20_500, 20_601, -1]], ids=["1.18", "1.30"])
+def test_the_frontends_python_engines_are_not_used(engines):
+    """A stand-in graph. Such an engine would refuse the addresses that we pass."""
+    graph = Mock(spec=[] if engines is None else ["plans"])
+    for name in "validate", "build_operation_graph", "create_execution_plans", "check_support":
+        setattr(graph, name, Mock())
+    graph.build_plans, graph.deselect_engines = Mock(), Mock()
+    if engines:
+        graph.plans = [Mock(engine_id=number) for number in engines]
+        graph.get_plan_name_at_index = lambda at: f"engine {engines[at]}"
+    cudnn.build_on_library_engines(graph, [])
+    *_, choice, _, build = graph.mock_calls
+    assert build == call.build_plans()
+    assert (choice == call.deselect_engines(["engine 20500", "engine 20601"])) == bool(engines)
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(2, 1024), (1, 3)])

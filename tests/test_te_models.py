@@ -11,7 +11,7 @@ import torch
 
 from te_cp_attention import DotProductAttention
 from te_cp_attention.adapters import transformer_engine
-from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.backends.selection import record_kernels
 from te_cp_attention.integrations.transformer_engine import swap_attention
 
 from .te_stand_in import (

@@ -21,6 +21,7 @@ class _Block(NamedTuple):
     scores: Tensor
     cap_slope: Tensor | None  # the derivative of the soft cap
     keep: Tensor | None  # dropout's factor
+    outside: Tensor | None  # of the band or the sequence, `[rows, keys]`
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -70,10 +71,12 @@ def _blocks_of_row(
             scores += bias
         if call.slopes is not None:
             scores -= _alibi(call, rows, keys, call.slopes.to(q.dtype))
+        outside = None
         if first[-1] > keys.start or stop[0] < keys.stop:
             bounds = ranges.on(q.device)[:2, rows, None]
             key = torch.arange(keys.start, keys.stop, device=q.device)
-            scores.masked_fill_((key < bounds[0]) | (key >= bounds[1]), -torch.inf)
+            outside = (key < bounds[0]) | (key >= bounds[1])
+            scores.masked_fill_(outside, -torch.inf)
         if call.mask is not None:
             hidden = call.mask[rows, ..., keys].permute(1, 2, 0, 3)
             scores.masked_fill_(hidden, -torch.inf)
@@ -82,7 +85,7 @@ def _blocks_of_row(
         if generator is not None:
             keep = torch.empty_like(scores).bernoulli_(1 - call.dropout, generator=generator)
             keep /= 1 - call.dropout
-        yield _Block(keys, scores, cap_slope, keep)
+        yield _Block(keys, scores, cap_slope, keep, outside)
 
 
 def _blocks(q: Tensor, k: Tensor, call: Call) -> Iterator[tuple[slice, Tensor, Iterator[_Block]]]:
@@ -98,6 +101,18 @@ def _blocks(q: Tensor, k: Tensor, call: Call) -> Iterator[tuple[slice, Tensor, I
         yield rows, queries, _blocks_of_row(queries, k, call, rows, side, generator)
 
 
+def _zeroing_faults(x: Tensor) -> Tensor:
+    """For the right side of a product with weights. Hidden ones are 0, but 0 times inf is NaN.
+
+    The fault goes into the scores instead, where only the queries that see it will meet it.
+    """
+    return x.nan_to_num(0, 0, 0)
+
+
+def _inside(x: Tensor, outside: Tensor | None) -> Tensor:
+    return x if outside is None else x.masked_fill_(outside, 0)
+
+
 def _finite(log: Tensor) -> Tensor:
     """What to subtract from scores: an empty row must give exp(-inf), not exp(-inf + inf)."""
     return log.masked_fill(log == -torch.inf, 0)
@@ -106,6 +121,7 @@ def _finite(log: Tensor) -> Tensor:
 class Blockwise:
     name = "torch-blockwise"
     backend = "sdpa"
+    version = f"torch {torch.__version__}"
     needs = Needs(no_gaps=True, pack_form=lambda tile, traits: ())
 
     def why_not(self, request: Request) -> list[str]:
@@ -117,6 +133,7 @@ class Blockwise:
         out = rowops.empty_rows(q, (*q.shape[:3], v.size(3)))
         lse, peaks = q.new_empty((2, *q.shape[:3]), dtype=wide)
         with torch.autocast(q.device.type, enabled=False):
+            k, v = k + (v * 0).sum(3, keepdim=True), _zeroing_faults(v)
             for rows, queries, blocks in _blocks(q, k, call):
                 peak = queries.new_full((*queries.shape[:3], 1), -torch.inf)
                 mass, total = (
@@ -152,7 +169,7 @@ class Blockwise:
         wide, kv_heads = rowops.sum_dtype(q.dtype), k.size(2)
         dq = rowops.empty_rows(q, q.shape)
         dk, dv = (rowops.empty_rows(x, x.shape, wide).zero_() for x in (k, v))
-        dbias = None
+        dbias, sound_keys = None, _zeroing_faults(k)
         if call.bias is not None and call.traits.bias_needs_grad:
             dbias = call.bias.new_zeros(call.bias.shape)
 
@@ -165,21 +182,27 @@ class Blockwise:
             for rows, queries, blocks in _blocks(q, k, call):
                 grad = _by_head(dout[rows]).contiguous()
                 expected = (grad * _by_head(out[rows])).sum(3, keepdim=True)
-                shift, total = _finite(_by_head(lse[rows, ..., None])), torch.zeros_like(queries)
-                for keys, scores, cap_slope, keep in blocks:
-                    weights = scores.sub_(shift).exp_()
+                shift = _finite(_by_head(lse[rows, ..., None])) + expected * 0
+                total, sound_grad = torch.zeros_like(queries), _zeroing_faults(grad)
+                sound_queries = _zeroing_faults(queries)
+                for keys, scores, cap_slope, keep, outside in blocks:
+                    weights = _inside(scores.sub_(shift).exp_(), outside)
                     dscores = _times(grad, _by_head(v[keys]).mT)
                     if keep is not None:
                         dscores *= keep
-                    dscores.sub_(expected).mul_(weights)
+                    _inside(dscores.sub_(expected).mul_(weights), outside)
                     dv[keys] += _summed_over_rows(
-                        weights if keep is None else weights * keep, grad, kv_heads
+                        weights if keep is None else weights * keep, sound_grad, kv_heads
                     )
                     record_bias("post_scale_bias", rows, keys, dscores)
-                    dscores *= call.scale if cap_slope is None else call.scale * cap_slope
+                    dscores *= (
+                        call.scale
+                        if cap_slope is None
+                        else _inside(call.scale * cap_slope, outside)
+                    )
                     record_bias("pre_scale_bias", rows, keys, dscores)
-                    total += _times(dscores, _by_head(k[keys]))
-                    dk[keys] += _summed_over_rows(dscores, queries, kv_heads)
+                    total += _times(dscores, _by_head(sound_keys[keys]))
+                    dk[keys] += _summed_over_rows(dscores, sound_queries, kv_heads)
                 dq[rows] = total.permute(2, 0, 1, 3)
         return Gradients(dq, dk.to(k.dtype), dv.to(v.dtype), dbias)
 

@@ -25,6 +25,10 @@ class FlashKernel:
         except flash_attn.Unavailable as error:
             return str(error)
 
+    @property
+    def version(self) -> str:
+        return str(self._adapter().release)
+
     def why_not(self, request: Request) -> list[str]:
         traits, shape, hardware = request.traits, request.shape, request.traits.hardware
         if not hardware.is_gpu:

@@ -1,7 +1,6 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from .. import rowops, tape
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
 from ..indexing import Rows
+from . import cudnn_limits, trial
 from .cudnn_geometry import (
     Geometry,
     Sizes,
@@ -21,39 +21,13 @@ from .cudnn_geometry import (
     runs_as_ragged,
     with_heads_as_rows,
 )
-from .hardware import hardware_of
-from .launch import padded_dims
-from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
+from .cudnn_limits import is_pairwise
 from .protocol import Call, Gradients, Needs, Partial, Request, Traits, hiding_bias
 from .tile import Tile
 
-_FEATURES = (
-    "dropout",
-    "seed_on_device",
-    "post_scale_bias",
-    "mask",
-    "max_logit",
-    "varlen",
-    "windowed",
-    "offset",
-)
-_HAS_RAGGED = (9, 10)  # Other generations lay a packed LSE out differently, or lack the kernels.
-
-
-def _is_pairwise(traits: Traits) -> bool:
-    return traits.bias is not None or traits.mask
-
 
 def _needs_top_left(traits: Traits) -> bool:
-    return traits.dropout or _is_pairwise(traits)
-
-
-def _head_limit(traits: Traits) -> list[str]:
-    major = traits.hardware.capability[0]
-    is_deepseek = major == 10 and (traits.qk_dim, traits.v_dim) == (192, 128)
-    if major == 9 or is_deepseek or not traits.needs_grad:
-        return beyond_head_size(traits, 256)
-    return beyond_head_size(traits, 128, f" in backward on {traits.hardware}")
+    return traits.dropout or is_pairwise(traits)
 
 
 def _additive(call: Call, dtype: torch.dtype) -> Tensor | None:
@@ -129,12 +103,19 @@ def _token_major(x: Tensor) -> Tensor:
     return x if x.stride(0) >= x.size(2) * x.stride(2) else x.new_empty(x.shape).copy_(x)
 
 
-def _should_pack(call: Call, batch: int) -> bool:
-    tile, traits = call.tile, call.traits
-    if tile.segments or _is_pairwise(traits) or traits.hardware.capability[0] not in _HAS_RAGGED:
+def _may_pack(request: Request) -> bool:
+    """Whether a dense call may run as a pack, which is another kind to the tables and to trials."""
+    if is_pairwise(request.traits) or request.traits.deterministic:
         return False
-    can = not traits.deterministic and (tile.shape.square or not traits.dropout)
-    return can and runs_as_ragged(tile, batch)
+    packed = request._replace(shape=request.shape._replace(varlen=True))
+    return not (cudnn_limits.objections(packed) or trial.objections(CUDNN, packed))
+
+
+def _should_pack(q: Tensor, k: Tensor, call: Call) -> bool:
+    (_, batch, heads, _), tile = q.shape, call.tile
+    if tile.segments is not None or is_pairwise(call.traits) or not runs_as_ragged(tile, batch):
+        return False
+    return _may_pack(Request(call.traits, tile.shape, batch, heads, k.size(2)))
 
 
 def _backward_fold(q: Tensor, k: Tensor, call: Call) -> int:
@@ -143,7 +124,7 @@ def _backward_fold(q: Tensor, k: Tensor, call: Call) -> int:
     Where all queries see all keys of one K/V head, a query's heads are just more queries.
     """
     tile, traits, (keys, batch, kv_heads, _) = call.tile, call.traits, k.shape
-    is_plain = not (_is_pairwise(traits) or traits.dropout or traits.deterministic)
+    is_plain = not (is_pairwise(traits) or traits.dropout or traits.deterministic)
     sees_all = tile.segments is None and tile.right is None
     return heads_to_fold(keys, q.size(2)) if is_plain and sees_all and batch == kv_heads == 1 else 1
 
@@ -161,43 +142,6 @@ def _statistic(q: Tensor, call: Call) -> Tensor:
     return x.fill_(-torch.inf) if call.tile.has_gaps else x
 
 
-@lru_cache(maxsize=256)
-def _build_failure(request: Request) -> list[str]:
-    """Build small graphs of this kind: only cuDNN knows all its limits, and installs break."""
-    traits, shape, size = request.traits, request.shape, 256
-    qk_dim, v_dim = padded_dims(Fused.needs, traits.qk_dim, traits.v_dim)
-    keys, left = size if shape.square else 2 * size, 63 if shape.windowed else None
-    right = 0 if shape.causal else 63 if shape.windowed else None
-    bottom_right = not shape.square and not _needs_top_left(traits)
-    totals = (2 * size, 2 * keys) if shape.varlen else None
-    widths = {"q": qk_dim, "k": qk_dim, "v": v_dim, "out": v_dim}
-    statistics = {"peak": 1, "mass": 1} if traits.max_logit else {"lse": 1}
-    gradients = {"lse": 1, "dout": v_dim, "dq": qk_dim, "dk": qk_dim, "dv": v_dim}
-    for more in (statistics, gradients)[: 1 + traits.needs_grad]:
-        strides = []
-        for name, width in (widths | more).items():
-            heads, length = (
-                (request.kv_heads, keys) if name in cudnn.ON_KEY_SIDE else (request.heads, size)
-            )
-            by_head = width == 1 and not shape.varlen
-            token, head = (1, length) if by_head else (heads * width, width)
-            strides.append((name, token, length * heads * width, head))
-        backward = more is gradients
-        spec = cudnn.Spec(
-            torch.cuda.current_device(), traits.dtype, 2, request.heads, request.kv_heads, size,
-            keys, qk_dim, v_dim, 0.125, left, right, bottom_right, shape.varlen, totals,
-            0.5 * traits.dropout, backward and traits.deterministic,
-            (1, request.heads) if _is_pairwise(traits) else None,
-            backward and traits.bias_needs_grad, tuple(strides),
-        )  # fmt: skip
-        try:
-            cudnn.graph_for(spec)
-        except Exception as error:
-            which = "backward" if backward else "forward"
-            return [f"cuDNN cannot build its {which}: {' '.join(str(error).split())[:300]}"]
-    return []
-
-
 class Fused:
     name = "cudnn"
     backend = "fused"
@@ -205,40 +149,20 @@ class Fused:
         dim_multiple=16, aligned=True, stores_scores=True, tapes_itself=True, pack_form=_pack_form
     )
 
+    @property
+    def version(self) -> str:
+        return "frontend {}, cuDNN {}".format(*cudnn.versions())
+
     def why_not(self, request: Request) -> list[str]:
-        traits, shape, hardware = request.traits, request.shape, request.traits.hardware
-        reasons = unless_16_bit_on_ampere(traits)
-        reasons = (reasons or _head_limit(traits)) + lacking(request, *_FEATURES)
-        if traits.bias_dtype not in (None, traits.dtype):
-            reasons.append(f"it needs the bias in {traits.dtype}, not {traits.bias_dtype}")
-        if shape.varlen and hardware.kind == "cuda" and hardware.capability[0] not in _HAS_RAGGED:
-            reasons.append(f"it runs packed or padded sequences on sm90 to sm103, not {hardware}")
-        if shape.varlen and traits.dropout and not shape.square:
-            reasons.append("it has no dropout for packed masks with more keys than queries")
-        if (
-            not shape.varlen
-            and min(shape.rows, shape.keys) == 1
-            and (
-                _needs_top_left(traits)
-                or traits.deterministic
-                or hardware.capability[0] not in _HAS_RAGGED
-            )
-        ):
-            reasons.append("it does not support these features for a single query or key")
-        if reasons:
-            return reasons
-        if isinstance(versions := cudnn.versions(), str):
-            return [versions]
-        if not torch.cuda.is_available() or hardware != hardware_of(torch.device("cuda")):
-            return []  # A question about another machine, whose cuDNN cannot be asked.
-        kind = shape._replace(rows=0, keys=0, sequences=0, natural=True)
-        if traits.dropout and traits.bias is not None:  # Both runs of a recompute must agree.
-            traits = traits._replace(bias_needs_grad=True)
-        return _build_failure(request._replace(traits=traits, shape=kind, batch=0))
+        reasons, shape = cudnn_limits.objections(request), request.shape
+        is_decoding = not shape.varlen and min(shape.rows, shape.keys) == 1
+        if not reasons and is_decoding and (request.traits.dropout or not _may_pack(request)):
+            return ["it does not support these features for a single query or key"]
+        return reasons
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         batch, traits = q.size(1), call.traits
-        if _should_pack(call, batch):
+        if _should_pack(q, k, call):
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
             q, k, v = (rowops.end_to_end(x, batch) for x in (q, k, v))
             part = self.forward(q, k, v, packed)
@@ -269,7 +193,7 @@ class Fused:
         state: Any,
     ) -> Gradients:
         batch, traits = q.size(1), call.traits
-        if _should_pack(call, batch):
+        if _should_pack(q, k, call):
             dout, q, k, v, out, lse = (
                 rowops.end_to_end(x, batch) for x in (dout, q, k, v, out, lse)
             )

@@ -12,6 +12,7 @@ class Hardware(NamedTuple):
     kind: str  # "cuda", "rocm", "cpu", or another torch device type
     capability: tuple[int, int] = (0, 0)
     torch_release: tuple[int, ...] = tuple(map(int, torch.__version__.split(".")[:2]))
+    device: torch.device | None = None  # where trials run; None for another machine
 
     @property
     def is_gpu(self) -> bool:
@@ -24,6 +25,6 @@ class Hardware(NamedTuple):
 @cache
 def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        return Hardware(device.type)
+        return Hardware(device.type, device=device)
     kind = "rocm" if torch.version.hip else "cuda"
-    return Hardware(kind, torch.cuda.get_device_capability(device))
+    return Hardware(kind, torch.cuda.get_device_capability(device), device=device)

@@ -1,7 +1,6 @@
 """Call a kernel, giving it its input in the form that it needs."""
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -19,27 +18,8 @@ Result = TypeVar("Result")
 
 STATE_NOT_KEPT = object()
 
-_recordings: list[list[str]] = []
-
-
-@contextmanager
-def record_kernels() -> Iterator[list[str]]:
-    """Collect the name of the kernel behind each forward and backward call inside the block."""
-    names: list[str] = []
-    _recordings.append(names)
-    try:
-        yield names
-    finally:
-        _recordings[:] = [other for other in _recordings if other is not names]
-
-
-def _note(name: str) -> None:
-    for names in _recordings:
-        names.append(name)
-
 
 def _invoke(kernel: Kernel, method: Callable[..., Result], *arguments: Any) -> Result:
-    tape.call(_note, kernel.name)
     return method(*arguments) if kernel.needs.tapes_itself else tape.call(method, *arguments)
 
 

@@ -33,6 +33,11 @@ class Traits(NamedTuple):
     seed_on_device: bool = False  # dropout during CUDA graph capture
     bias_dtype: torch.dtype | None = None
 
+    @property
+    def may_need_bias_grad(self) -> bool:
+        """A recompute first runs without gradients, and with dropout must keep its kernel."""
+        return self.bias_needs_grad or (self.dropout and self.bias_dtype is not None)
+
 
 class Request(NamedTuple):
     """Everything on which a kernel may base an objection."""
@@ -42,6 +47,27 @@ class Request(NamedTuple):
     batch: int
     heads: int
     kv_heads: int
+
+    def __str__(self) -> str:
+        """The kind of call, without its lengths."""
+        traits, shape = self.traits, self.shape
+        flags = {
+            "packed": shape.varlen,
+            "causal": shape.causal,
+            "windowed": shape.windowed,
+            "more keys than queries": not shape.square,
+            "dropout": traits.dropout,
+            "softcap": traits.softcap,
+            str(traits.bias): traits.bias,
+            "explicit mask": traits.mask,
+            "max logit": traits.max_logit,
+            "deterministic": traits.deterministic,
+            "with gradients" if traits.needs_grad else "forward only": True,
+        }
+        sizes = f"{self.heads}/{self.kv_heads} heads of {traits.qk_dim}/{traits.v_dim}"
+        return ", ".join(
+            [str(traits.hardware), str(traits.dtype), sizes, *filter(flags.get, flags)]
+        )
 
 
 class Call(NamedTuple):
@@ -104,6 +130,10 @@ class Kernel(Protocol):
     name: str
     backend: str  # "fused", "flash" or "sdpa"
     needs: Needs
+
+    @property
+    def version(self) -> str:
+        """Of the libraries behind it. Asked only of a kernel that has no objection."""
 
     def why_not(self, request: Request) -> list[str]:
         """Plain sentences, covering the backward if it is needed. Empty if the kernel can run."""

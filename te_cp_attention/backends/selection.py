@@ -3,10 +3,13 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
 from .. import tape
+from . import trial
 from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
 from .fused import CUDNN
@@ -74,39 +77,28 @@ def in_order(request: Request) -> list[Kernel]:
     return [*fast, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]
 
 
-def objections(kernel: Kernel, request: Request) -> list[str]:
+def known_objections(kernel: Kernel, request: Request) -> list[str]:
     too_large = cannot_be_split(request, kernel.needs) if kernel.needs.aligned else []
     return kernel.why_not(request) + too_large
 
 
-def describe(request: Request) -> str:
-    """The kind of call, without its lengths."""
-    traits, shape = request.traits, request.shape
-    flags = {
-        "packed": shape.varlen,
-        "causal": shape.causal,
-        "windowed": shape.windowed,
-        "more keys than queries": not shape.square,
-        "dropout": traits.dropout,
-        "softcap": traits.softcap,
-        str(traits.bias): traits.bias,
-        "explicit mask": traits.mask,
-        "max logit": traits.max_logit,
-        "deterministic": traits.deterministic,
-        "with gradients" if traits.needs_grad else "forward only": True,
-    }
-    sizes = f"{request.heads}/{request.kv_heads} heads of {traits.qk_dim}/{traits.v_dim}"
-    return ", ".join([str(traits.hardware), str(traits.dtype), sizes, *filter(flags.get, flags)])
+def objections(kernel: Kernel, request: Request) -> list[str]:
+    """Runs the kernel's trial, if the tables have nothing against it and the kind is new."""
+    return known_objections(kernel, request) or trial.objections(kernel, request)
+
+
+def objections_under(allowed: Allowed, kernel: Kernel, request: Request) -> list[str]:
+    if kernel.backend in allowed.backends:
+        return objections(kernel, request)
+    return [f"excluded by {allowed.because}", *known_objections(kernel, request)]
 
 
 def _report(kernels: list[Kernel], request: Request, allowed: Allowed) -> str:
-    lines = []
-    for kernel in kernels:
-        reasons = objections(kernel, request)
-        if kernel.backend not in allowed.backends:
-            reasons.insert(0, f"excluded by {allowed.because}")
-        lines.append(f"  {kernel.backend} ({kernel.name}): {'; '.join(reasons)}")
-    return "\n".join(lines)
+    return "\n".join(
+        f"  {kernel.backend} ({kernel.name}): "
+        + "; ".join(objections_under(allowed, kernel, request))
+        for kernel in kernels
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -120,7 +112,7 @@ def require_kernel(request: Request, allowed: Allowed) -> Kernel:
     if kernel is None:
         report = _report(in_order(request), request, allowed)
         fix = f"Remove {allowed.because} to allow every backend." if allowed.because else ""
-        raise NoKernelError(f"No backend can run attention ({describe(request)}):\n{report}\n{fix}")
+        raise NoKernelError(f"No backend can run attention ({request}):\n{report}\n{fix}")
     return kernel
 
 
@@ -135,7 +127,7 @@ def select(request: Request, allowed: Allowed) -> Kernel:
     waiting, so another exact kernel takes it, with a warning.
     """
     kernel = _first_willing(request, allowed.backends) or require_kernel(request, Allowed())
-    kind = describe(request)
+    kind = str(request)
     if (kind, kernel.name) not in _announced:
         _announced.add((kind, kernel.name))
         logger.info("attention (%s) runs on %s (%s)", kind, kernel.backend, kernel.name)
@@ -148,8 +140,28 @@ def select(request: Request, allowed: Allowed) -> Kernel:
     return kernel
 
 
+_recordings: list[list[str]] = []
+
+
+@contextmanager
+def record_kernels() -> Iterator[list[str]]:
+    """Collect the name of the kernel behind each forward and backward call inside the block."""
+    names: list[str] = []
+    _recordings.append(names)
+    try:
+        yield names
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not names]
+
+
+def note_use(name: str) -> None:
+    for names in _recordings:
+        names.append(name)
+
+
 def forget_choices() -> None:
     _first_willing.cache_clear()
     select.cache_clear()
     _announced.clear()
+    trial.verdicts.clear()
     tape.forget()

@@ -71,6 +71,7 @@ def _flash_backward_head_limit(hardware: Hardware) -> int:
 class TorchFlash:
     name = "torch-flash"
     backend = "sdpa"
+    version = f"torch {torch.__version__}"
     needs = Needs(8, equal_dims=True, no_gaps=True, aligned=True, default_generator=True)
 
     def why_not(self, request: Request) -> list[str]:
@@ -137,6 +138,7 @@ class TorchEfficient:
 
     name = "torch-efficient"
     backend = "sdpa"
+    version = f"torch {torch.__version__}"
     needs = Needs(8, no_gaps=True, aligned=True)
     _NO_MASK, _BOTTOM_RIGHT_CAUSAL = 0, 2
     _LSE_MULTIPLE = 32
@@ -213,6 +215,7 @@ class TorchCpuFlash:
 
     name = "torch-cpu-flash"
     backend = "sdpa"
+    version = f"torch {torch.__version__}"
     needs = Needs(equal_dims=True, aligned=True)
 
     def why_not(self, request: Request) -> list[str]:
@@ -252,6 +255,7 @@ class TorchCudnn:
 
     name = "torch-cudnn"
     backend = "fused"
+    version = f"torch {torch.__version__}"
     needs = Needs(8, aligned=True)
 
     def why_not(self, request: Request) -> list[str]:

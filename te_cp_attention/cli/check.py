@@ -19,7 +19,7 @@ import torch.distributed as dist
 from tabulate import tabulate
 
 from ..attention import DotProductAttention
-from ..backends.launch import record_kernels
+from ..backends.selection import record_kernels
 from ..choices import BACKENDS, CP_COMM_TYPES
 from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from ..config import Config

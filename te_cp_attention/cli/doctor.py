@@ -52,6 +52,13 @@ def _kernel(title: str, objections: dict[str, list[str]]) -> Iterator[str]:
             yield _line(f"not {call}: {'; '.join(reasons)}", 2)
 
 
+def _trials(trials: dict[str, dict[str, dict[str, Any]]]) -> Iterator[str]:
+    for kernel, verdicts in trials.items():
+        failed = {call: each["detail"] for call, each in verdicts.items() if not each["passed"]}
+        yield _line(f"{kernel} passed {len(verdicts) - len(failed)} of {len(verdicts)}")
+        yield from (_line(f"FAILED {call}: {detail}", 2) for call, detail in failed.items())
+
+
 def _text(report: dict[str, Any]) -> str:
     hardware = report["hardware"]
     kernels = [
@@ -67,6 +74,7 @@ def _text(report: dict[str, Any]) -> str:
         "Config": _pairs(report["config"], "follows the framework"),
         "Kernel for each call (bf16 training, 32/8 heads of 128)": _pairs(report["chosen"], "NONE"),
         "Backends": "\n".join(kernels),
+        "Trials against fp32 torch": "\n".join(_trials(report["trials"])),
     }
     return "\n\n".join(f"{title}\n{body}" for title, body in sections.items())
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..adapters import cudnn, transformer_engine
-from ..backends import flash, selection
+from ..backends import flash, selection, trial
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
 from ..backends.tile import Shape
@@ -62,35 +62,36 @@ def _versions() -> dict[str, str | None]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
-        "cudnn": None if isinstance(library, str) else str(library["cudnn"]),
+        "cudnn": None if isinstance(library, str) else str(library.library),
         "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
         **{name: _version(name) for name in _DISTRIBUTIONS},
     }
 
 
-def _calls(device: torch.device, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The kernel that each kind of call gets, and every kernel's objections to each."""
+def _calls(device: torch.device, config: Config) -> dict[str, Any]:
+    """The kernel that each kind of call gets, every kernel's objections, and its trials."""
     allowed = selection.allowed_by(config.backend or "auto", config.backend is None)
     usual = Traits(hardware_of(device), torch.bfloat16, 128, 128)
     usual = usual._replace(deterministic=bool(config.deterministic))
     chosen: dict[str, str | None] = dict.fromkeys(CALLS)
     backends: dict[str, dict[str, dict[str, list[str]]]] = {"fused": {}, "flash": {}, "sdpa": {}}
+    trials: dict[str, dict[str, dict[str, Any]]] = {}
     for name, (shape, changes) in CALLS.items():
         request = Request(usual._replace(**changes), shape, 1, 32, 8)
         for kernel in selection.in_order(request):
-            reasons = selection.objections(kernel, request)
-            if kernel.backend not in allowed.backends:
-                reasons = [f"excluded by {allowed.because}", *reasons]
+            reasons = selection.objections_under(allowed, kernel, request)
             backends[kernel.backend].setdefault(kernel.name, {})[name] = reasons
+            if verdict := trial.verdicts.get((kernel, trial.kind_of(request))):
+                trials.setdefault(kernel.name, {})[name] = verdict._asdict()
             if not reasons and chosen[name] is None:
                 chosen[name] = kernel.name
-    return chosen, backends
+    return {"chosen": chosen, "backends": backends, "trials": trials}
 
 
 def _survey(config: Config) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    library, (chosen, backends) = cudnn.versions(), _calls(device, config)
+    library = cudnn.versions()
     problems = {
         "cudnn_frontend": library if isinstance(library, str) else None,
         "transformer_engine": transformer_engine.why_unavailable(),
@@ -100,8 +101,7 @@ def _survey(config: Config) -> dict[str, Any]:
         "hardware": {"kind": str(hardware_of(device)), "gpus": gpus},
         **{name: {"available": why is None, "reason": why} for name, why in problems.items()},
         "flash_attn": flash.report(),
-        "chosen": chosen,
-        "backends": backends,
+        **_calls(device, config),
     }
 
 

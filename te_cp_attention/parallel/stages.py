@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import rowops
+from .. import rowops, tape
 from ..backends import launch
 from ..backends.protocol import Call, Kernel, Request, Traits
-from ..backends.selection import Allowed, select
+from ..backends.selection import Allowed, note_use, select
 from ..randomness import seed_of_call
 from .exchange import Group, Transfer, columns, fetch_keys, one_ahead
 from .merge import Merge
@@ -58,7 +58,9 @@ class Pass:
         bias, mask = _pairs_of(x.bias, planned), _pairs_of(x.mask, planned)
         options = scoring.scale, scoring.softcap, scoring.dropout, seed
         call = Call(tile, scoring.traits, *options, bias, mask, slopes)
-        return select(request, scoring.allowed), call
+        kernel = select(request, scoring.allowed)
+        tape.call(note_use, kernel.name)
+        return kernel, call
 
 
 def _pairs_of(pairwise: Tensor | None, planned: PlannedCall) -> Tensor | None:
