@@ -7,10 +7,21 @@ else
 NO_LINTERS := $(shell $(PYTHON) -c "import mypy, ruff" 2>/dev/null || echo yes)
 endif
 
-.PHONY: test lint demo
+.PHONY: test test-oldest-torch lint demo
 
 test: lint
 	$(PYTHON) -m pytest -q $(ARGS)
+
+# Needs micromamba. Leaves out what needs Megatron, transformers or a later torch.
+test-oldest-torch: .cache/oldest-torch
+	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/test_%.py) $(ARGS)
+
+OLDEST_TORCH_TESTS := bad_input old_torch context_parallel dropout extreme_values \
+	features kernels lifetimes no_hangs properties sharding trial
+
+.cache/oldest-torch:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 \
+		pytorch-cpu=2.4 numpy packaging pyyaml tabulate pytest pytest-timeout
 
 lint: $(SETUP)
 ifdef NO_LINTERS

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 
 
 class ArgumentError(TypeError, ValueError):
@@ -23,7 +24,9 @@ def shown(value: object) -> str:
     """Short, and without reading a device's memory."""
     if isinstance(value, Tensor | np.ndarray):
         return f"<{type(value).__name__} {tuple(value.shape)} of {value.dtype}>"
-    return repr(value) if isinstance(value, str) and len(value) < 80 else reprlib.repr(value)
+    if isinstance(value, (str, int, float)):
+        return f"{value!r}"
+    return f"<{type(value).__name__}>" if is_compiling() else reprlib.repr(value)
 
 
 def refusal(name: str, value: object, wanted: str) -> ArgumentError:
@@ -73,10 +76,21 @@ def optional_positive(name: str, value: Any) -> float | None:
     return None if value is None else number(name, value, wanted, zero=False)
 
 
+def filler(name: str, value: Any, x: Tensor) -> Any:
+    """Any number that the dtype of `x` can hold."""
+    plain = _unwrapped(value)
+    try:
+        x.new_full((), plain, device="cpu")
+    except (TypeError, RuntimeError, OverflowError) as error:
+        raise refusal(name, value, f"a number that fits {x.dtype}") from error
+    return plain
+
+
 def choose(name: str, value: object, choices: Sequence[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    nearest = get_close_matches(value.lower(), choices, n=1) if isinstance(value, str) else []
+    may_guess = isinstance(value, str) and not is_compiling()  # The compiler cannot trace difflib.
+    nearest = get_close_matches(str(value).lower(), choices, n=1) if may_guess else []
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ArgumentError(
         f"{name}={shown(value)} is unknown. Use one of: {', '.join(choices)}.{hint}"
@@ -85,6 +99,13 @@ def choose(name: str, value: object, choices: Sequence[str]) -> str:
 
 def instance(name: str, value: Any, kinds: type | tuple[type, ...], wanted: str) -> Any:
     if not isinstance(value, kinds):
+        raise refusal(name, value, wanted)
+    return value
+
+
+def collection(name: str, value: Any, wanted: str) -> Any:
+    """Several things in an order: a list, a tuple, a range, or an array along its first axis."""
+    if not isinstance(value, (list, tuple, range)) and not getattr(value, "ndim", 0):
         raise refusal(name, value, wanted)
     return value
 

@@ -1,34 +1,47 @@
 """`DotProductAttention`, with the interface of TransformerEngine 2.21."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from types import NoneType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import choose
+from .arguments import (
+    choose,
+    flag,
+    instance,
+    integer,
+    number,
+    optional_flag,
+    optional_group,
+    optional_positive,
+    optional_tensor,
+    refusal,
+)
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
-from .frontend import compiled, delegation, eager
-from .frontend.boundaries import Boundaries
+from .frontend import compiled, delegation, eager, trackers
+from .frontend.agreement import checks_ranks, sharing_errors
+from .frontend.boundaries import boundaries_of
 from .frontend.jobs import Hints
 from .frontend.layouts import Arguments, unpack_qkv
-from .frontend.ranks import check_group, comm_type_for, ranks_of
+from .frontend.ranks import check_group, comm_type_for, groups_in, ranks_of
 from .frontend.settings import (
     Settings,
+    check_hint,
     head_sizes,
     heads_per_rank,
     is_bottom_right,
     is_contiguous,
     mask_type_of,
-    positive_float,
     refuse_unsupported,
     softcap_of,
     switch_is_on,
     window_of,
 )
-
-CHECK_RANKS_VARIABLE = "TE_CP_CHECK_RANKS"
+from .frontend.tracing import traced_where_possible
 
 CpGroup = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
 
@@ -81,40 +94,40 @@ class DotProductAttention(torch.nn.Module):
         follow_nvte: bool = True,
     ) -> None:
         super().__init__()
-        self.tp_group = tp_group
+        self.tp_group = optional_group("tp_group", tp_group)
+        integer("tp_size", tp_size)
         self.tp_size = tp_size if tp_group is None else dist.get_world_size(tp_group)
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
         self._heads = heads_per_rank(num_attention_heads, self.num_gqa_groups, self.tp_size)
         self.qk_head_dim, v_head_dim = head_sizes(kv_channels)
         self.v_head_dim: int | None = v_head_dim  # None takes it from the tensor.
-        if not 0 <= attention_dropout < 1:
-            raise ValueError(f"attention_dropout={attention_dropout} must be at least 0, below 1.")
-        self.attention_dropout = attention_dropout
+        self.attention_dropout = number(
+            "attention_dropout", attention_dropout, "a probability of at least 0, below 1", below=1
+        )
         self.softmax_scale = (
-            positive_float("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
+            optional_positive("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
         )
         self.qkv_format = choose("qkv_format", qkv_format, QKV_FORMATS)
         self.attn_mask_type = mask_type_of(attn_mask_type)
         self.window_size = window_of(window_size, self.attn_mask_type)
-        self.bottom_right_diagonal = bottom_right_diagonal
+        self.bottom_right_diagonal = optional_flag("bottom_right_diagonal", bottom_right_diagonal)
         self.softcap = softcap_of(softcap)
         self.attention_type = choose("attention_type", attention_type, ("self", "cross"))
-        self.return_max_logit = return_max_logit
-        self.layer_number = 1 if layer_number is None else layer_number
-        self.name = name
-        # Under sequence parallelism the default generator already differs between ranks.
-        self.get_rng_state_tracker = None if sequence_parallel else get_rng_state_tracker
+        self.return_max_logit = flag("return_max_logit", return_max_logit)
+        self.layer_number = 1 if layer_number is None else integer("layer_number", layer_number, 0)
+        self.name = instance("name", name, (str, NoneType), "a string, or None")
+        self.get_rng_state_tracker = get_rng_state_tracker
+        if flag("sequence_parallel", sequence_parallel):
+            self.get_rng_state_tracker = None  # The default generator differs between ranks.
 
         self.backend = choose("backend", "auto" if backend is None else backend, BACKENDS)
-        self.follow_nvte = follow_nvte
-        self.link_gb_per_s = positive_float("link_gb_per_s", link_gb_per_s)
+        self.follow_nvte = flag("follow_nvte", follow_nvte)
+        self.link_gb_per_s = optional_positive("link_gb_per_s", link_gb_per_s)
         if deterministic is None and not switch_is_on("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True):
             deterministic = True
-        self.deterministic = deterministic
-        self.check_ranks = (
-            switch_is_on(CHECK_RANKS_VARIABLE) if check_ranks is None else check_ranks
-        )
+        self.deterministic = optional_flag("deterministic", deterministic)
+        self.check_ranks = checks_ranks(check_ranks)
 
         self.softmax_type = choose("softmax_type", softmax_type, SOFTMAX_TYPES)
         if softmax_type == "learnable":
@@ -141,16 +154,19 @@ class DotProductAttention(torch.nn.Module):
         `cp_stream` is only stored: transfers run on the process group's own stream.
         "no_load_balance" selects the contiguous token layout.
         """
-        comm_type_for(cp_group, cp_comm_type)
         check_group(cp_group, cp_global_ranks)
+        comm_type_for(cp_group, cp_comm_type)
+        if cp_stream is not None and not hasattr(cp_stream, "wait_stream"):
+            raise refusal("cp_stream", cp_stream, "a torch.cuda.Stream, or None")
         is_contiguous(load_balancing_strategy)
         self.cp_group, self.cp_global_ranks, self.cp_stream = cp_group, cp_global_ranks, cp_stream
         self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """TransformerEngine's layers call this on their children. Nothing is sent over it."""
-        self.tp_group = tp_group
+        self.tp_group = optional_group("tp_group", tp_group)
 
+    @traced_where_possible
     def forward(
         self,
         query_layer: Tensor | None = None,
@@ -195,15 +211,19 @@ class DotProductAttention(torch.nn.Module):
         FP8 attention, KV caches and `score_mod` run on TransformerEngine's own module.
         """
         layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
-        feature = delegation.feature_of(
-            layers, inference_params, score_mod, fp8_output, bf16_backward
-        )
+        ranks = ranks_of(self.cp_group)
+        with sharing_errors(ranks, self.check_ranks):
+            feature = delegation.feature_of(
+                layers, inference_params, score_mod, fp8_output, bf16_backward
+            )
         if feature is not None:
             return self._delegate.attend(self, feature, DotProductAttention.forward, locals())
 
-        def resolve() -> tuple[Arguments, Settings]:
+        def resolve() -> tuple[Arguments, Settings, Hints]:
+            flag("fast_zero_fill", fast_zero_fill)
+            splits = 1 if num_splits is None else integer("num_splits", num_splits, 0)
             refuse_unsupported(
-                num_splits=None if num_splits == 1 else num_splits,
+                num_splits=None if splits == 1 else splits,
                 score_mod_bprop=score_mod_bprop,
                 score_mod_tensors=score_mod_tensors,
                 score_mod_bprop_tensors=score_mod_bprop_tensors,
@@ -212,29 +232,31 @@ class DotProductAttention(torch.nn.Module):
             choose(
                 "thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped")
             )
-            given = Arguments(
+            arguments = Arguments(
                 *unpack_qkv(*layers, qkv_interleave_dim),
                 attention_mask,
-                core_attention_bias,
-                alibi_slopes,
+                optional_tensor("core_attention_bias", core_attention_bias),
+                optional_tensor("alibi_slopes", alibi_slopes),
                 self.softmax_offset,
-                Boundaries(cu_seqlens_q, cu_seqlens_q_padded),
-                Boundaries(cu_seqlens_kv, cu_seqlens_kv_padded),
+                boundaries_of("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q_padded),
+                boundaries_of("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded),
             )
             overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap
-            return given, self._settings(
+            settings = self._settings(
                 *overrides, core_attention_bias_type, checkpoint_core_attention
             )
-
-        ranks = ranks_of(self.cp_group)
-        if torch.compiler.is_compiling():
-            out, max_logit = compiled.attend(*resolve(), ranks, self._tracker_number)
-        else:
-            hints = Hints(max_seqlen_q, max_seqlen_kv, pad_between_seqs)
-            tracker = self.get_rng_state_tracker
-            out, max_logit = eager.attend(
-                resolve, ranks, self.check_ranks, hints, tracker, id(self)
+            hints = Hints(
+                check_hint("max_seqlen_q", max_seqlen_q),
+                check_hint("max_seqlen_kv", max_seqlen_kv),
+                optional_flag("pad_between_seqs", pad_between_seqs),
             )
+            return arguments, settings, hints
+
+        if torch.compiler.is_compiling():
+            out, max_logit = compiled.attend(resolve, ranks, self.check_ranks, self._tracker.number)
+        else:
+            tracker = self.get_rng_state_tracker
+            out, max_logit = eager.attend(resolve, ranks, self.check_ranks, tracker, id(self))
         return out if max_logit is None else (out, max_logit.to(out.dtype))
 
     def _settings(
@@ -250,14 +272,15 @@ class DotProductAttention(torch.nn.Module):
         mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
         if window_size is None and self.window_size not in ((-1, -1), (-1, 0)):
             window_size = self.window_size  # The default of one mask type does not bind another.
-        corner = (
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
-        )
+        corner = optional_flag("bottom_right_diagonal", bottom_right_diagonal)
+        corner = self.bottom_right_diagonal if corner is None else corner
         deterministic = self.deterministic
         if deterministic is None:
             deterministic = torch.are_deterministic_algorithms_enabled()
         return Settings(
-            qkv_format=choose("qkv_format", qkv_format or self.qkv_format, QKV_FORMATS),
+            qkv_format=choose(
+                "qkv_format", self.qkv_format if qkv_format is None else qkv_format, QKV_FORMATS
+            ),
             mask_type=mask_type,
             window=window_of(window_size, mask_type),
             bottom_right=is_bottom_right(mask_type, corner),
@@ -271,7 +294,7 @@ class DotProductAttention(torch.nn.Module):
             dropout=float(self.attention_dropout) if self.training else 0.0,
             bias_type=choose("core_attention_bias_type", bias_type, BIAS_TYPES),
             max_logit=bool(self.return_max_logit),
-            recompute=bool(recompute),
+            recompute=flag("checkpoint_core_attention", recompute),
             deterministic=deterministic,
             backend=self.backend,
             follow_nvte=self.follow_nvte,
@@ -283,15 +306,29 @@ class DotProductAttention(torch.nn.Module):
 
     @property
     def get_rng_state_tracker(self) -> Callable[[], Any] | None:
-        return self._tracker
+        return self._tracker.getter
 
     @get_rng_state_tracker.setter
-    def get_rng_state_tracker(self, tracker: Callable[[], Any] | None) -> None:
-        self._tracker, self._tracker_number = tracker, compiled.tracker_number(tracker)
+    def get_rng_state_tracker(self, getter: Callable[[], Any] | None) -> None:
+        if getter is not None and not callable(getter):
+            raise refusal("get_rng_state_tracker", getter, "a function that returns the tracker")
+        self._tracker = trackers.numbered(getter)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tracker's number belongs to one getter in one process, so it is left out."""
+        return super().__getstate__() | {"_tracker": self.get_rng_state_tracker}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.get_rng_state_tracker = self._tracker  # Its number belongs to one process.
+        self.get_rng_state_tracker = state["_tracker"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DotProductAttention":
+        """Groups and streams belong to the process, so the copy uses the same ones."""
+        for shared in *groups_in(self.cp_group), self.tp_group, self.cp_stream:
+            memo[id(shared)] = shared
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(deepcopy(self.__getstate__(), memo))
+        return twin
 
     def reset_parameters(self) -> None:
         if self.softmax_offset is not None:

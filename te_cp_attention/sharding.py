@@ -1,7 +1,6 @@
 """Which rank holds which token, and the helpers that cut and rejoin tensors that way."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +8,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import choose
+from .arguments import (
+    axis,
+    choose,
+    collection,
+    filler,
+    instance,
+    integer,
+    optional_group,
+    refusal,
+    tensor,
+)
 from .indexing import Ints, exclusive_sum, expand_runs
 from .rowops import sum_dtype
 
 ZIGZAG = "zigzag"  # each document in 2 * size chunks; rank r holds r and 2 * size - 1 - r
 CONTIGUOUS = "contiguous"  # the whole pack in `size` slices
 CONTIGUOUS_BATCH = "contiguous batch"  # a contiguous dense batch, seen as a pack: each in slices
+
+MOST_TOKENS = 1 << 30  # Row indices are 32-bit.
 
 Offsets = Tensor | Sequence[int]
 
@@ -86,15 +97,15 @@ def preview(values: Ints) -> str:
     return np.array2string(values, separator=", ", threshold=8, formatter={"int": str})
 
 
-def _check_size(cp_size: int) -> None:
-    if not isinstance(cp_size, Integral) or cp_size < 1:
-        raise ValueError(f"cp_size={cp_size!r} must be a positive integer.")
-
-
 def _host_offsets(name: str, offsets: Offsets, tokens: int) -> Ints:
-    values = offsets.cpu().numpy() if isinstance(offsets, Tensor) else np.asarray(offsets)
+    wanted = "integer running totals, such as [0, 8, 24]"
+    instance(name, offsets, (Tensor, np.ndarray, Sequence), wanted)
+    try:
+        values = np.asarray(offsets.cpu() if isinstance(offsets, Tensor) else offsets)
+    except (TypeError, ValueError, RuntimeError) as error:  # ragged, or of no NumPy dtype
+        raise refusal(name, offsets, wanted) from error
     if values.dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {values.dtype}. Pass integers.")
+        raise refusal(name, offsets, wanted)
     values = values.astype(np.int64)
     check_offsets(name, values)
     if values[-1] != tokens:
@@ -105,9 +116,15 @@ def _host_offsets(name: str, offsets: Offsets, tokens: int) -> Ints:
     return values
 
 
+def _check_total(what: str, tokens: int) -> None:
+    if tokens > MOST_TOKENS:
+        raise ValueError(f"{what} {tokens} tokens, and the limit is {MOST_TOKENS}. Use fewer.")
+
+
 def _token_order(tokens: int, size: int, offsets: Offsets | None, layout: str) -> Tensor:
     """`[size, tokens / size]`: the global position of each rank's rows."""
     choose("layout", layout, (ZIGZAG, CONTIGUOUS))
+    _check_total("The whole tensor has", tokens)
     if offsets is None:
         name, bounds = "x", np.array([0, tokens])
     else:
@@ -116,6 +133,10 @@ def _token_order(tokens: int, size: int, offsets: Offsets | None, layout: str) -
     chunks = chunks_of(bounds, size, layout)
     order = torch.from_numpy(expand_runs(chunks.start, chunks.length))
     return order.long().view(size, tokens // size)
+
+
+def _size(cp_size: Any) -> int:
+    return integer("cp_size", cp_size, 1, MOST_TOKENS)
 
 
 def shard(
@@ -128,11 +149,9 @@ def shard(
     layout: str = ZIGZAG,
 ) -> Tensor:
     """The tokens of the whole tensor `x` that `cp_rank` holds. Differentiable."""
-    _check_size(cp_size)
-    if not isinstance(cp_rank, Integral) or not 0 <= cp_rank < cp_size:
-        raise ValueError(
-            f"cp_rank={cp_rank!r} must be the rank inside the CP group, from 0 to {cp_size - 1}."
-        )
+    seq_dim, cp_size = axis("seq_dim", seq_dim, tensor("x", x)), _size(cp_size)
+    wanted = f"the rank inside the CP group, from 0 to {cp_size - 1}"
+    cp_rank = integer("cp_rank", cp_rank, 0, cp_size - 1, wanted)
     order = _token_order(x.size(seq_dim), cp_size, cu_seqlens_padded, layout)
     return x.index_select(seq_dim, order[cp_rank].to(x.device))
 
@@ -145,9 +164,12 @@ def unshard(
     layout: str = ZIGZAG,
 ) -> Tensor:
     """Rejoin every rank's shard, given in rank order, into natural order. Differentiable."""
-    shapes = [tuple(part.shape) for part in parts]
+    wanted = "a list of tensors, one for each rank"
+    collection("parts", parts, wanted)
+    shapes = [tuple(tensor("parts", part, wanted).shape) for part in parts]
     if len(set(shapes)) != 1:
         raise ValueError(f"parts have shapes {shapes}. Pass one shard per rank, all of one shape.")
+    seq_dim = axis("seq_dim", seq_dim, parts[0])
     joined = torch.cat(list(parts), seq_dim)
     order = _token_order(joined.size(seq_dim), len(parts), cu_seqlens_padded, layout)
     return joined.index_select(seq_dim, order.flatten().argsort().to(joined.device))
@@ -192,8 +214,8 @@ def gather(
     The gradient of `x` is the sum over all ranks' uses. If every rank computes the same loss from
     the result, divide that loss by the group's size.
     """
-    if isinstance(cp_group, list | tuple):
-        raise TypeError(f"cp_group is a list of {len(cp_group)}. Pass the one group of all ranks.")
+    seq_dim = axis("seq_dim", seq_dim, tensor("x", x))
+    optional_group("cp_group", cp_group)
     size = 1 if cp_group is None else dist.get_world_size(cp_group)
     order = _token_order(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
     if size == 1:
@@ -216,14 +238,17 @@ def pad_packed(
     Returns the padded tensor and its int32 `cu_seqlens_padded`. With sequence parallelism, pass
     the tensor-parallel size as `multiple`. Differentiable.
     """
-    _check_size(cp_size)
-    if not isinstance(multiple, Integral) or multiple < 1:
-        raise ValueError(f"multiple={multiple!r} must be a positive integer.")
+    seq_dim = axis("seq_dim", seq_dim, tensor("x", x))
+    step = 2 * _size(cp_size) * integer("multiple", multiple, 1, MOST_TOKENS)
     lengths = np.diff(_host_offsets("cu_seqlens", cu_seqlens, x.size(seq_dim)))
-    offsets = exclusive_sum(lengths + -lengths % (2 * cp_size * multiple))
+    steps = -(-lengths // step)
+    _check_total(
+        f"With cp_size={cp_size} and multiple={multiple}, the pack has", int(steps.sum()) * step
+    )
+    offsets = exclusive_sum(steps * step)
     shape = list(x.shape)
     shape[seq_dim] = int(offsets[-1])
     real = torch.from_numpy(expand_runs(offsets[:-1], lengths)).to(x.device, torch.long)
-    padded = x.new_full(shape, value).index_copy(seq_dim, real, x)
+    padded = x.new_full(shape, filler("value", value, x)).index_copy(seq_dim, real, x)
     device = cu_seqlens.device if isinstance(cu_seqlens, Tensor) else x.device
     return padded, torch.from_numpy(offsets).to(device, torch.int32)

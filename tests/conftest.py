@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from te_cp_attention.choices import BACKENDS
+from te_cp_attention.frontend.tracing import CAN_TRACE
 
 from .cases import Target
 from .ranks import Pool
@@ -15,10 +16,11 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--device") != "cuda":
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+    for item in items:
+        if item.get_closest_marker("gpu") and config.getoption("--device") != "cuda":
+            item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+        if item.get_closest_marker("fullgraph") and not CAN_TRACE:
+            item.add_marker(pytest.mark.skip(reason="needs torch 2.9"))
 
 
 @pytest.fixture(scope="session")

@@ -83,7 +83,7 @@ CALLS = {
         "2 CP ranks",
     ),
     "float mask": (hiding() | {"attention_mask": torch.zeros(2, 1, 1, 16)}, "float32", "bool"),
-    "no arbitrary mask": ({"attn_mask_type": "arbitrary"}, "NoneType", "bool tensor"),
+    "no arbitrary mask": ({"attn_mask_type": "arbitrary"}, "attention_mask=None", "bool tensor"),
     "mixed dtypes": (
         {"key_layer": dense(heads=2, dtype=torch.float16)},
         "query_layer torch.float32",
@@ -121,7 +121,11 @@ CALLS = {
     "slope count": (ALIBI | {"alibi_slopes": torch.ones(3)}, "(3,)", "[4]"),
     "learned slopes": (ALIBI | {"alibi_slopes": torch.ones(4, requires_grad=True)}, "Detach"),
     "both q and qkv": ({"qkv_layer": dense()}, "'qkv_layer'", "or qkv_layer"),
-    "offsets in a list": (packed(0, 16, cu_seqlens_q=[0, 16]), "list", "int32 tensor"),
+    "offsets in a list": (
+        packed(0, 16, cu_seqlens_q=[0, 16]),
+        "cu_seqlens_q=[0, 16]",
+        "int32 tensor",
+    ),
     "num_splits": ({"num_splits": 4}, "num_splits=4"),
     "policies": ({"thd_attention_policies": [{}]}, "thd_attention_policies"),
 }

@@ -23,6 +23,8 @@ from .cases import (
 )
 from .features import FEATURES
 
+pytestmark = pytest.mark.fullgraph
+
 PACKS = [
     ((0, 41, 48), (0, 24, 24), (0, 20, 24)),
     ((0, 5, 8), (0, 80, 80), (0, 1, 8)),

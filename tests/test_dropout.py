@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from te_cp_attention.backends.launch import record_kernels
+from te_cp_attention.backends.selection import record_kernels
+from te_cp_attention.frontend.tracing import CAN_TRACE
 
 from . import oracle
 from .cases import (
@@ -51,7 +52,7 @@ def weights_and_results(place, case, target, comm_type, how="plain"):
                               arguments["query_layer"], use_reentrant=False)  # fmt: skip
 
     elif how == "compiled":
-        call = torch.compile(module, fullgraph=True, backend="aot_eager")
+        call = torch.compile(module, fullgraph=CAN_TRACE, backend="aot_eager")
     arguments["checkpoint_core_attention"] = how == "checkpoint_core_attention"
     keys, dim = inputs_of(case, target)["k"].size(1), case.dims[1]
     held = case.held_by(1, *((place.size, place.rank) if place else (1, 0))).to(target.device)

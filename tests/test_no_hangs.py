@@ -8,6 +8,7 @@ import torch
 from te_cp_attention import DotProductAttention
 from te_cp_attention.frontend.agreement import RankMismatchError
 
+from . import te_stand_in
 from .ranks import Pool
 
 DIFFERENCES = {
@@ -75,6 +76,65 @@ def mismatch(place, device, comm_type, name):
 def test_every_rank_is_told_what_differs(ranks, target, name, comm_type):
     (message,) = set(ranks.run(4, mismatch, target.device, comm_type, name))
     assert DIFFERENCES[name][1] in message
+
+
+def _hiding_from(token):
+    mask = (torch.arange(16) >= token).view(1, 1, 1, 16)
+    return {"attn_mask_type": "padding_causal", "attention_mask": mask}
+
+
+_BIAS = {
+    "core_attention_bias_type": "post_scale_bias",
+    "core_attention_bias": torch.zeros(1, 1, 8, 16),
+}
+# The arguments of rank 0, those of rank 1, and words of the error.
+OTHER_PATHS = {
+    "padding under a bias": (_hiding_from(14) | _BIAS, _hiding_from(9) | _BIAS, "lengths [9]"),
+    "one rank delegates": ({}, {"fp8_output": True}, "FP8 attention"),
+    "a bad flag": ({}, {"fp8_output": "no"}, "fp8_output='no'"),
+    "a bad tensor": ({}, {"alibi_slopes": [1.0]}, "alibi_slopes=[1.0]"),
+}
+
+
+def mismatch_on_another_path(place, device, name, compiled=False):
+    q = torch.ones(8, 1, 2, 4, device=device)
+    module = DotProductAttention(2, 4, cp_group=place.group, check_ranks=True)
+    given = OTHER_PATHS[name][place.rank].items()
+    arguments = {key: x.to(device) if torch.is_tensor(x) else x for key, x in given}
+    torch._dynamo.reset()
+    call = torch.compile(module, fullgraph=True, backend="eager") if compiled else module
+    with pytest.raises(RuntimeError, match="ranks disagree") as caught:
+        call(q, q, q, **arguments)
+    torch.testing.assert_close(module(q, q, q), q.flatten(2))  # The group is still in step.
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", OTHER_PATHS)
+def test_the_check_covers_every_path(ranks, target, name):
+    (message,) = set(ranks.run(2, mismatch_on_another_path, target.device, name))
+    assert OTHER_PATHS[name][2] in message
+
+
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("name", ["padding under a bias", "a bad tensor"])
+def test_the_check_covers_compiled_calls(ranks, target, name):
+    for message in ranks.run(2, mismatch_on_another_path, target.device, name, True):
+        assert "on CP ranks [1]" in message
+
+
+def delegated_mismatch(place):
+    q = torch.ones(8, 1, 2, 4)
+    with te_stand_in.installed_as_te():
+        module = DotProductAttention(2, 4, cp_group=place.group, check_ranks=True)
+        with pytest.raises(RankMismatchError, match="window_size"):
+            module(q, q, q, fp8_output=True, window_size=(place.rank, 0))
+        with pytest.raises(RankMismatchError, match="TransformerEngine, for FP8"):
+            module(q, q, q, fp8_output=place.rank == 1)
+    return True
+
+
+def test_calls_that_go_to_transformer_engine_are_compared_too(ranks):
+    assert all(ranks.run(2, delegated_mismatch))
 
 
 def test_the_environment_turns_the_check_on(monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from te_cp_attention.arguments import refusal
 from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 from te_cp_attention.config.document import ConfigError, Entry, read_file
 from te_cp_attention.config.settings import Config
@@ -31,7 +32,7 @@ def load_config(source: ConfigSource) -> Config:
         return _read_block(root if is_block else _find_block(root))
     if isinstance(source, str | os.PathLike):
         return _read_block(_find_block(read_file(Path(source).expanduser())))
-    raise ConfigError(f"A config is the path of a YAML file or a mapping, not {source!r}.")
+    raise ConfigError(str(refusal("config", source, "the path of a YAML file or a mapping")))
 
 
 def find_config(path: str | os.PathLike[str]) -> Config | None:

@@ -4,8 +4,8 @@ import functools
 import logging
 from dataclasses import dataclass
 
-from te_cp_attention.arguments import choose
-from te_cp_attention.choices import CP_COMM_TYPES
+from te_cp_attention.arguments import choose, flag, optional_positive
+from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 from te_cp_attention.config.document import ConfigError
 
 logger = logging.getLogger("te_cp_attention")
@@ -21,6 +21,16 @@ class Config:
     deterministic: bool | None = None
     check_ranks: bool | None = None
     link_gb_per_s: float | None = None
+
+    def __post_init__(self) -> None:
+        """For one that is built in Python. A file's mistakes are reported with their line."""
+        for name in "enabled", "deterministic", "check_ranks":
+            flag(name, getattr(self, name))
+        optional_positive("link_gb_per_s", self.link_gb_per_s)
+        choose("backend", "auto" if self.backend is None else self.backend, BACKENDS)
+        types = "auto" if self.cp_comm_type is None else self.cp_comm_type
+        for each in types if isinstance(types, tuple | list) and types else [types]:
+            choose("cp_comm_type", each, CP_COMM_TYPES)
 
     def layer_cp_comm_type(self, framework: str | None, layer_number: int, num_layers: int) -> str:
         """The type for layer `layer_number` (from 1), given the framework's own setting."""

@@ -6,15 +6,20 @@ from hashlib import blake2b
 
 import torch.distributed as dist
 
+from ..arguments import optional_flag
 from ..parallel.function import Job
 from ..parallel.plan import Placement
-from ..problem import Documents, Problem
+from ..problem import Documents
 from ..sharding import preview
+from .boundaries import Sides
 from .jobs import Gradients
 from .layouts import Arranged
 from .ranks import Ranks
+from .settings import switch_is_on
 
 Facts = dict[str, str]
+
+PATH = "the call runs on"
 
 
 class RankMismatchError(RuntimeError):
@@ -26,21 +31,30 @@ def _documents(documents: Documents) -> str:
     return f"lengths {preview(documents.lengths)} at {preview(documents.starts)} (hash {digest})"
 
 
+def checks_ranks(check_ranks: bool | None) -> bool:
+    """None follows the environment."""
+    given = optional_flag("check_ranks", check_ranks)
+    return switch_is_on("TE_CP_CHECK_RANKS") if given is None else given
+
+
 def facts_of(
-    arranged: Arranged, problem: Problem, placement: Placement, job: Job, gradients: Gradients
+    arranged: Arranged, sides: Sides, placement: Placement, job: Job, gradients: Gradients
 ) -> Facts:
+    """The documents are the caller's: with a bias they reach the plan only as a mask's values."""
     facts: dict[str, object] = {
         f"shape of {name}": None if x is None else tuple(x.shape)
         for name, x in arranged.operands._asdict().items()
     }
     facts |= arranged.settings._asdict()
     facts |= {
-        "documents of the queries": _documents(problem.queries),
-        "documents of the keys": _documents(problem.keys),
+        PATH: "te_cp_attention",
+        "documents of the queries": _documents(sides.queries),
+        "documents of the keys": _documents(sides.keys),
         "dtype": job.scoring.traits.dtype,
         "needs gradients": gradients.wanted,
         "bias needs gradients": gradients.of_bias,
         "dtype of the bias": job.scoring.traits.bias_dtype,
+        "strategy": job.plan.strategy,
         "compiled": not placement.save_moved,
         "link_gb_per_s": placement.link_gb_per_s,
     }
@@ -64,6 +78,12 @@ def _difference(name: str, gathered: list[Facts]) -> str | None:
     return f"  {name}: {values}" if len(holders) > 1 else None
 
 
+def _shared_names(gathered: list[Facts]) -> list[str]:
+    """Ranks on different paths record different facts, and then the path is all that matters."""
+    names = [name for name in gathered[0] if all(name in facts for facts in gathered)]
+    return names if all(len(facts) == len(names) for facts in gathered) else [PATH]
+
+
 @contextmanager
 def agreement(ranks: Ranks) -> Iterator[Facts]:
     """Compare the facts that the block records, or the error that it raises, between ranks."""
@@ -74,7 +94,7 @@ def agreement(ranks: Ranks) -> Iterator[Facts]:
     except Exception as error:
         failure, facts = error, {"error": f"{type(error).__name__}: {error}"}
     gathered = _from_all_ranks(facts, ranks)
-    names = ["error"] if any("error" in each for each in gathered) else list(facts)
+    names = ["error"] if any("error" in each for each in gathered) else _shared_names(gathered)
     differences = [line for name in names if (line := _difference(name, gathered))]
     if differences:
         raise RankMismatchError(

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments import optional_tensor
 from ..indexing import Ints
 from ..problem import Documents
 from ..sharding import ZIGZAG, check_divisible, check_offsets, preview
@@ -22,6 +23,13 @@ class Boundaries(NamedTuple):
     cu_seqlens: Tensor | None = None
     cu_seqlens_padded: Tensor | None = None
     padding_mask: Tensor | None = None
+
+
+def boundaries_of(name: str, real: Any, padded: Any) -> Boundaries:
+    wanted = "an int32 tensor of running totals"
+    return Boundaries(
+        optional_tensor(name, real, wanted), optional_tensor(name + "_padded", padded, wanted)
+    )
 
 
 class Frame(NamedTuple):

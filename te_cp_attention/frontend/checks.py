@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..arguments import refusal
+from ..capture import is_capturing
+from ..sharding import MOST_TOKENS
+from .host_values import read_once
 from .settings import Settings
 
 MOST_TOKENS_PER_RANK = 1 << 24
-MOST_TOKENS = 1 << 30  # Row indices are 32-bit.
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _AXES = {"sbhd": "tokens, batch", "bshd": "batch, tokens", "thd": "tokens"}
@@ -78,7 +81,14 @@ def check_pairwise(name: str, x: Tensor, q: Tensor, all_keys: int) -> None:
         raise ValueError(f"{name} is on {x.device}. Move it to {q.device}, where the queries are.")
 
 
+def check_slopes(slopes: Tensor | None) -> None:
+    """A GPU tensor is read once, like the offsets, and not in a capture, which had a warm-up."""
+    if slopes is None or is_capturing():
+        return
+    if not read_once([slopes], "slopes", lambda: bool(slopes.isfinite().all()), reader=None):
+        raise ValueError(f"alibi_slopes={slopes.tolist()} holds NaN or inf. Pass finite slopes.")
+
+
 def check_mask_dtype(mask: object) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"attention_mask is {found}. Pass a bool tensor in which True hides.")
+        raise refusal("attention_mask", mask, "a bool tensor in which True hides")

@@ -21,13 +21,15 @@ from ..parallel.stages import Operands
 from ..problem import Problem
 from ..randomness import SEEDS, with_tracker
 from ..rowops import sum_dtype
-from .agreement import agreement, facts_of
+from ..sharding import MOST_TOKENS
+from .agreement import agreement, facts_of, sharing_errors
 from .boundaries import Boundaries
 from .eager import gradients_wanted
 from .jobs import Gradients, Hints, describe, job_for, placement_of
 from .layouts import Arguments, Arranged, arrange, restore
 from .ranks import Ranks, ranks_of
 from .settings import Settings
+from .trackers import getter_of
 
 # The operands, the two sides' boundaries and the seed; then what is not a tensor.
 _TENSORS = (
@@ -44,15 +46,6 @@ _OPTIONS: dict[str, Any] = {"mutates_args": ()}
 if hasattr(torch.Tag, "cudagraph_unsafe"):  # They read offsets on the host and cache tensors.
     _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
 
-_trackers: list[Callable[[], Any] | None] = [None]
-
-
-def tracker_number(tracker: Callable[[], Any] | None) -> int:
-    """Operators take no callables. Layers that share a tracker share its number, and so a graph."""
-    if tracker not in _trackers:
-        _trackers.append(tracker)
-    return _trackers.index(tracker)
-
 
 @lru_cache(maxsize=256)
 def _settings(text: str) -> Settings:
@@ -63,12 +56,22 @@ def _encoded(settings: Settings) -> tuple[Any, ...]:
     """One string, and apart from it the numbers that the compiler may treat as symbols."""
     numbers = settings.scale, settings.softcap, settings.dropout, settings.link_gb_per_s
     rest = settings._replace(scale=0, softcap=0, dropout=0, link_gb_per_s=None, window=(0, 0))
-    return ", ".join([f"{value!r}" for value in rest]), *numbers, *settings.window
+    return (
+        ", ".join([f"{value!r}" for value in rest]),
+        *numbers,
+        min(settings.window[0], MOST_TOKENS),
+        min(settings.window[1], MOST_TOKENS),
+    )
 
 
 def _digest(problem: Problem) -> int:
     documents = problem.queries.fingerprint + problem.keys.fingerprint
     return int.from_bytes(blake2b(documents, digest_size=7).digest(), "little")
+
+
+def _ranks_named(names: Any) -> Ranks:
+    groups = [dist.distributed_c10d._resolve_process_group(name) for name in names.split()]
+    return ranks_of(groups if len(groups) == 2 else next(iter(groups), None))
 
 
 def _job(arguments: tuple[Any, ...], receipt: Tensor | None) -> tuple[Job, Operands, Tensor]:
@@ -78,19 +81,18 @@ def _job(arguments: tuple[Any, ...], receipt: Tensor | None) -> tuple[Job, Opera
     settings = _settings(text)._replace(
         scale=scale, softcap=softcap, dropout=dropout, link_gb_per_s=link, window=(left, right)
     )
-    groups = [dist.distributed_c10d._resolve_process_group(name) for name in group_names.split()]
-    ranks = ranks_of(groups if len(groups) == 2 else next(iter(groups), None))
+    ranks = _ranks_named(group_names)
     x = Operands(*tensors[:7])
     arranged = Arranged(x, Boundaries(*tensors[7:10]), Boundaries(*tensors[10:]), batch, settings)
     if seed is not None:
-        seed = with_tracker(seed, x.q.device, _trackers[tracker]) if receipt is None else receipt[0]
+        seed = with_tracker(seed, x.q.device, getter_of(tracker)) if receipt is None else receipt[0]
     checks = receipt is None and settings.check_ranks and ranks.size > 1
     with agreement(ranks) if checks else nullcontext() as facts:
-        problem, layout = describe(arranged, ranks, Hints(), reader=0)
+        problem, layout, sides = describe(arranged, ranks, Hints(), reader=0)
         placement = placement_of(settings, ranks, layout, save_moved=False)
         job = job_for(arranged, ranks, problem, placement, Gradients(wanted, of_bias), seed)
         if facts is not None:
-            facts.update(facts_of(arranged, problem, placement, job, Gradients(wanted, of_bias)))
+            facts.update(facts_of(arranged, sides, placement, job, Gradients(wanted, of_bias)))
     if receipt is None:
         receipt = torch.tensor([0 if seed is None else int(seed), _digest(problem)], device="cpu")
     elif int(receipt[1]) != _digest(problem):
@@ -188,15 +190,32 @@ def _backward(ctx: Any, dout: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 _attend.register_autograd(_backward, setup_context=_save)
 
 
+@torch.compiler.assume_constant_result
+def _share_refusal(names: str) -> None:
+    """Runs during tracing. The other ranks are waiting to compare, and this one has no graph."""
+    with sharing_errors(_ranks_named(names), check_ranks=True):
+        raise ValueError("its arguments were refused. Run it without torch.compile to see why.")
+
+
 def attend(
-    given: Arguments, settings: Settings, ranks: Ranks, tracker: int
+    resolve: Callable[[], tuple[Arguments, Settings, Hints]],
+    ranks: Ranks,
+    check_ranks: bool,
+    tracker: int,
 ) -> tuple[Tensor, Tensor | None]:
-    arranged = arrange(given, settings, ranks)
+    heads, keys = ranks.groups
+    groups = [heads] if heads is keys else [heads, keys]
+    names = " ".join([group.group_name for group in groups if group is not None])
+    try:
+        given, settings, _ = resolve()
+        arranged = arrange(given, settings, ranks)
+    except Exception:
+        if check_ranks and ranks.size > 1:
+            _share_refusal(names)
+        raise
     x, seed = arranged.operands, None
     if settings.dropout:  # A draw that the compiler sees, so that its own recompute replays it.
         seed = torch.randint(SEEDS, (), device="cpu")
-    groups = ranks.groups if settings.comm_type == "a2a+p2p" else ranks.groups[:1]
-    names = " ".join([group.group_name for group in groups if group is not None])
     constants = *_encoded(arranged.settings), names, tracker, arranged.batch, *gradients_wanted(x)
     out, _, _, max_logit = _attend(*x, *arranged.queries, *arranged.keys, seed, *constants)
     return restore(out, arranged), max_logit if settings.max_logit else None

@@ -3,7 +3,11 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from enum import Enum
 from functools import cache
+from numbers import Number
 from typing import Any
 
 import torch
@@ -11,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..adapters import transformer_engine
+from ..arguments import flag, refusal, shown
+from .agreement import PATH, Facts, agreement
 from .ranks import comm_type_for, ranks_of
 from .settings import is_contiguous
 
@@ -37,11 +43,14 @@ def feature_of(
     bf16_backward: bool | None,
 ) -> str | None:
     """What makes this call TE's, if anything. Every call pays for this, so it stays small."""
+    fp8_output, bf16_backward = flag("fp8_output", fp8_output), flag("bf16_backward", bf16_backward)
     if transformer_engine.wants_fp8_attention(layers):
         return FP8
     if inference_params is not None:
         return "A KV cache (inference_params)"
     if score_mod is not None:
+        if not callable(score_mod):
+            raise refusal("score_mod", score_mod, "a function, or None")
         return "score_mod"
     if fp8_output or bf16_backward:
         return f"{FP8} ({'fp8_output' if fp8_output else 'bf16_backward'}=True)"
@@ -60,6 +69,14 @@ class Delegate:
         self._options: dict[str, Any] = {}
         self._loaded_state: Any = None  # from a checkpoint, until there is a module to take it
         self._stream: Any = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Delegate":
+        """Only the FP8 history: TE's module holds groups, and the next call builds another."""
+        twin = Delegate()
+        twin._loaded_state = deepcopy(
+            self._loaded_state if self.module is None else self.fp8_state()
+        )
+        return twin
 
     def adopt(self, owner: Any, module: Any) -> None:
         """Use an existing module of the owner's settings, and so keep its FP8 history."""
@@ -107,29 +124,46 @@ class Delegate:
         """`given` has a value for each parameter of the owner's `forward`."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.attend)(owner, feature, forward, given)
-        if feature == FP8 and transformer_engine.is_capturing_fp8_graph():
-            raise NotImplementedError(
-                "FP8 attention cannot be delegated inside make_graphed_callables, which would not "
-                "update its scales. Keep TransformerEngine's own DotProductAttention in this layer."
-            )
         # Defaults are left out, so that a release of TE that lacks an argument takes the call.
         arguments = {
             name: given[name]
             for name, default in _defaults_of(forward).items()
             if not (type(given[name]) is type(default) and given[name] == default)
         }
-        values = next(
-            (arguments[x] for x in ("value_layer", "kv_layer", "qkv_layer") if x in arguments), None
-        )
-        v_head_dim = owner.v_head_dim or (None if values is None else values.size(-1))
-        module = self.prepared(owner, feature, v_head_dim)
-        self._bind_cp_group(owner, arguments.get("window_size", owner.window_size))
+        ranks = ranks_of(owner.cp_group)
+        with agreement(ranks) if owner.check_ranks and ranks.size > 1 else nullcontext() as facts:
+            module = self._ready_for(owner, feature, arguments)
+            if facts is not None:
+                facts.update(self._facts(owner, feature, arguments))
         _announce(feature)
         vars(module)["softmax_offset"] = _sinks_of(owner)
         try:
             return module(**arguments)
         finally:
             vars(module)["softmax_offset"] = None
+
+    def _ready_for(self, owner: Any, feature: str, arguments: dict[str, Any]) -> Any:
+        if feature == FP8 and transformer_engine.is_capturing_fp8_graph():
+            raise NotImplementedError(
+                "FP8 attention cannot be delegated inside make_graphed_callables, which would not "
+                "update its scales. Keep TransformerEngine's own DotProductAttention in this layer."
+            )
+        values = next(
+            (arguments[x] for x in ("value_layer", "kv_layer", "qkv_layer") if x in arguments), None
+        )
+        v_head_dim = owner.v_head_dim or (None if values is None else values.size(-1))
+        module = self.prepared(owner, feature, v_head_dim)
+        self._bind_cp_group(owner, arguments.get("window_size", owner.window_size))
+        return module
+
+    def _facts(self, owner: Any, feature: str, arguments: dict[str, Any]) -> Facts:
+        names = "cp_comm_type", "load_balancing_strategy", "training"
+        settings = self._options | {name: getattr(owner, name) for name in names}
+        return {
+            PATH: f"TransformerEngine, for {feature}",
+            "settings": str({name: _comparable(name, x) for name, x in settings.items()}),
+            "arguments": str({name: _comparable(name, x) for name, x in arguments.items()}),
+        }
 
     def _bind_cp_group(self, owner: Any, window: Sequence[int]) -> None:
         if ranks_of(owner.cp_group).size == 1:
@@ -147,6 +181,16 @@ class Delegate:
         transformer_engine.bind_cp_group(
             self.module, group, _global_ranks(group), stream, comm_type, contiguous=contiguous
         )
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """What must be equal on all ranks. Objects would show their addresses, so they give a type."""
+    if isinstance(value, Tensor):
+        needs_grad = value.requires_grad and torch.is_grad_enabled()
+        return value.tolist() if "cu_seqlens" in name else (shown(value), needs_grad)
+    if isinstance(value, tuple | list):
+        return [_comparable(name, part) for part in value]
+    return value if isinstance(value, str | Number | Enum) else type(value).__name__
 
 
 def _options_of(owner: Any, v_head_dim: int | None) -> dict[str, Any]:

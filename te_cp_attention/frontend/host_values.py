@@ -18,7 +18,7 @@ class _Entry:
     versions: list[int]
     snapshots: list[Tensor]
     value: Any
-    readers: set[int] = field(default_factory=set)
+    readers: set[int | None] = field(default_factory=set)
     watches: list[weakref.ref[Tensor]] = field(default_factory=list)
 
 
@@ -39,11 +39,12 @@ def _check_unchanged(tensors: Sequence[Tensor], entry: _Entry) -> None:
 
 
 def read_once(
-    tensors: Sequence[Tensor], context: Hashable, read: Callable[[], Value], reader: int
+    tensors: Sequence[Tensor], context: Hashable, read: Callable[[], Value], reader: int | None
 ) -> Value:
     """`read()`, remembered while these same device tensors live unchanged.
 
-    `reader` identifies the layer. When a layer returns, the microbatch may be a new one.
+    `reader` identifies the layer. When a layer returns, the microbatch may be a new one. With None,
+    a write that torch does not see goes unnoticed.
     """
     if is_capturing():
         raise RuntimeError(
@@ -60,7 +61,7 @@ def read_once(
         entry = _entries[key] = _Entry(versions, [x.clone() for x in distinct], read())
         # An id is reused once its tensor is freed.
         entry.watches = [weakref.ref(x, lambda _: _entries.pop(key, None)) for x in distinct]
-    elif reader in entry.readers:
+    elif reader is not None and reader in entry.readers:
         _check_unchanged(distinct, entry)
         entry.readers.clear()
     entry.readers.add(reader)

@@ -47,7 +47,7 @@ def _dense_document(name: str, local_tokens: int, size: int, layout: str) -> Doc
 def _check_hints(hints: Hints, sides: Sides, frame: Frame) -> None:
     is_thd = frame.batch is None
     for name, hint, longest in zip(Hints._fields, hints, sides.longest, strict=False):
-        # Dense hints are local. A tensor is left unread, as reading it would wait for the device.
+        # Dense hints are local.
         if isinstance(hint, int) and hint * (1 if is_thd else frame.size) < longest:
             raise ValueError(
                 f"{name}={hint}, but the longest document has {longest} tokens. With thd it is "
@@ -78,8 +78,10 @@ def _band(settings: Settings, queries: Documents, keys: Documents, packed: bool)
     return Band(left, right, settings.bottom_right and (packed or queries is not keys))
 
 
-def describe(arranged: Arranged, ranks: Ranks, hints: Hints, reader: int) -> tuple[Problem, str]:
-    """The problem, and the layout of its tokens."""
+def describe(
+    arranged: Arranged, ranks: Ranks, hints: Hints, reader: int
+) -> tuple[Problem, str, Sides]:
+    """The problem, the layout of its tokens, and the documents that the caller described."""
     x, q_bounds, k_bounds, batch, settings, _ = arranged
     size, as_pack = ranks.size, is_batch_as_pack(settings)
     layout = (CONTIGUOUS_BATCH if as_pack else CONTIGUOUS) if settings.contiguous else ZIGZAG
@@ -114,7 +116,7 @@ def describe(arranged: Arranged, ranks: Ranks, hints: Hints, reader: int) -> tup
         alibi=x.slopes is not None,
         pairwise=x.bias is not None or x.mask is not None,
     )
-    return problem, layout
+    return problem, layout, sides
 
 
 def placement_of(settings: Settings, ranks: Ranks, layout: str, save_moved: bool) -> Placement:

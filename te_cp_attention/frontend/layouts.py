@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments import integer, tensor
 from ..parallel.stages import Operands
 from .boundaries import Boundaries
 from .checks import check_inputs, check_mask_dtype, check_pairwise
@@ -42,8 +43,9 @@ def unpack_qkv(
     q: Any, k: Any, v: Any, qkv: Any, kv: Any, axis: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     given = [x is not None for x in (q, k, v, qkv, kv)]
+    axis = integer("qkv_interleave_dim", axis, -3, -2, "-3 (before the heads) or -2 (after them)")
     if given == [True, True, True, False, False]:
-        return q, k, v
+        return tensor("query_layer", q), tensor("key_layer", k), tensor("value_layer", v)
     if given not in ([False, False, False, True, False], [True, False, False, False, True]):
         names = "query_layer", "key_layer", "value_layer", "qkv_layer", "kv_layer"
         raise ValueError(
@@ -51,12 +53,14 @@ def unpack_qkv(
             "query_layer, key_layer and value_layer; or query_layer and kv_layer; or qkv_layer."
         )
     name, packed, count = ("kv_layer", kv, 2) if qkv is None else ("qkv_layer", qkv, 3)
-    if axis not in (-3, -2) or packed.dim() < 4 or packed.size(axis) != count:
+    if tensor(name, packed).dim() < 4 or packed.size(axis) != count:
         raise ValueError(
             f"{name} has shape {tuple(packed.shape)} and qkv_interleave_dim={axis}. That axis must "
-            f"be -3 (before the heads) or -2 (after them), and have size {count}."
+            f"have size {count}."
         )
-    q, k, v = packed.unbind(axis) if count == 3 else (q, *packed.unbind(axis))
+    q, k, v = (
+        packed.unbind(axis) if count == 3 else (tensor("query_layer", q), *packed.unbind(axis))
+    )
     return q, k, v
 
 
@@ -122,9 +126,7 @@ def _bias(given: Arguments, settings: Settings, q: Tensor, all_keys: int) -> Ten
 
 def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Boundaries]:
     queries, keys, mask = given.queries, given.keys, given.attention_mask
-    for offsets in *queries[:2], *keys[:2]:
-        if offsets is not None and not isinstance(offsets, Tensor):
-            raise TypeError(f"A cu_seqlens is a {type(offsets).__name__}. Pass an int32 tensor.")
+    is_pair = isinstance(mask, (list, tuple)) and len(mask) == 2
     has_lengths = queries.cu_seqlens is not None and keys.cu_seqlens is not None
     if settings.qkv_format == "thd":
         if "padding" not in settings.mask_type or not has_lengths:
@@ -137,12 +139,13 @@ def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Bound
             warn("attention_mask is not read with qkv_format='thd'; cu_seqlens are the mask.")
     elif "padding" not in settings.mask_type:
         if mask is not None and settings.mask_type != "arbitrary":
+            for each in mask if is_pair else [mask]:
+                tensor("attention_mask", each, "a bool tensor, a pair of them, or None")
             warn(
                 f"attention_mask is not read with attn_mask_type={settings.mask_type!r}, as in "
                 "TransformerEngine. To apply it, use 'arbitrary' or a padding mask type."
             )
     elif mask is not None:
-        is_pair = isinstance(mask, list | tuple) and len(mask) == 2
         if settings.attention_type == "cross" and not is_pair:
             raise ValueError("attention_type='cross' needs attention_mask=(query_mask, key_mask).")
         q_mask, k_mask = mask if is_pair else (mask, mask)

@@ -5,12 +5,11 @@ import os
 import warnings
 from collections.abc import Sequence
 from enum import Enum
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import choose
+from ..arguments import choose, integer, number, refusal
 from ..choices import MASK_TYPES
 
 
@@ -48,10 +47,8 @@ def warn(message: str) -> None:
 
 def mask_type_of(name: Any) -> str:
     if isinstance(name, str):
-        name = name.replace(",", "_")
-    return choose(
-        "attn_mask_type", "padding_causal" if name == "causal_padding" else name, MASK_TYPES
-    )
+        name = name.replace(",", "_").replace("causal_padding", "padding_causal")
+    return choose("attn_mask_type", name, MASK_TYPES)
 
 
 def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
@@ -59,15 +56,11 @@ def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
     causal = "causal" in mask_type
     if window_size is None:
         return -1, 0 if causal else -1
-    is_pair = isinstance(window_size, Sequence) and len(window_size) == 2
-    if not is_pair or not all(
-        isinstance(side, Integral) and int(side) >= -1 for side in window_size
-    ):
-        raise ValueError(
-            f"window_size={window_size!r} must be a pair of integers (left, right): the keys that "
-            "a query sees on each side of itself, or -1 for all of them."
-        )
-    left, right = int(window_size[0]), int(window_size[1])
+    wanted = "a pair of integers (left, right): the keys seen on each side, or -1 for all of them"
+    if not isinstance(window_size, Sequence) or len(window_size) != 2:
+        raise refusal("window_size", window_size, wanted)
+    left = integer("window_size", window_size[0], -1, wanted=wanted)
+    right = integer("window_size", window_size[1], -1, wanted=wanted)
     if causal and left == -1 and right > 0:
         raise ValueError(
             f"window_size={window_size!r} looks ahead, but attn_mask_type={mask_type!r} is causal. "
@@ -92,28 +85,14 @@ def is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
 
 
 def softcap_of(softcap: Any) -> float:
-    if not isinstance(softcap, Real) or not 0 <= float(softcap) < math.inf:
-        raise ValueError(f"softcap={softcap!r} must be a finite number above 0, or 0 for no cap.")
-    return float(softcap)
-
-
-def positive_float(name: str, value: Any) -> float | None:
-    if value is not None and (getattr(value, "requires_grad", False) or not 0 < value < math.inf):
-        raise ValueError(f"{name}={value} must be a finite constant above 0, or None.")
-    return None if value is None else float(value)
-
-
-def positive_int(name: str, value: Any) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise ValueError(f"{name}={value!r} must be a positive integer.")
-    return int(value)
+    return number("softcap", softcap, "a finite number above 0, or 0 for no cap")
 
 
 def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
-    positive_int("num_attention_heads", heads)
-    if heads % positive_int("num_gqa_groups", groups):
+    heads, groups = integer("num_attention_heads", heads), integer("num_gqa_groups", groups)
+    if heads % groups:
         raise ValueError(f"num_gqa_groups={groups} must divide num_attention_heads={heads}.")
-    if groups % positive_int("tp_size", tp_size):
+    if groups % integer("tp_size", tp_size):
         raise ValueError(
             f"tp_size={tp_size} must divide num_gqa_groups={groups}. If K/V heads are replicated "
             f"across tensor-parallel ranks, pass num_gqa_groups={tp_size}."
@@ -124,7 +103,7 @@ def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
 def head_sizes(kv_channels: Any) -> tuple[int, int]:
     is_pair = isinstance(kv_channels, Sequence) and len(kv_channels) == 2
     qk_dim, v_dim = kv_channels if is_pair else (kv_channels, kv_channels)
-    return positive_int("kv_channels", qk_dim), positive_int("kv_channels", v_dim)
+    return integer("kv_channels", qk_dim), integer("kv_channels", v_dim)
 
 
 def is_contiguous(load_balancing_strategy: Any) -> bool:
@@ -133,6 +112,15 @@ def is_contiguous(load_balancing_strategy: Any) -> bool:
     name = name.value if isinstance(name, Enum) else name
     choices = "dual_chunk_swap", "no_load_balance"
     return choose("load_balancing_strategy", name, choices) == "no_load_balance"
+
+
+def check_hint(name: str, hint: Any) -> Any:
+    """A tensor is left unread, as reading it would wait for the device."""
+    if torch.compiler.is_compiling():  # Any look at it would recompile for each new length.
+        return None
+    if hint is None or type(hint) is int or isinstance(hint, torch.Tensor):
+        return hint
+    return math.ceil(number(name, hint, "the length of the longest document, or None"))
 
 
 def switch_is_on(variable: str, default: bool = False) -> bool:

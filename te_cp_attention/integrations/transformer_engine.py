@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..adapters import transformer_engine
+from ..arguments import instance
 from ..attention import CpGroup, DotProductAttention
 from ..config import Config, ConfigSource, load_config
 
@@ -56,6 +57,7 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
 
     `config` is a `cp_attention` block. Parameters, groups and `state_dict` keys carry over.
     """
+    instance("model", model, torch.nn.Module, "the torch module that holds TE's layers")
     settings = Config() if config is None else load_config(config)
     if not settings.enabled:
         return []

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..backends.protocol import Request
 from ..backends.selection import require_kernel
@@ -41,6 +42,15 @@ def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(x.device) if elsewhere else nullcontext()
 
 
+def unwatched() -> AbstractContextManager[Any]:
+    """Hide the block's operators from dispatch modes, as those inside any torch kernel are.
+
+    Selective checkpointing would keep results that are then changed in place, and it expects a
+    rerun to call the same operators, which caches prevent.
+    """
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
 @lru_cache(maxsize=64)
 def _only_a_shape(shape: torch.Size) -> Tensor:
     return torch.empty(shape, device="meta")
@@ -53,7 +63,7 @@ class Attention(torch.autograd.Function):
     @torch._disable_dynamo
     def forward(ctx: Any, job: Job, *operands: Any) -> tuple[Tensor, Tensor | None]:
         x = Operands(*operands)
-        with on_device_of(x.q):
+        with on_device_of(x.q), unwatched():
             result = executor.forward(job.plan, job.groups, job.scoring, x)
         saved = [Saved(x.q, x.k, x.v, None, None)] if job.recompute else result.saved
         ctx.save_for_backward(*x[3:], *(tensor for group in saved for tensor in group))

@@ -71,12 +71,13 @@ class Merge:
         """A sink is one more key with a value of zero, so it enters here, once."""
         out, lse = self.total or self._start()
         if sinks is not None:
-            out.mul_(torch.sigmoid(lse - sinks).unsqueeze(-1))
-            # Empty rows keep -inf, which is how `sink_gradient` knows to skip them.
-            lse = torch.where(lse == -torch.inf, lse, torch.logaddexp(lse, sinks))
+            # Empty rows stay 0 and -inf whatever the sinks hold, and `sink_gradient` skips them.
+            is_empty = lse == -torch.inf
+            out.mul_(torch.sigmoid(lse - sinks).masked_fill_(is_empty, 0).unsqueeze(-1))
+            lse = torch.where(is_empty, lse, torch.logaddexp(lse, sinks))
         return out.to(self.q.dtype), lse
 
 
 def sink_gradient(sinks: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> Tensor:
     terms = torch.exp(sinks - lse) * (out.to(lse.dtype) * dout).sum(-1)
-    return -terms.masked_fill_(lse == -torch.inf, 0).sum((0, 1))
+    return -terms.masked_fill_(lse.isinf(), 0).sum((0, 1))

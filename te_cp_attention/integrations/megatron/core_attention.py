@@ -6,8 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from te_cp_attention.arguments import integer, refusal
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.frontend.agreement import sharing_errors
+from te_cp_attention.frontend.ranks import ranks_of
 from te_cp_attention.frontend.settings import is_contiguous
 from te_cp_attention.integrations.megatron import groups, masks, options
 
@@ -50,19 +53,22 @@ class CoreAttention(DotProductAttention):
                 "CoreAttention was built with cp_attention.enabled=false. "
                 "Go through layer_spec, which then keeps Megatron's own attention."
             )
+        if not hasattr(config, "num_query_groups"):
+            raise refusal("config", config, "Megatron's TransformerConfig")
         options.refuse_unsupported(config)
+        integer("layer_number", layer_number, 0)
         cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
         cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
         collection = pg_collection or model_comm_pgs or groups.global_groups()
-        head_size = k_channels or config.kv_channels
+        head_size = config.kv_channels if k_channels is None else integer("k_channels", k_channels)
         super().__init__(
             config.num_attention_heads,
-            (head_size, v_channels or head_size),
+            (head_size, head_size if v_channels is None else integer("v_channels", v_channels)),
             num_gqa_groups=config.num_query_groups,
             attention_dropout=(
                 config.attention_dropout if attention_dropout is None else attention_dropout
             ),
-            attn_mask_type=attn_mask_type.name,
+            attn_mask_type=_name_of(attn_mask_type),
             window_size=options.window_size(config, layer_number),
             softcap=getattr(config, "attn_logit_softcapping", None) or 0.0,
             sequence_parallel=config.sequence_parallel,
@@ -88,7 +94,7 @@ class CoreAttention(DotProductAttention):
         if v_channels is not None:
             # On packed input, MLA in megatron-core 0.21 pads V to the width of Q.
             self.v_head_dim = None
-        self.num_splits = num_splits
+        self.num_splits = None if num_splits is None else integer("num_splits", num_splits, 0)
         self._masks_to_inspect = masks.INSPECTED_CALLS if self.window_size[0] < 0 else 0
         self.current_max_attn_logits: Tensor | None = None
         if self.softmax_type == "learnable":
@@ -131,39 +137,23 @@ class CoreAttention(DotProductAttention):
         bf16_backward: bool | None = None,
     ) -> Tensor:
         """`[s, b, heads, d]` to `[s, b, heads * d_v]`, or packed, the same without `b`."""
-        qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
-        mask_type = self.attn_mask_type if attn_mask_type is None else attn_mask_type.name
-        if qkv_format == "thd":
-            mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
-        # Megatron-LM sends a dense causal mask along with the type that already says so.
-        if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
-            if self._masks_to_inspect and qkv_format != "thd" and attention_mask is not None:
-                self._masks_to_inspect -= masks.warn_if_it_says_more(attention_mask, mask_type)
-            attention_mask = None
-        masks.refuse_a_tokenizers_mask(attention_mask)
-        _check_layout(packed_seq_params, self.load_balancing_strategy)
-        if mask_type == "padding" and masks.has_a_row_per_query(attention_mask):
-            mask_type = "arbitrary"
-        # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
-        lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
-
         layer_group = self.cp_group
-        self.cp_group = groups.microbatch_cp_group(
-            packed_seq_params, layer_group, self.cp_comm_type
-        )
+        scheduled = getattr(packed_seq_params, "cp_group", None)
+        with sharing_errors(ranks_of(scheduled or layer_group), self.check_ranks):
+            arguments = self._mask_arguments(attention_mask, attn_mask_type, packed_seq_params)
+            self.cp_group = groups.microbatch_cp_group(
+                packed_seq_params, layer_group, self.cp_comm_type
+            )
         try:
             result = super().forward(
                 query,
                 key,
                 value,
-                attention_mask,
-                qkv_format=qkv_format,
-                attn_mask_type=mask_type,
                 core_attention_bias_type="no_bias" if attention_bias is None else "post_scale_bias",
                 core_attention_bias=attention_bias,
                 num_splits=self.num_splits if num_splits is None else num_splits,
-                bf16_backward=bool(bf16_backward),
-                **lengths,
+                bf16_backward=bf16_backward,
+                **arguments,
             )
         finally:
             self.cp_group = layer_group
@@ -173,6 +163,28 @@ class CoreAttention(DotProductAttention):
         max_logit, so_far = max_logit.detach(), self.current_max_attn_logits
         self.current_max_attn_logits = max_logit if so_far is None else so_far.maximum(max_logit)
         return out
+
+    def _mask_arguments(self, mask: Any, given_type: Any, packed_seq_params: Any) -> dict[str, Any]:
+        qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
+        mask_type = self.attn_mask_type if given_type is None else _name_of(given_type)
+        if qkv_format == "thd":
+            mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
+        # Megatron-LM sends a dense causal mask along with the type that already says so.
+        if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
+            if self._masks_to_inspect and qkv_format != "thd" and mask is not None:
+                self._masks_to_inspect -= masks.warn_if_it_says_more(mask, mask_type)
+            mask = None
+        masks.refuse_a_tokenizers_mask(mask)
+        _check_layout(packed_seq_params, self.load_balancing_strategy)
+        if mask_type == "padding" and masks.has_a_row_per_query(mask):
+            mask_type = "arbitrary"
+        # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
+        lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
+        return lengths | {
+            "attention_mask": mask,
+            "qkv_format": qkv_format,
+            "attn_mask_type": mask_type,
+        }
 
     def sharded_state_dict(
         self,
@@ -190,6 +202,12 @@ class CoreAttention(DotProductAttention):
             owners = {}
         state = self.state_dict(keep_vars=True)
         return make(state, prefix, {"softmax_offset": 0}, sharded_offsets, **owners)
+
+
+def _name_of(attn_mask_type: Any) -> str:
+    if not isinstance(getattr(attn_mask_type, "name", None), str):
+        raise refusal("attn_mask_type", attn_mask_type, "a member of Megatron's AttnMaskType")
+    return attn_mask_type.name
 
 
 def _lengths(packed_seq_params: Any) -> dict[str, Any]:
