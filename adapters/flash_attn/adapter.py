@@ -36,6 +36,7 @@ class Adapter:
         self.quirks = quirks = quirks_of(release)
         self._contiguous = "contiguous_only" in quirks
         self._replays_generator = "no_rng_state" in quirks
+        self._transposed_lse = "transposed_varlen_lse" in quirks
         # The version is a first guess, for a backward with no forward before it. Vendor builds
         # break the rule, so each varlen forward corrects it.
         self._padded_lse = "padded_varlen_lse" in quirks
@@ -164,6 +165,8 @@ class Adapter:
             return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).movedim(0, 1), state
         if cu_q is not None and cu_k is not None:
             cu_q, cu_k = cu_q.contiguous(), cu_k.contiguous()
+            if recipe.needs_enough_keys:
+                packing.assert_enough_keys(cu_q, cu_k)
             if recipe.squared:
                 back = packing.align_ends(cu_k, cu_q, len(q))
                 q = packing.take_rows(q, packing.align_ends(cu_q, cu_k, len(k)))
@@ -181,7 +184,8 @@ class Adapter:
         v = readable(v, recipe.v_dim, self._contiguous)
         dropout = options[-1] > 0
         state = generator_state(q.device) if dropout and self._replays_generator else None
-        result = recipe.call(q, k, v, cu_q, cu_k, None if slopes is None else _usable(slopes))
+        slopes = None if slopes is None else _usable(slopes, recipe.slope_rows)
+        result = recipe.call(q, k, v, cu_q, cu_k, slopes)
 
         # Older releases put their padded q, k, v and out between the output and the LSE.
         echoes_inputs = len(result) > 5 and result[1].shape == q.shape
@@ -192,6 +196,8 @@ class Adapter:
             self._padded_lse = lse.dim() == 3
             if self._padded_lse:
                 lse = packing.pack_lse(lse, cu_q, len(q))
+            elif self._transposed_lse:
+                lse = lse.T
         if lse.shape != recipe.lse_shape:
             raise RuntimeError(
                 f"{self.release} returned an LSE of shape {tuple(lse.shape)}, not "
@@ -201,6 +207,8 @@ class Adapter:
             unwritten = packing.without_partner(cu_q, cu_k, len(q))
             out.masked_fill_(unwritten.view(-1, 1, 1), 0)
             lse.masked_fill_(unwritten, -math.inf)
+        if recipe.find_empty_rows and cu_q is not None and cu_k is not None:
+            lse.masked_fill_(recipe.find_empty_rows(cu_q, cu_k, len(q)), -math.inf)
         if recipe.fix_empty_lse:
             lse.nan_to_num_(math.nan, -math.inf, -math.inf)
         return out[..., : recipe.out_shape[-1]] if recipe.padded else out, lse, state
@@ -257,10 +265,12 @@ class Adapter:
             lse = lse.nan_to_num(math.nan, math.inf, math.inf)
         if cu_q is not None and self._padded_lse:
             lse = packing.unpack_lse(lse, cu_q, recipe.max_seqlen_q)
+        elif cu_q is not None and self._transposed_lse:
+            lse = lse.T
         # FA2 and FA3 read the LSE through a bare pointer.
         lse = lse.contiguous()
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        slopes = None if slopes is None else _usable(slopes)
+        slopes = None if slopes is None else _usable(slopes, recipe.slope_rows)
         tensors = (q, k, v, cu_q, cu_k, slopes, dout, out, lse, dq, dk, dv)
         if dropout and state is not None and self._replays_generator:
             with generator_rewound(state, q.device):
@@ -287,7 +297,7 @@ def _pack(q: Tensor, k: Tensor) -> Packed:
     return cu_q, packing.even_boundaries(batch, keys, q.device), rows, keys
 
 
-def _usable(slopes: Tensor) -> Tensor:
+def _usable(slopes: Tensor, rows: int | None) -> Tensor:
     """flash-attn takes fp32 [heads] or [sequences, heads], and does not broadcast."""
     if slopes.requires_grad:
         slopes = slopes.detach()
@@ -295,7 +305,7 @@ def _usable(slopes: Tensor) -> Tensor:
         slopes = slopes[0]
     if slopes.stride(-1) != 1:
         slopes = slopes.clone(memory_format=torch.contiguous_format)
-    return slopes.float()
+    return slopes.float() if rows is None else slopes.float().expand(rows, -1)
 
 
 def _check_results(recipe: Recipe, q: Tensor, dout: Tensor, out: Tensor, lse: Tensor) -> None:

@@ -106,6 +106,12 @@ def _about_entry(entry: Entry | None, wanted: dict[str, bool]) -> Iterator[str]:
 def _about_features(quirks: Collection[str], use: Use) -> Iterator[str]:
     if use.dtype not in (None, torch.float16, torch.bfloat16):
         yield f"cannot take dtype {use.dtype}. Use float16 or bfloat16."
+    if use.windowed and "ignored_window" in quirks:
+        yield "can ignore window_size. Use another backend."
+    if use.dropout and "constant_dropout_seed" in quirks:
+        yield "cannot draw a new mask for each call with dropout_p. Use another backend."
+    if use.needs_grad and "unfinished_backward" in quirks:
+        yield "has no reliable backward. Upgrade to 2.8.0 or later."
     if not use.softcap:
         return
     if use.dropout:
@@ -169,6 +175,8 @@ def _about_head_sizes(release: Release, quirks: Collection[str], use: Use) -> It
 def _about_offsets(release: Release, quirks: Collection[str], use: Use) -> Iterator[str]:
     size = max(padded_head_sizes(release, quirks, use))
     elements = use.elements * size // max(use.qk_dim, use.v_dim)
+    if "int32_offsets" in quirks and elements >= 2**31:
+        yield f"overflows its 32-bit offsets with {elements} elements. Split the call by heads."
     if use.needs_grad:
         # dQ is summed in a scratch whose rows and head size are rounded up, with 128 spare rows
         # for each varlen sequence. Under GQA, dK and dV are first written for every query head.

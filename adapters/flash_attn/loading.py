@@ -118,10 +118,19 @@ def _adapt(module: Any, version: str | Version | None, rocm: bool | None) -> Ada
         known or oldest_version(interface),
         rocm=bool(torch.version.hip) if rocm is None else rocm,
         version_assumed=known is None,
+        triton=_triton_kernels(module),
     )
     if release.newer_than_known:
         _warn_once(str(release), generation)
     return Adapter(release)
+
+
+def _triton_kernels(module: Any) -> str | None:
+    """Not the environment variable: 2.8.4 also turns to Triton if the extension is missing."""
+    if not getattr(module, "USE_TRITON_ROCM", False):
+        return None
+    kernels = getattr(module, "flash_attn_gpu", None)
+    return getattr(kernels, "__name__", "unknown").rpartition(".")[2]
 
 
 def _reported_version(module: Any, generation: int) -> Version | None:

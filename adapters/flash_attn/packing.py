@@ -36,6 +36,21 @@ def without_partner(cu_seqlens: Tensor, cu_partner: Tensor, tokens: int) -> Tens
     return (cu_partner.diff() == 0)[_locate(cu_seqlens, tokens)[1]]
 
 
+def above_diagonal(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, tokens: int) -> Tensor:
+    """[tokens] bool: the queries that a causal mask, aligned bottom-right, leaves with no key."""
+    rows, sequence = _locate(cu_seqlens_q, tokens)
+    return rows < (cu_seqlens_q[1:] - cu_seqlens_k.diff())[sequence]
+
+
+def assert_enough_keys(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> None:
+    enough = (cu_seqlens_k.diff() >= cu_seqlens_q.diff().clamp_min_(1)).all()
+    torch._assert_async(
+        enough,
+        "Up to 2.8.3, flash-attn's Triton backend corrupts memory if a causal sequence has no keys "
+        "or more queries than keys. Leave those queries out, or use another backend.",
+    )
+
+
 def align_ends(cu_source: Tensor, cu_target: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Lay each source sequence against the end of its target sequence.
 

@@ -17,6 +17,7 @@ class Release:
     version: Version
     rocm: bool = False
     version_assumed: bool = False  # nothing reports one, so it is the oldest that fits
+    triton: str | None = None  # the module of ROCm's Triton kernels, if they replace the extension
 
     @property
     def generation(self) -> int:
@@ -40,7 +41,8 @@ class Release:
     def __str__(self) -> str:
         name = "flash-attn" if self.generation == 2 else f"flash-attn-{self.generation}"
         version = "of unknown version" if self.version_assumed else self.version
-        return f"{name} {version}{' for ROCm' if self.rocm else ''}"
+        build = " on ROCm's Triton backend" if self.triton else " for ROCm" if self.rocm else ""
+        return f"{name} {version}{build}"
 
 
 class Quirk(NamedTuple):
@@ -63,7 +65,7 @@ QUIRKS = (
     ),
     Quirk(
         "causal_alibi_offset",
-        lambda r: r.generation == 2,
+        lambda r: r.generation == 2 and not r.triton,
         "Plain causal ALiBi shifts each row's LSE, so it runs as a window over all earlier keys.",
     ),
     Quirk(
@@ -73,7 +75,7 @@ QUIRKS = (
     ),
     Quirk(
         "backward_wants_positive_empty_lse",
-        lambda r: r.rocm or r.early_fa3,
+        lambda r: r.rocm or bool(r.triton) or r.early_fa3,
         "The backward is not known to guard against an LSE of -inf, so it gets +inf back.",
     ),
     Quirk(
@@ -93,7 +95,7 @@ QUIRKS = (
     ),
     Quirk(
         "contiguous_only",
-        lambda r: r.fa2_before("2.6.2" if r.rocm else "2.0.1"),
+        lambda r: r.fa2_before("2.6.2" if r.rocm else "2.0.1") or bool(r.triton),
         "Some tensors are read with the strides of others, so all are made contiguous.",
     ),
     Quirk(
@@ -154,8 +156,52 @@ QUIRKS = (
     ),
     Quirk(
         "ignored_softcap",
-        lambda r: r.rocm,
+        lambda r: r.rocm or bool(r.triton),
         "ROCm builds take softcap but do not apply it, so it is refused.",
+    ),
+    Quirk(
+        # Later kernels live in the aiter package, so flash-attn's version says nothing about them.
+        "ignored_window",
+        lambda r: bool(r.triton),
+        "Up to 2.8.3 both passes ignore the window, and later the backward may, so it is refused.",
+    ),
+    Quirk(
+        "constant_dropout_seed",
+        lambda r: bool(r.triton),
+        "Dropout raises in 2.7, and from 2.8.0 draws one mask for every call, so it is refused.",
+    ),
+    Quirk(
+        "unfinished_backward",
+        lambda r: bool(r.triton) and r.fa2_before("2.8.0"),
+        "The backward ignores ALiBi, reads past K and V under GQA, and keeps a dQ for every 64 "
+        "keys, so it is refused.",
+    ),
+    Quirk(
+        # The rewrite that turned the LSE renamed the module, and still called itself 2.8.3.
+        "transposed_varlen_lse",
+        lambda r: r.triton == "interface_fa",
+        "The varlen LSE is [tokens, heads], and is transposed in both passes.",
+    ),
+    Quirk(
+        "empty_causal_block_overrun",
+        lambda r: r.triton == "interface_fa",
+        "A causal block that sees no key writes past its sequence, so the device asserts that "
+        "every sequence has keys, and no more queries than keys.",
+    ),
+    Quirk(
+        "zero_empty_lse",
+        lambda r: bool(r.triton),
+        "A row that sees no key can have an LSE of 0, so such rows are found from the lengths.",
+    ),
+    Quirk(
+        "slopes_for_each_sequence",
+        lambda r: bool(r.triton),
+        "Up to 2.8.3 ALiBi's slopes must be [sequences, heads], so they are expanded.",
+    ),
+    Quirk(
+        "int32_offsets",
+        lambda r: bool(r.triton),
+        "Element offsets wrap at 2**31, so larger tensors are refused.",
     ),
     Quirk(
         "plain_sm90_backward",

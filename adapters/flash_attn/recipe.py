@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import packing
 from .limits import Unsupported, Use, objections, padded_head_sizes
 from .quirks import Release
 
@@ -56,6 +57,10 @@ class Recipe:
     squared: bool  # queries are laid out like the keys, against the end of each sequence
     fix_empty_lse: bool
     fix_empty_sequences: bool
+    # From both boundaries and the number of queries, the rows whose LSE must be set to -inf.
+    find_empty_rows: Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor] | None
+    needs_enough_keys: bool
+    slope_rows: int | None  # ALiBi's slopes must be expanded to this many
     fills_buffers: bool  # the backward writes into dq, dk and dv
 
     def call(self, *tensors: torch.Tensor | None) -> Any:
@@ -128,6 +133,8 @@ def make_recipe(release: Release, quirks: Collection[str], spec: Spec) -> Recipe
     # A row can be empty if its sequence has no keys, or if the band leaves the keys above it.
     may_have_empty_rows = not square if varlen else 0 <= right < rows - keys
     infinity_quirk = "backward_wants_positive_empty_lse" if spec.backward else "positive_empty_lse"
+    hides_empty_rows = may_have_empty_rows and "zero_empty_lse" in quirks
+    find_empty_rows = packing.above_diagonal if causal else packing.without_partner
     return Recipe(
         function=entry.function,
         constants={**entry.fixed, **constants},
@@ -139,10 +146,13 @@ def make_recipe(release: Release, quirks: Collection[str], spec: Spec) -> Recipe
         max_seqlen_q=max_seqlen_q,
         padded=(qk_dim, v_dim) != (use.qk_dim, use.v_dim),
         empty=0 in (spec.q[0], spec.k[0], sequences, rows, keys),
-        dense_as_varlen=not varlen and (off_corner or tall_window),
+        dense_as_varlen=not varlen and (off_corner or tall_window or hides_empty_rows),
         squared=varlen and off_corner,
         fix_empty_lse=may_have_empty_rows and infinity_quirk in quirks,
         fix_empty_sequences=varlen and not square and "unwritten_empty_sequences" in quirks,
+        find_empty_rows=find_empty_rows if hides_empty_rows else None,
+        needs_enough_keys=causal and "empty_causal_block_overrun" in quirks,
+        slope_rows=sequences if "slopes_for_each_sequence" in quirks else None,
         fills_buffers=all(name in spelling for name in ("dq", "dk", "dv")),
     )
 
@@ -158,9 +168,9 @@ def _band(spec: Spec, rows: int, keys: int) -> tuple[int, int]:
 
 def _check_tensors(spec: Spec) -> None:
     q, k, v = spec.q, spec.k, spec.v
-    packing = (spec.cu_seqlens_q, spec.cu_seqlens_k, spec.max_seqlen_q, spec.max_seqlen_k)
+    values = (spec.cu_seqlens_q, spec.cu_seqlens_k, spec.max_seqlen_q, spec.max_seqlen_k)
     names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-    missing = [name for name, value in zip(names, packing, strict=True) if value is None]
+    missing = [name for name, value in zip(names, values, strict=True) if value is None]
     if 0 < len(missing) < len(names):
         raise ValueError(f"{', '.join(missing)}=None: give all of {', '.join(names)}, or none.")
     dims, layout = (4, "[batch, tokens, heads, dim]") if missing else (3, "[tokens, heads, dim]")

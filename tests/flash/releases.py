@@ -9,10 +9,13 @@ import tempfile
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from .stand_in_extension import stand_in_extension
+from .stand_in_kernels import TRITON
 
 VERSIONS = ("2.0.4", "2.3.0", "2.5.8", "2.6.3", "2.7.4.post1", "2.8.3")
 CACHE = Path(__file__).parents[2] / ".cache" / "flash-attn"
@@ -86,8 +89,13 @@ def real_layer(version, rocm=False):
     """
     require(version)
     extension = stand_in_extension(version, rocm)
-    with only_installed(CACHE / version, {"flash_attn_2_cuda": extension}):
-        module = importlib.import_module("flash_attn.flash_attn_interface")
+    modules = {"flash_attn_2_cuda": extension}
+    if rocm == TRITON:
+        modules = {"flash_attn.flash_attn_triton_amd": SimpleNamespace(interface_fa=extension)}
+    switch = {"FLASH_ATTENTION_TRITON_AMD_ENABLE": str(rocm == TRITON).upper()}
+    with only_installed(CACHE / version, modules):
+        with patch.dict(os.environ, switch):
+            module = importlib.import_module("flash_attn.flash_attn_interface")
         for name in FUNCTIONS:
             function = getattr(module, f"_flash_attn_{name}")
             if hasattr(function, "register_kernel"):

@@ -22,9 +22,12 @@ _POSITIONS = {
 
 
 def stand_in_extension(version, rocm=False):
-    """Its `calls` holds the arguments of the latest call of each function, by name."""
+    """Its `calls` holds the arguments of the latest call of each function, by name.
+
+    ROCm's Triton backend is a Python module with the same four functions.
+    """
     build = stand_in_kernels.Build(2, version, rocm)
-    module = ModuleType("flash_attn_2_cuda")
+    module = ModuleType(triton_module_name(build) if build.triton else "flash_attn_2_cuda")
     module.calls = {}
 
     def define(name, parameters):
@@ -39,6 +42,12 @@ def stand_in_extension(version, rocm=False):
     for name, history in _POSITIONS.items():
         define(name, words_at(history, version))
     return module
+
+
+def triton_module_name(build):
+    if build.first_triton:
+        return "flash_attn.flash_attn_triton_amd.interface_fa"
+    return "aiter.ops.triton._triton_kernels.flash_attn_triton_amd.interface_v2"
 
 
 def forward_result(build, args):

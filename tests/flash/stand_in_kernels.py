@@ -10,12 +10,18 @@ from itertools import pairwise
 import torch
 from packaging.version import Version
 
+TRITON = "triton"  # ROCm's other backend, which takes the place of the extension
+
 
 @dataclass(frozen=True)
 class Build:
     generation: int
     revision: str  # as in signatures.py
-    rocm: bool = False
+    rocm: bool | str = False  # True for the compiled extension, or TRITON
+
+    @property
+    def triton(self):
+        return self.rocm == TRITON
 
     def before(self, generation, revision):
         return self.generation == generation and Version(self.revision) < Version(revision)
@@ -33,6 +39,10 @@ class Build:
         return self.before(2, "2.7" if self.rocm else "2.6")
 
     @property
+    def first_triton(self):
+        return self.triton and self.before(2, "2.8.4")
+
+    @property
     def skips_empty_sequences(self):
         return self.before(2, "2.4.1")
 
@@ -48,7 +58,7 @@ def forward(build, args):
         _require(len(q) == len(sequences), "shape is invalid for input of this size")
     if build.old_rocm:
         v = v.as_strided(v.shape, k.stride())
-    seed = _draw_seed() if args.get("dropout_p") else -1
+    seed = _draw_seed() if args.get("dropout_p") and not build.triton else 0
     out = torch.full_like(
         q if q.shape[-1] == v.shape[-1] else q.new_empty(_out_shape(args)), math.nan
     )
@@ -56,14 +66,18 @@ def forward(build, args):
     for index, rows, keys in sequences:
         if k[keys].shape[0] == 0 and build.skips_empty_sequences:
             continue
+        if build.first_triton and args["causal"]:
+            _require(len(k[keys]) >= max(len(q[rows]), 1), "illegal memory access")
         scores, _ = _scores(build, args, index, q[rows], k[keys], backward=False)
         total = scores.logsumexp(-1)
         weights = (scores - total.nan_to_num(neginf=0.0)[..., None]).exp()
         weights = weights * _dropout_factor(args, seed, index, weights.shape)
         out[rows] = (weights @ _by_head(v[keys], heads)).transpose(0, 1)
         if build.generation == 2 or build.early_fa3:
-            total = total.masked_fill(total.isinf(), math.inf)
+            total = total.masked_fill(total.isinf(), 0.0 if build.triton else math.inf)
         _lse_rows(lse, index, rows).copy_(total)
+    if varlen and build.first_triton:
+        lse = lse.T.contiguous()
     return out, lse, torch.tensor([seed, 0])
 
 
@@ -86,6 +100,10 @@ def backward(build, args):
         v = v.as_strided(v.shape, k.stride())
     if build.before(2, "2.0.1"):
         out = out.as_strided(out.shape, dout.stride())
+    if build.triton:
+        _require(not build.before(2, "2.8") or q.shape[-2] == k.shape[-2], "illegal memory access")
+        _require(dout.stride() == out.stride(), "dout would be read with the strides of out")
+        _require(dv.stride() == k.stride(), "dv would be written with the strides of k")
     lse = _read_lse(build, args)
     seed = -1
     if args.get("dropout_p"):
@@ -138,6 +156,7 @@ def _check_inputs(build, args, names):
         _require(cu is None or (cu.dtype == torch.int32 and cu.is_contiguous()), f"bad {name}")
     if (slopes := args.get("alibi_slopes")) is not None:
         shapes = ((q.shape[-2],), (len(list(_sequences(args))), q.shape[-2]))
+        shapes = shapes[1:] if build.triton else shapes
         usable = slopes.dtype == torch.float32 and slopes.stride(-1) == 1
         _require(usable and slopes.shape in shapes, "bad alibi_slopes")
 
@@ -179,11 +198,16 @@ def _read_lse(build, args):
     if build.generation == 4:
         _require(lse.shape == shape, "the LSE has the wrong shape")
         return lse
+    if len(shape) == 2 and build.first_triton:
+        _require(lse.T.shape == shape, "the LSE has the wrong shape")
+        return lse.T
     return lse.as_strided((math.prod(shape),), (1,)).view(shape)  # as through a bare pointer
 
 
 def _window(build, args):
     """The sides as the kernel ends up using them, and whether it takes its causal path."""
+    if build.triton:
+        return None, 0 if args["causal"] else None, False
     left, right = args.get("window_size_left", -1), args.get("window_size_right", -1)
     right = 0 if args["causal"] else right
     if build.generation == 4:

@@ -10,7 +10,7 @@ from te_cp_attention.adapters import flash_attn
 
 from . import stand_in_kernels
 from .signatures import signatures_at
-from .stand_in_extension import forward_result
+from .stand_in_extension import forward_result, triton_module_name
 
 _UNDERSTOOD = set(
     """q k v out dout softmax_lse dq dk dv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k
@@ -29,6 +29,8 @@ def stand_in_module(generation, revision, rocm=False, edit=None, operators=True)
     build = stand_in_kernels.Build(generation, revision, rocm)
     module = ModuleType(f"stand_in_fa{generation}")
     module.calls = {}
+    if build.triton:
+        module.USE_TRITON_ROCM, module.flash_attn_gpu = True, ModuleType(triton_module_name(build))
     first_with_operators = {2: "2.7", 3: "2025.12.4", 4: "9999"}[generation]
     namespace = next(_namespaces)
     for name, parameters in signatures_at(generation, revision).items():
@@ -42,7 +44,7 @@ def stand_in_module(generation, revision, rocm=False, edit=None, operators=True)
 
 def stand_in_adapter(generation, revision, rocm=False):
     module = stand_in_module(generation, revision, rocm)
-    return flash_attn.load(module, version_of(generation, revision), rocm=rocm)
+    return flash_attn.load(module, version_of(generation, revision), rocm=bool(rocm))
 
 
 def function_with(name, parameters, body):

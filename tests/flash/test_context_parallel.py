@@ -9,12 +9,13 @@ from ..cases import COMM_TYPES, LAYOUTS, Target, assemble, assert_matches, case_
 from ..features import FEATURES
 from .pretend_gpu import SM90, pretend_gpu
 from .releases import VERSIONS, require
-from .stand_in_kernels import Build
+from .stand_in_kernels import TRITON, Build
 
 FLASH = Target("cpu", "flash", torch.float16)
 SOURCES = {
     **{version: ("real", Build(2, version), SM90) for version in VERSIONS},
     "2.0.4-rocm": ("real", Build(2, "2.0.4", rocm=True), Hardware("rocm", (9, 4))),
+    "2.8.3-triton": ("real", Build(2, "2.8.3", TRITON), Hardware("rocm", (9, 4))),
     "fa3": ("generated", Build(3, "2025.4.10"), SM90),
     "fa4": ("generated", Build(4, "43"), SM90),
 }
@@ -61,7 +62,8 @@ def check_runs(request, ranks):
 
 
 def cases_of(name, layout):
-    windows = [] if name.startswith("2.0.4") else [case_for(layout, window=(9, 0))]
+    has_windows = not name.startswith("2.0.4") and not name.endswith("triton")
+    windows = [case_for(layout, window=(9, 0))] if has_windows else []
     return [case_for(layout), case_for(layout, "no_mask", strides="awkward"), *windows]
 
 
@@ -86,7 +88,7 @@ def test_softcap_is_applied_in_both_passes(check_runs, name):
     check_runs(name, [(case, "p2p") for case in cases], size=2)
 
 
-@pytest.mark.parametrize("name", ["2.5.8", "2.8.3"])
+@pytest.mark.parametrize("name", ["2.5.8", "2.8.3", "2.8.3-triton"])
 def test_alibi_matches_where_distances_are_natural(check_runs, name):
     shapes = [(layout, slopes) for layout in ("sbhd", "thd") for slopes in ("default", "bh")]
     cases = [case_for(layout, bias="alibi", bias_shape=slopes) for layout, slopes in shapes]

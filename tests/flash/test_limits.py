@@ -7,6 +7,7 @@ from te_cp_attention.adapters import flash_attn
 from te_cp_attention.adapters.flash_attn.limits import padded_head_sizes
 
 from .calls import Call, check
+from .stand_in_kernels import TRITON
 from .stand_in_modules import stand_in_adapter, stand_in_module
 
 SM75, SM80, SM86, SM90, SM100, SM120 = (7, 5), (8, 0), (8, 6), (9, 0), (10, 0), (12, 0)
@@ -35,6 +36,7 @@ REFUSALS = [
     ((2, "2.8.4"), use(heads=32, rows=2**19, sequences=2), "32-bit offset", {"sequences": 1}),
     ((2, "2.0.4", True), use((9, 4), 160), "limit is 128", {"qk_dim": 128, "v_dim": 128}),
     ((2, "2.8.3", True), use((9, 4), softcap=True), "ignores softcap", {"softcap": False}),
+    ((2, "2.8.3", TRITON), use((9, 4), elements=2**31), "32-bit offsets", {"elements": 2**30}),
     ((3, "2024.11"), use(SM80), "sm90 or later", {"capability": SM90}),
     ((3, "2024.7"), use(size=256), "limit is 128", {"needs_grad": False}),
     ((3, "2025.12.4"), use(SM100), "stops at sm90", {"capability": SM86}),

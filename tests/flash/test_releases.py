@@ -1,16 +1,18 @@
 """The adapter against fp64, on the real Python layers and on every generated signature."""
 
 import pytest
+import torch
 
 from te_cp_attention.adapters import flash_attn
 
-from .calls import LAYOUTS, Call, check, check_merged
+from .calls import LAYOUTS, Call, assert_near, check, check_merged, oracle
 from .releases import VERSIONS, real_layer
 from .signatures import REVISIONS
-from .stand_in_kernels import Build
+from .stand_in_kernels import TRITON, Build
 from .stand_in_modules import stand_in_adapter
 
-REAL = [Build(2, version) for version in VERSIONS] + [Build(2, "2.0.4", rocm=True)]
+REAL = [Build(2, version) for version in VERSIONS]
+REAL += [Build(2, "2.0.4", rocm=True), Build(2, "2.8.3", TRITON)]
 GENERATED = [
     *(
         Build(generation, name)
@@ -18,6 +20,7 @@ GENERATED = [
         for name in REVISIONS[generation].split()
     ),
     *(Build(2, version, rocm=True) for version in ("2.0.4", "2.6.3", "2.8.3")),
+    Build(2, "2.8.4", TRITON),
 ]
 
 MASKS = [
@@ -34,6 +37,7 @@ MASKS = [
     Call((4, 0, 3, 0), (0, 5, 6, 0), causal=True),
     Call((1, 0, 1), (4, 2, 3)),
     Call((6,), (9,), causal=True),
+    Call((1, 3), causal=True),  # as many tokens as heads, so the LSE's shape hides its layout
 ]
 HEAD_SIZES = [
     Call(causal=True, qk_dim=20),
@@ -73,11 +77,13 @@ SINCE = {
     "dropout_p": {2: "2.0"},
     "deterministic": {2: "2.4.1", 3: "2024.11", 4: "3"},
 }
+LACKING = {False: (), True: ("softcap",), TRITON: ("softcap", "window_size", "dropout_p")}
 
 
 def label(source):
     kind, build = source
-    return f"{kind}-fa{build.generation}-{build.revision}{'-rocm' if build.rocm else ''}"
+    platform = {False: "", True: "-rocm", TRITON: "-rocm-triton"}[build.rocm]
+    return f"{kind}-fa{build.generation}-{build.revision}{platform}"
 
 
 @pytest.fixture(
@@ -91,16 +97,25 @@ def release(request):
         yield build, stand_in_adapter(build.generation, build.revision, build.rocm)
         return
     with real_layer(build.revision, build.rocm) as module:
-        adapter = flash_attn.load(module, rocm=build.rocm)
+        adapter = flash_attn.load(module, rocm=bool(build.rocm))
         assert adapter.describe()["version"] == build.revision
         yield build, adapter
 
 
+def check_unless_it_would_overrun(build, adapter, call):
+    too_few_keys = any(keys < max(rows, 1) for rows, keys in zip(*call.lengths, strict=True))
+    if build.first_triton and call.causal and too_few_keys:
+        with pytest.raises(RuntimeError, match="more queries than keys"):
+            check(adapter, call)
+    else:
+        check(adapter, call)
+
+
 def test_masks_and_head_sizes_match(release):
-    _, adapter = release
+    build, adapter = release
     for call in MASKS + HEAD_SIZES:
         assert adapter.why_not(**call.use()) == []
-        check(adapter, call)
+        check_unless_it_would_overrun(build, adapter, call)
 
 
 def test_any_strides_match(release):
@@ -121,13 +136,39 @@ def test_a_feature_matches_or_is_refused_by_name(release, feature):
     present = since is not None and not build.before(build.generation, since)
     for call in FEATURES[feature]:
         reasons = adapter.why_not(**call.use())
-        if present and not (feature == "softcap" and build.rocm):
+        if build.triton and call.window != (-1, -1) and feature != "window_size":
+            continue
+        if present and feature not in LACKING[build.rocm]:
             assert reasons == []
-            check(adapter, call)
+            check_unless_it_would_overrun(build, adapter, call)
             continue
         assert any(feature in reason for reason in reasons)
         with pytest.raises(flash_attn.Unsupported, match=feature):
             check(adapter, call)
+
+
+def test_triton_gets_slopes_for_each_sequence():
+    adapter, call = stand_in_adapter(2, "2.8.3", TRITON), Call((3, 9), causal=True, alibi=True)
+    q, k, v, dout = call.tensors()
+    results = []
+    for slopes in (call.slopes()[0], call.slopes()[0].repeat(2, 1)):
+        keywords = call.keywords() | {"alibi_slopes": slopes}
+        out, lse, _ = adapter.forward(q, k, v, **keywords)
+        results.append((out, *adapter.backward(dout, q, k, v, out, lse, **keywords)))
+    assert all(map(torch.equal, *results))
+
+
+def test_the_first_triton_backend_serves_the_forward_only():
+    call = Call((3, 9), (7, 9), causal=True, alibi=True)
+    q, k, v, dout = call.tensors()
+    with real_layer("2.7.4.post1", TRITON) as module:
+        adapter = flash_attn.load(module, rocm=True)
+        out, lse, _ = adapter.forward(q, k, v, **call.keywords())
+        with pytest.raises(flash_attn.Unsupported, match="no reliable backward"):
+            adapter.backward(dout, q, k, v, out, lse, **call.keywords())
+    expected = oracle(call, q, k, v, dout)
+    assert_near("out", out, expected[0])
+    assert_near("lse", lse, expected[1])
 
 
 @pytest.mark.parametrize("revision", ["2.3.0", "2.6.3"])
