@@ -157,6 +157,8 @@ def _about_head_sizes(release: Release, quirks: Collection[str], use: Use) -> It
     if size > limit:
         yield f"cannot take {given} here: its limit is {limit}. Use another backend."
         return
+    if size == 256 and major in (10, 11):
+        yield from _about_256_on_sm100(quirks, use, f"sm{major}{minor}")
     if size <= 192 or not use.needs_grad:
         return
     if release.generation == 3 and use.deterministic:
@@ -170,6 +172,21 @@ def _about_head_sizes(release: Release, quirks: Collection[str], use: Use) -> It
         yield f"has no backward for {given} on {gpu}. Upgrade to 2.6.2 or later."
     elif "no_wide_dropout_on_small_gpus" in quirks and use.dropout:
         yield f"has no backward for {given} with dropout on {gpu}. Use another backend."
+
+
+def _about_256_on_sm100(quirks: Collection[str], use: Use, gpu: str) -> Iterator[str]:
+    """FA4 began this size, to which narrower ones are padded, with kernels of their own."""
+    sizes = f"head sizes {use.qk_dim}/{use.v_dim} on {gpu}"
+    if "no_256_on_sm100" in quirks:
+        yield f"has no kernel for {sizes}. Upgrade to 4.0.0b39 or later."
+        return
+    is_plain = "plain_256_forward_on_sm100" in quirks or (
+        "plain_256_backward_on_sm100" in quirks and use.needs_grad
+    )
+    if is_plain and (use.windowed or use.softcap):
+        yield f"has no window or softcap for {sizes}. Upgrade to 4.0.0b39 or later."
+    if "no_deterministic_256_on_sm100" in quirks and use.deterministic and use.needs_grad:
+        yield f"has no deterministic backward for {sizes}. Upgrade to 4.0.0b34 or later."
 
 
 def _about_offsets(release: Release, quirks: Collection[str], use: Use) -> Iterator[str]:

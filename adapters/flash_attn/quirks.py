@@ -209,6 +209,29 @@ QUIRKS = (
         "The sm90 backward has no varlen, window or deterministic mode, so those are refused.",
     ),
     Quirk(
+        "no_256_on_sm100",
+        lambda r: r.fa4_before("4.0.0b11"),
+        "On sm100 and sm110, head sizes above 192 for Q and K, or 128 for V, are refused.",
+    ),
+    Quirk(
+        "plain_256_forward_on_sm100",
+        lambda r: r.fa4_before("4.0.0b34"),
+        "The sm100 forward for head size 256 asserts against windows and softcap, which are "
+        "refused.",
+    ),
+    Quirk(
+        "plain_256_backward_on_sm100",
+        lambda r: r.fa4_before("4.0.0b39"),
+        "The sm100 backward for head size 256 asserts against windows and softcap, which are "
+        "refused.",
+    ),
+    Quirk(
+        "no_deterministic_256_on_sm100",
+        lambda r: r.fa4_before("4.0.0b34"),
+        "The sm100 backward for head size 256 asserts against deterministic mode, which is "
+        "refused.",
+    ),
+    Quirk(
         "uint32_offsets",
         lambda r: r.fa2_before("2.5.0"),
         "Element offsets wrap at 2**32, so larger tensors are refused.",

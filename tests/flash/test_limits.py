@@ -46,6 +46,13 @@ REFUSALS = [
     ((4, "43"), use(SM120, 192), "limit is 128", {"capability": SM100}),
     ((4, "4"), use(varlen=True), "4.0.0b5", {"capability": SM100}),
     ((4, "8"), use(softcap=True), "4.0.0b9", {"needs_grad": False}),
+    ((4, "10"), use(SM100, 160), "no kernel for head sizes 160/160", {"v_dim": 128}),
+    ((4, "11"), use(SM100, 256, windowed=True), "no window", {"windowed": False}),
+    ((4, "33"), use(SM100, 256, softcap=True, needs_grad=False), "softcap", {"capability": SM90}),
+    ((4, "33"), use((10, 3), 256, deterministic=True), "4.0.0b34", {"needs_grad": False}),
+    ((4, "34"), use(SM100, 256, windowed=True, deterministic=True), "b39", {"windowed": False}),
+    ((4, "34"), use((11, 0), 256, windowed=True), "sm110", {"needs_grad": False}),
+    ((4, "36"), use(SM100, 192, softcap=True), "4.0.0b39", {"v_dim": 128}),
 ]
 
 
@@ -55,6 +62,11 @@ def test_a_limit_is_one_reason_and_no_wider_than_it_must_be(release, refused, wo
     (reason,) = adapter.why_not(refused)
     assert word in reason
     assert adapter.why_not(refused, **change) == []
+
+
+def test_fa4_has_every_feature_at_head_size_256_on_sm100_from_b39():
+    asked = use(SM100, 256, windowed=True, softcap=True, deterministic=True)
+    assert stand_in_adapter(4, "39").why_not(asked) == []
 
 
 def test_only_fa2_runs_on_rocm():
