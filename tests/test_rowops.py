@@ -1,5 +1,9 @@
 """Row operations against their definitions. With `--device cuda` these are the Triton kernels."""
 
+import runpy
+import sys
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +27,23 @@ def strided(rows, shape, target, dtype=None):
 def test_the_gpu_uses_triton(target):
     x = strided(4, SHAPES[0], target)
     assert rowops.implementation_for(x, x) is not in_torch
+
+
+@pytest.mark.parametrize(("hip", "dispatches"), [(None, 1), ("6.4", 2)])
+def test_on_rocm_triton_chooses_the_kernel_for_every_launch(monkeypatch, hip, dispatches):
+    kernel, stand_in = MagicMock(), MagicMock(__version__="3.6.0")
+    stand_in.jit.return_value = lambda function: kernel
+    monkeypatch.setitem(sys.modules, "triton", stand_in)
+    monkeypatch.setitem(sys.modules, "triton.language", stand_in.language)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    # A copy of the module, so that no later test meets the stand-in.
+    path = f"{rowops.__path__[0]}/in_triton.py"
+    gather = runpy.run_path(path, run_name=f"{rowops.__name__}.over_a_stand_in")["gather"]
+    for rows in (2, 3):
+        x = torch.zeros(rows, 1, 1, 16)
+        gather(x, None, x, None, accumulate=False)
+    assert kernel.__getitem__.call_count == dispatches
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

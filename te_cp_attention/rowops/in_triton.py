@@ -125,7 +125,9 @@ def _merge(
 
 # Triton's own dispatch takes twice as long as the launch, and small steps are bound by the host.
 # From 3.3 on, a compiled kernel takes the same arguments as its function.
-_CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3)
+# AMD's backend (as of 3.6) also compiles for whether each storage is under 2 GiB, with 32-bit
+# offsets if so, and the key below does not hold that.
+_CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3) and not torch.version.hip
 _MOST_COMPILED = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
