@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import rowops
+from ..adapters.flash_attn.packing import pack_lse, unpack_lse
 from ..indexing import expand_runs
 from .hardware import Hardware
 from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
 from .protocol import Call, Gradients, Needs, Partial, Request
-from .tile import Tile
+from .tile import Shape, Tile
 
 aten = torch.ops.aten
+
+_MOST_PADDED_ROWS = 1 << 24
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -57,6 +60,13 @@ def _deterministic_algorithms(wanted: bool) -> Iterator[None]:
         torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
+def _too_much_padding(shape: Shape) -> list[str]:
+    """For an operator whose LSE is `[sequences, heads, longest]` even for packed input."""
+    if shape.sequences * shape.rows <= _MOST_PADDED_ROWS:
+        return []
+    return [f"it would pad {shape.sequences} sequences to {shape.rows} rows each"]
+
+
 def _flash_backward_head_limit(hardware: Hardware) -> int:
     """GPUs with about 100 KB of shared memory run a forward whose backward they refuse."""
     if (
@@ -73,6 +83,9 @@ class TorchFlash:
     backend = "sdpa"
     version = f"torch {torch.__version__}"
     needs = Needs(8, equal_dims=True, no_gaps=True, aligned=True, default_generator=True)
+    # Packed LSE is `[sequences, heads, longest]` before torch 2.7. Vendor builds backport, so the
+    # release is no guide: each packed forward tells the backward.
+    _pads_lse = False
 
     def why_not(self, request: Request) -> list[str]:
         traits, hardware = request.traits, request.traits.hardware
@@ -80,11 +93,8 @@ class TorchFlash:
         if traits.needs_grad and not reasons:
             limit = _flash_backward_head_limit(hardware)
             reasons += beyond_head_size(traits, limit, f" in backward on {hardware}")
-        if hardware.torch_release < (2, 5):  # Before it, no GQA, and another packed LSE layout.
-            reasons += lacking(request, "dropout", "windowed", "offset")
-            if request.heads != request.kv_heads:
-                reasons.append("it has no grouped-query attention before torch 2.5")
-            return reasons
+        if hardware.torch_release < (2, 7):
+            reasons += _too_much_padding(request.shape)
         return reasons + lacking(request, "dropout", "varlen", "windowed", "offset")
 
     def _options(self, call: Call, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -100,7 +110,11 @@ class TorchFlash:
         arguments, options = self._options(call, q.device)
         inputs = (_sequences(x, call.tile) for x in (q, k, v))
         out, lse, *rng, _ = aten._flash_attention_forward(*inputs, *arguments, False, **options)
-        lse = lse.permute(2, 0, 1) if call.tile.segments is None else lse.T.unsqueeze(1)
+        if call.tile.segments is None:
+            lse = lse.permute(2, 0, 1)
+        else:
+            self._pads_lse = lse.dim() == 3
+            lse = (pack_lse(lse, arguments[0], len(q)) if self._pads_lse else lse).T.unsqueeze(1)
         return Partial(_tokens(out, call.tile), lse, rng if call.dropout else None)
 
     def backward(
@@ -117,7 +131,8 @@ class TorchFlash:
         arguments, options = self._options(call, q.device)
         inputs = (_sequences(x, call.tile) for x in (dout, q, k, v, out))
         lse = lse.permute(1, 2, 0).contiguous()  # It is read through a bare pointer.
-        lse = lse if call.tile.segments is None else lse[0]
+        if call.tile.segments is not None:
+            lse = unpack_lse(lse[0], arguments[0], arguments[2]) if self._pads_lse else lse[0]
         rng = state or [q.new_empty(2, dtype=torch.int64)] * 2
         with _deterministic_algorithms(call.traits.deterministic):
             grads = aten._flash_attention_backward(*inputs, lse, *arguments, *rng, **options)
@@ -142,7 +157,6 @@ class TorchEfficient:
     needs = Needs(8, no_gaps=True, aligned=True)
     _NO_MASK, _BOTTOM_RIGHT_CAUSAL = 0, 2
     _LSE_MULTIPLE = 32
-    _MOST_PADDED_ROWS = 1 << 24
 
     def why_not(self, request: Request) -> list[str]:
         traits, hardware, shape = request.traits, request.traits.hardware, request.shape
@@ -153,9 +167,7 @@ class TorchEfficient:
             traits.dtype == torch.bfloat16 and hardware.capability < (8, 0)
         ):
             reasons.append(f"it has no {traits.dtype} kernel on {hardware}")
-        if shape.sequences * shape.rows > self._MOST_PADDED_ROWS:
-            reasons.append(f"it would pad {shape.sequences} sequences to {shape.rows} rows each")
-        return reasons
+        return reasons + _too_much_padding(shape)
 
     def _mask(self, tile: Tile) -> int:
         return self._BOTTOM_RIGHT_CAUSAL if tile.shape.causal else self._NO_MASK
