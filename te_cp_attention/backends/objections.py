@@ -29,16 +29,16 @@ def lacking(request: Request, *has: str) -> list[str]:
     return [f"it does not support {words}" for words in missing]
 
 
-def unless_16_bit_on_ampere(traits: Traits, rocm: bool = False) -> list[str]:
+def unless_16_bit(traits: Traits) -> list[str]:
+    is_16_bit = traits.dtype in (torch.float16, torch.bfloat16)
+    return [] if is_16_bit else [f"it needs fp16 or bf16, not {traits.dtype}"]
+
+
+def unless_16_bit_on_ampere(traits: Traits) -> list[str]:
     hardware, reasons = traits.hardware, []
-    if not (
-        (hardware.kind == "cuda" and hardware.capability >= (8, 0))
-        or (rocm and hardware.kind == "rocm")
-    ):
+    if hardware.kind != "cuda" or hardware.capability < (8, 0):
         reasons.append(f"it needs an NVIDIA GPU of sm80 or later, not {hardware}")
-    if traits.dtype not in (torch.float16, torch.bfloat16):
-        reasons.append(f"it needs fp16 or bf16, not {traits.dtype}")
-    return reasons
+    return reasons + unless_16_bit(traits)
 
 
 def beyond_head_size(traits: Traits, limit: int, when: str = "") -> list[str]:

@@ -1,4 +1,8 @@
-"""torch's own attention operators, called directly: its public function hides the LSE."""
+"""torch's own attention operators, called directly: its public function hides the LSE.
+
+On ROCm the flash and efficient operators run AOTriton. Their limits there come from its source and
+torch's; they have never been run.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +15,7 @@ from .. import rowops
 from ..adapters.flash_attn.packing import pack_lse, unpack_lse
 from ..indexing import expand_runs
 from .hardware import Hardware
-from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
+from .objections import beyond_head_size, lacking, unless_16_bit, unless_16_bit_on_ampere
 from .protocol import Call, Gradients, Needs, Partial, Request
 from .tile import Shape, Tile
 
@@ -67,6 +71,22 @@ def _too_much_padding(shape: Shape) -> list[str]:
     return [f"it would pad {shape.sequences} sequences to {shape.rows} rows each"]
 
 
+def _unless_natural_lse(hardware: Hardware) -> list[str]:
+    """AOTriton 0.11 brought it, and the bottom-right diagonal.
+
+    AMD's builds of older releases carry newer AOTritons, so the release cannot say when to convert.
+    """
+    is_old = hardware.torch_release < (2, 9)
+    return ["on ROCm its LSE can be in base 2 before torch 2.9"] if is_old else []
+
+
+def _alike_on_rocm(call: Call, *tensors: Tensor) -> Iterator[Tensor]:
+    """Up to AOTriton 0.13 a short backward reads dO with the strides of O, and a V laid out unlike
+    Q and K is reported to give a wrong output (ROCm/pytorch issue 3230)."""
+    is_rocm = call.traits.hardware.kind == "rocm"
+    return (x.contiguous() if is_rocm else x for x in tensors)
+
+
 def _flash_backward_head_limit(hardware: Hardware) -> int:
     """GPUs with about 100 KB of shared memory run a forward whose backward they refuse."""
     if (
@@ -83,12 +103,14 @@ class TorchFlash:
     backend = "sdpa"
     version = f"torch {torch.__version__}"
     needs = Needs(8, equal_dims=True, no_gaps=True, aligned=True, default_generator=True)
-    # Packed LSE is `[sequences, heads, longest]` before torch 2.7. Vendor builds backport, so the
-    # release is no guide: each packed forward tells the backward.
+    # Packed LSE is `[sequences, heads, longest]` before torch 2.7, and on ROCm before 2.13. Vendor
+    # builds backport, so the release is no guide: each packed forward tells the backward.
     _pads_lse = False
 
     def why_not(self, request: Request) -> list[str]:
         traits, hardware = request.traits, request.traits.hardware
+        if hardware.kind == "rocm":
+            return _unless_natural_lse(hardware) or self._why_not_on_rocm(request)
         reasons = unless_16_bit_on_ampere(traits) + beyond_head_size(traits, 256)
         if traits.needs_grad and not reasons:
             limit = _flash_backward_head_limit(hardware)
@@ -96,6 +118,19 @@ class TorchFlash:
         if hardware.torch_release < (2, 7):
             reasons += _too_much_padding(request.shape)
         return reasons + lacking(request, "dropout", "varlen", "windowed", "offset")
+
+    def _why_not_on_rocm(self, request: Request) -> list[str]:
+        traits, release = request.traits, request.traits.hardware.torch_release
+        # No windows: AOTriton measures them from the top left, and 0.11 uses the left side twice.
+        reasons = lacking(request, "dropout", "varlen", "offset")
+        reasons += unless_16_bit(traits) + beyond_head_size(traits, 512)
+        if release < (2, 11) and request.shape.varlen:  # torch's own tests of them begin there.
+            reasons.append("on ROCm packed sequences need torch 2.11")
+        if release < (2, 13):  # which has AOTriton 0.12
+            reasons += _too_much_padding(request.shape)
+            if traits.deterministic and traits.needs_grad:
+                reasons.append("on ROCm it has no deterministic backward before torch 2.13")
+        return reasons
 
     def _options(self, call: Call, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
         tile = call.tile
@@ -108,7 +143,7 @@ class TorchFlash:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         arguments, options = self._options(call, q.device)
-        inputs = (_sequences(x, call.tile) for x in (q, k, v))
+        inputs = _alike_on_rocm(call, *(_sequences(x, call.tile) for x in (q, k, v)))
         out, lse, *rng, _ = aten._flash_attention_forward(*inputs, *arguments, False, **options)
         if call.tile.segments is None:
             lse = lse.permute(2, 0, 1)
@@ -129,7 +164,7 @@ class TorchFlash:
         state: Any,
     ) -> Gradients:
         arguments, options = self._options(call, q.device)
-        inputs = (_sequences(x, call.tile) for x in (dout, q, k, v, out))
+        inputs = _alike_on_rocm(call, *(_sequences(x, call.tile) for x in (dout, q, k, v, out)))
         lse = lse.permute(1, 2, 0).contiguous()  # It is read through a bare pointer.
         if call.tile.segments is not None:
             lse = unpack_lse(lse[0], arguments[0], arguments[2]) if self._pads_lse else lse[0]
@@ -160,14 +195,28 @@ class TorchEfficient:
 
     def why_not(self, request: Request) -> list[str]:
         traits, hardware, shape = request.traits, request.traits.hardware, request.shape
+        if hardware.kind == "rocm":
+            return _unless_natural_lse(hardware) or self._why_not_on_rocm(request)
         reasons = lacking(request, "varlen", "offset")
         if hardware.kind != "cuda":
-            reasons.append(f"it needs an NVIDIA GPU, not {hardware}")
+            reasons.append(f"it needs a GPU, not {hardware}")
         elif traits.dtype == torch.float64 or (
             traits.dtype == torch.bfloat16 and hardware.capability < (8, 0)
         ):
             reasons.append(f"it has no {traits.dtype} kernel on {hardware}")
         return reasons + _too_much_padding(shape)
+
+    def _why_not_on_rocm(self, request: Request) -> list[str]:
+        traits = request.traits
+        # No packs: with AOTriton 0.11 the LSE has room for one sequence, and the kernel writes all.
+        reasons = lacking(request, "offset") + beyond_head_size(traits, 512)
+        if traits.dtype == torch.float64:
+            reasons.append(f"it has no {traits.dtype} kernel on {traits.hardware}")
+        if traits.qk_dim != traits.v_dim and traits.hardware.torch_release < (2, 13):
+            reasons.append("on ROCm it needs equal head sizes before torch 2.13")
+        if traits.deterministic and traits.needs_grad:  # It raises for `num_splits_key`.
+            reasons.append("on ROCm it has no deterministic backward")
+        return reasons
 
     def _mask(self, tile: Tile) -> int:
         return self._BOTTOM_RIGHT_CAUSAL if tile.shape.causal else self._NO_MASK
@@ -183,8 +232,8 @@ class TorchEfficient:
         tile = call.tile
         inputs = (_repeat_heads(x, q.size(2)).transpose(0, 1) for x in (q, k, v))
         out, lse, *_ = aten._efficient_attention_forward(
-            *inputs, None, *_running_totals(tile, q.device), 0.0, self._mask(tile), True,
-            scale=call.scale,
+            *_alike_on_rocm(call, *inputs), None, *_running_totals(tile, q.device), 0.0,
+            self._mask(tile), True, scale=call.scale,
         )  # fmt: skip
         if tile.segments is None:
             return Partial(out.transpose(0, 1), lse[..., : tile.rows].permute(2, 0, 1))
@@ -203,7 +252,8 @@ class TorchEfficient:
         state: Any,
     ) -> Gradients:
         tile, shape, heads = call.tile, call.tile.shape, q.size(2)
-        longest = shape.rows + -shape.rows % self._LSE_MULTIPLE
+        multiple = 1 if call.traits.hardware.kind == "rocm" else self._LSE_MULTIPLE
+        longest = shape.rows + -shape.rows % multiple
         padded = lse.new_full((shape.sequences * q.size(1), heads, longest), torch.inf)
         if tile.segments is None:
             padded[..., : tile.rows] = lse.permute(1, 2, 0)
@@ -211,10 +261,11 @@ class TorchEfficient:
             sequence, within = self._lse_places(tile, q.device)
             padded[sequence, :, within] = lse[:, 0]
         inputs = (_repeat_heads(x, heads).transpose(0, 1) for x in (dout, q, k, v))
+        alike = _alike_on_rocm(call, *inputs)
         unused_rng = torch.zeros((), dtype=torch.int64, device="cpu")
         dq, dk, dv, _ = aten._efficient_attention_backward(
             # It assumes the strides of a contiguous `out`.
-            *inputs, None, out.transpose(0, 1).contiguous(), *_running_totals(tile, q.device),
+            *alike, None, out.transpose(0, 1).contiguous(), *_running_totals(tile, q.device),
             padded, 0.0, unused_rng, unused_rng, self._mask(tile), False,
             scale=call.scale, num_splits_key=1 if call.traits.deterministic else None,
         )  # fmt: skip

@@ -18,9 +18,9 @@ PACKED = Tile(12, 17, None, 0, Segments(*np.array([[0, 3, 11], [3, 8, 1], [0, 5,
 
 
 def run(kernel, call, q, k, v, dout):
+    v, dout = (x.transpose(0, 2).contiguous().transpose(0, 2) for x in (v, dout))
     out, lse, *_ = launch.forward(kernel, q, k, v, call)
-    relaid = out.transpose(0, 2).contiguous().transpose(0, 2)
-    return out, lse, *launch.backward(kernel, dout, q, k, v, relaid, lse, call, None)[:3]
+    return out, lse, *launch.backward(kernel, dout, q, k, v, out, lse, call, None)[:3]
 
 
 def check(kernel, hardware, tile):
@@ -41,3 +41,17 @@ def check(kernel, hardware, tile):
 def test_flash_takes_either_layout_of_the_lse(monkeypatch, tile, release, pads_lse):
     monkeypatch.setattr(torch_ops, "aten", StandInAten(pads_lse))
     check(torch_ops.TorchFlash(), Hardware("cuda", (8, 0), release), tile)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tile", "release"),
+    [
+        (torch_ops.TorchFlash, DENSE, (2, 9)),
+        (torch_ops.TorchFlash, PACKED, (2, 11)),
+        (torch_ops.TorchFlash, PACKED, (2, 13)),
+        (torch_ops.TorchEfficient, DENSE, (2, 9)),
+    ],
+)
+def test_rocm_gets_its_input_as_it_reads_it(monkeypatch, kernel, tile, release):
+    monkeypatch.setattr(torch_ops, "aten", StandInAten(release < (2, 13), rocm=True))
+    check(kernel(), Hardware("rocm", (9, 4), release), tile)
