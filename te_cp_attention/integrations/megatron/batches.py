@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_cp_attention.sharding import pad_packed, shard
+from te_cp_attention.arguments import choose, instance, integer, optional_tensor, refusal
+from te_cp_attention.sharding import CONTIGUOUS, ZIGZAG, check_offsets, pad_packed, preview, shard
+
+_MOST_TOKENS = torch.iinfo(torch.int32).max  # Megatron takes int32 offsets.
+_UNUSED = -1  # Megatron-Bridge fills its offsets up to a fixed count with this.
 
 
 class Pack(NamedTuple):
@@ -34,38 +38,46 @@ def shard_packed_batch(
     `cu_seqlens_padded` says where they already lie. Sequence parallelism needs the TP size as
     `multiple`. `pad_to` extends the last document's padding to that many tokens over all ranks,
     since pipeline stages exchange tensors of one size. The result always has a `loss_mask`, which
-    is zero in all padding.
+    is zero in all padding. Offsets may be filled up to a fixed count, with their last total or -1.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    tensors = {name: tensor for name, tensor in batch.items() if tensor is not None}
-    real = _offsets(cu_seqlens)
-    padded = real if cu_seqlens_padded is None else _offsets(cu_seqlens_padded)
-    _check_shapes(tensors, int(padded[-1]))
-    device = next(iter(tensors.values())).device
-    tensors.setdefault("loss_mask", torch.ones(1, int(padded[-1]), device=device))
+    cp_size = integer("cp_size", cp_size)
+    wanted = f"the rank inside the CP group, from 0 to {cp_size - 1}"
+    cp_rank = integer("cp_rank", cp_rank, 0, cp_size - 1, wanted)
+    multiple = integer("multiple", multiple)
+    pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, _MOST_TOKENS)
+    choose("layout", layout, (ZIGZAG, CONTIGUOUS))
+    real, step = _offsets("cu_seqlens", cu_seqlens), 2 * cp_size * multiple
     if cu_seqlens_padded is None:
+        tensors = _tensors(batch, "cu_seqlens", int(real[-1]))
+        if sum(length + -length % step for length in real.diff().tolist()) > _MOST_TOKENS:
+            wanted = f"less: with cp_size={cp_size}, the padded pack exceeds {_MOST_TOKENS} tokens"
+            raise refusal("multiple", multiple, wanted)
         for name, tensor in tensors.items():
             tensors[name], padded = pad_packed(tensor, real, cp_size, seq_dim=1, multiple=multiple)
-        padded = _offsets(padded)
     else:
-        is_padding = _padding_mask(real, padded).to(device)
-        tensors["loss_mask"] = tensors["loss_mask"].masked_fill(is_padding, 0)
-    if pad_to is not None:
-        extra = pad_to - int(padded[-1])
-        if extra < 0:
-            raise ValueError(
-                f"pad_to={pad_to} is less than the {int(padded[-1])} tokens of the padded "
-                "documents. Raise it, or pack fewer tokens."
-            )
-        for name, tensor in tensors.items():
-            tensors[name] = torch.cat([tensor, tensor.new_zeros(1, extra, *tensor.shape[2:])], 1)
-        padded = torch.cat([padded[:-1], padded[-1:] + extra])
-    if int(padded[-1]) % (cp_size * multiple):
-        raise ValueError(
-            f"The pack has {int(padded[-1])} tokens with its padding. Set pad_to to a multiple "
-            f"of 2 * cp_size * multiple = {2 * cp_size * multiple}."
+        padded = _offsets("cu_seqlens_padded", cu_seqlens_padded)
+        tensors = _tensors(batch, "cu_seqlens_padded", int(padded[-1]))
+        loss_mask = tensors["loss_mask"]
+        is_padding = _padding_mask(real, padded).view(-1, *[1] * (loss_mask.dim() - 2))
+        tensors["loss_mask"] = loss_mask.masked_fill(is_padding.to(loss_mask.device), 0)
+
+    tokens = int(padded[-1])
+    total = tokens if pad_to is None else pad_to
+    is_uneven = pad_to is not None and layout == ZIGZAG and cp_size > 1 and total % (2 * cp_size)
+    if total < tokens or is_uneven or total % (cp_size * multiple):
+        wanted = (
+            f"a multiple of 2 * cp_size * multiple = {step} that is at least the {tokens} tokens "
+            "of the padded documents"
         )
+        raise refusal("pad_to", pad_to, wanted)
+    if total > tokens:
+        for name, tensor in tensors.items():
+            filling = tensor.new_zeros(1, total - tokens, *tensor.shape[2:])
+            tensors[name] = torch.cat([tensor, filling], 1)
+        # Unused entries move with the end of the last document, and so stay empty.
+        padded = torch.cat([padded[:1], padded[1:].masked_fill(padded[1:] == tokens, total)])
 
     local = {
         name: shard(tensor, cp_size, cp_rank, seq_dim=1, cu_seqlens_padded=padded, layout=layout)
@@ -73,6 +85,7 @@ def shard_packed_batch(
     }
     # Megatron sizes its RoPE table by this, so it has to cover the padding.
     longest = int(padded.diff().max())
+    device = next(iter(tensors.values())).device
     real, padded = real.to(device), padded.to(device)
     # Before 0.21, multi-token prediction and MLA locate documents by `cu_seqlens_q`. So Megatron
     # gets padded offsets in both pairs, as from Megatron-LM, and the attention gets the real ones.
@@ -89,31 +102,52 @@ def shard_packed_batch(
     return {**batch, **local}, params
 
 
-def _offsets(values: Tensor | Sequence[int]) -> Tensor:
-    offsets = torch.as_tensor(values).cpu()
+def _offsets(name: str, values: Any) -> Tensor:
+    """On the host, in int32, with the last total in every unused entry."""
+    wanted = f"integer running totals up to {_MOST_TOKENS}, such as [0, 5, 12]"
+    try:
+        offsets = torch.as_tensor(values).cpu()
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise refusal(name, values, wanted) from error
     if offsets.dim() == 2:  # a data loader adds the batch axis
         offsets = offsets.squeeze(0)
-    if offsets.dim() != 1 or len(offsets) < 2 or offsets.is_floating_point():
-        raise ValueError(f"cu_seqlens must be integers such as [0, 5, 12], got {values}.")
-    return offsets.to(torch.int32)
+    if offsets.dim() != 1 or offsets.is_floating_point() or offsets.is_complex():
+        raise refusal(name, values, wanted)
+    totals = offsets.long().numpy().copy()
+    used = (totals != _UNUSED).nonzero()[0]
+    if len(used):
+        totals[used[-1] :] = totals[used[-1]]
+    check_offsets(name, totals)
+    if totals[-1] > _MOST_TOKENS:
+        raise refusal(name, totals.tolist(), wanted)
+    return torch.from_numpy(totals).int()
 
 
-def _check_shapes(tensors: Mapping[str, Tensor], tokens: int) -> None:
+def _tensors(batch: Any, offsets_name: str, tokens: int) -> dict[str, Tensor]:
+    """The entries to slice, which always include a `loss_mask`."""
+    instance("batch", batch, Mapping, "a dict of tensors, such as {'tokens': tokens}")
+    tensors, wanted = {}, "a tensor of shape [1, tokens, ...], or None"
+    for key, value in batch.items():
+        name = f"batch[{key!r}]"
+        if optional_tensor(name, value, wanted) is None:
+            continue
+        if value.shape[:2] != (1, tokens):
+            whole = f"the whole pack as [1, {tokens}, ...], since {offsets_name} ends at {tokens}"
+            raise refusal(name, value, f"{whole}, and only tensors with an entry for each token")
+        tensors[key] = value
     if not tensors:
-        raise ValueError("batch holds no tensor. Every pipeline stage needs at least the tokens.")
-    for name, tensor in tensors.items():
-        if tensor.shape[:2] != (1, tokens):
-            raise ValueError(
-                f"batch['{name}'] has shape {list(tensor.shape)}, but the offsets describe "
-                f"[1, {tokens}, ...]. Pass the whole pack, with per-token tensors only."
-            )
+        raise refusal("batch", batch, "at least the tokens, on every pipeline stage")
+    device = next(iter(tensors.values())).device
+    tensors.setdefault("loss_mask", torch.ones(1, tokens, device=device))
+    return tensors
 
 
 def _padding_mask(real: Tensor, padded: Tensor) -> Tensor:
     if len(real) != len(padded) or (real.diff() > padded.diff()).any():
-        raise ValueError(
-            f"cu_seqlens_padded={padded.tolist()} must give each document of "
-            f"cu_seqlens={real.tolist()} at least its own length."
+        wanted = (
+            f"as many entries as cu_seqlens={preview(real.numpy())} has, which give each of its "
+            "documents at least its own length"
         )
+        raise refusal("cu_seqlens_padded", padded.tolist(), wanted)
     real_end = (padded[:-1] + real.diff()).repeat_interleave(padded.diff())
     return torch.arange(len(real_end)) >= real_end
