@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import torch
+from megatron.core.models.gpt import GPTModel
 
 from te_cp_attention.integrations.megatron import shard_packed_batch
-from tests.megatron_core.support import raises
+from tests.megatron_core.support import make_config, raises
 
 TOKENS = torch.arange(1, 9)[None]
 
@@ -40,6 +41,12 @@ def check_given_padding_is_kept_and_masked():
 def check_padding_can_suit_sequence_parallelism():
     _, params = shard_packed_batch({"tokens": TOKENS}, [0, 3, 8], 2, 0, multiple=2)
     assert params.cu_seqlens_q_padded.tolist() == [0, 8, 16]
+
+
+def check_gpt_refuses_the_contiguous_layout_as_the_manual_says():
+    config = make_config(context_parallel_size=2, attention_cp_layout="contiguous")
+    with raises(ValueError, "GPTModel does not support contiguous"):
+        GPTModel(config, None, 64, 64)
 
 
 def _as_lists(part, params, entries=None):
