@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import choose, instance, integer, optional_tensor, refusal
-from te_cp_attention.sharding import CONTIGUOUS, ZIGZAG, check_offsets, pad_packed, preview, shard
+from te_cp_attention.sharding import (
+    CONTIGUOUS,
+    MOST_TOKENS,
+    ZIGZAG,
+    check_offsets,
+    pad_packed,
+    preview,
+    shard,
+)
 
-_MOST_TOKENS = torch.iinfo(torch.int32).max  # Megatron takes int32 offsets.
 _UNUSED = -1  # Megatron-Bridge fills its offsets up to a fixed count with this.
 
 
@@ -46,13 +53,13 @@ def shard_packed_batch(
     wanted = f"the rank inside the CP group, from 0 to {cp_size - 1}"
     cp_rank = integer("cp_rank", cp_rank, 0, cp_size - 1, wanted)
     multiple = integer("multiple", multiple)
-    pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, _MOST_TOKENS)
+    pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, MOST_TOKENS)
     choose("layout", layout, (ZIGZAG, CONTIGUOUS))
     real, step = _offsets("cu_seqlens", cu_seqlens), 2 * cp_size * multiple
     if cu_seqlens_padded is None:
         tensors = _tensors(batch, "cu_seqlens", int(real[-1]))
-        if sum(length + -length % step for length in real.diff().tolist()) > _MOST_TOKENS:
-            wanted = f"less: with cp_size={cp_size}, the padded pack exceeds {_MOST_TOKENS} tokens"
+        if sum(length + -length % step for length in real.diff().tolist()) > MOST_TOKENS:
+            wanted = f"less: with cp_size={cp_size}, the padded pack exceeds {MOST_TOKENS} tokens"
             raise refusal("multiple", multiple, wanted)
         for name, tensor in tensors.items():
             tensors[name], padded = pad_packed(tensor, real, cp_size, seq_dim=1, multiple=multiple)
@@ -104,7 +111,7 @@ def shard_packed_batch(
 
 def _offsets(name: str, values: Any) -> Tensor:
     """On the host, in int32, with the last total in every unused entry."""
-    wanted = f"integer running totals up to {_MOST_TOKENS}, such as [0, 5, 12]"
+    wanted = f"integer running totals up to {MOST_TOKENS}, such as [0, 5, 12]"
     try:
         offsets = torch.as_tensor(values).cpu()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -118,7 +125,7 @@ def _offsets(name: str, values: Any) -> Tensor:
     if len(used):
         totals[used[-1] :] = totals[used[-1]]
     check_offsets(name, totals)
-    if totals[-1] > _MOST_TOKENS:
+    if totals[-1] > MOST_TOKENS:
         raise refusal(name, totals.tolist(), wanted)
     return torch.from_numpy(totals).int()
 
