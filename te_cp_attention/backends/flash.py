@@ -95,6 +95,8 @@ class FlashKernel:
             dout, q, k, v, out = (x.transpose(0, 1) for x in (dout, q, k, v, out))
             dq, dk, dv = adapter.backward(dout, q, k, v, out, lse.permute(1, 2, 0), **options)
             return Gradients(dq.transpose(0, 1), dk.transpose(0, 1), dv.transpose(0, 1))
+        if self.generation > 2:
+            dout, q, lse = _with_faults_in_the_lse(dout, q, lse)
         dout, q, k, v, out, lse = (x.squeeze(1) for x in (dout, q, k, v, out, lse))
         dq, dk, dv = adapter.backward(dout, q, k, v, out, lse.T, **options)
         return Gradients(dq.unsqueeze(1), dk.unsqueeze(1), dv.unsqueeze(1))
@@ -103,6 +105,15 @@ class FlashKernel:
         if isinstance(self.loaded, str):
             raise flash_attn.Unavailable(self.loaded)
         return self.loaded
+
+
+def _with_faults_in_the_lse(dout: Tensor, q: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A packed backward of 4.0.0b43 reads blocks of Q and dO past the end of a sequence.
+
+    Its weights for those rows are 0, but 0 times inf is NaN. The LSE stays inside its sequence, and
+    a fault in Q has reached it already. flash-attn 3 loads its blocks in the same way.
+    """
+    return dout.nan_to_num(0, 0, 0), q.nan_to_num(0, 0, 0), lse + 0 * dout.sum(3, dtype=lse.dtype)
 
 
 def _options(call: Call, q: Tensor) -> dict[str, Any]:
