@@ -7,7 +7,7 @@ else
 NO_LINTERS := $(shell $(PYTHON) -c "import mypy, ruff" 2>/dev/null || echo yes)
 endif
 
-.PHONY: test test-oldest-torch lint demo
+.PHONY: test test-oldest-torch lint demo sweep
 
 test: lint
 	$(PYTHON) -m pytest -q $(ARGS)
@@ -34,6 +34,10 @@ endif
 
 demo: $(SETUP)
 	$(PYTHON) -m examples.train_gpt $(ARGS)
+
+# Every model type of transformers, which takes too long for `make test`.
+sweep: $(SETUP)
+	$(PYTHON) -m tests.model_sweep $(ARGS)
 
 .venv/ready: requirements-dev.txt
 	python3 -m venv .venv

@@ -1,0 +1,119 @@
+"""Any model type of transformers, with its default layers but tiny widths and random weights."""
+
+import copy
+import re
+
+import torch
+
+VOCABULARY = 128
+MOST_PARAMETERS = 80_000_000
+
+# The first pattern that matches a whole key of a config gives its value.
+SIZES = {
+    r".*vocab(_size.*)?": VOCABULARY,
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim).*|d_ff|dff|n_inner|d_inner|dim_ff": 32,
+    r"base_channels|latent_channels": 32,
+    r"hidden_size_per_layer_input|.*lora_rank|index_head_dim": 16,
+    r".*hidden_(size|dim).*|d_model|n_embd|d_embed|emb_dim|dim|.*embed(ding)?_(dim|size)": 64,
+    r"word_embed_proj_dim|projection_dim|lru_width|share_expert_dim": 64,
+    r".*(attention|key_value|kv)_heads|(kv_)?n_heads?|num_heads": 4,
+    r"(global_|swa_|v_|swa_v_|attention_|qk_)?head_dim|d_head|d_kv|dim_head|kv_channels": 16,
+    r"qk_(nope|rope)_head_dim|rotary_dim": 8,
+    r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
+    r"n_groups?|topk_group|mamba_n_groups|n_shared_experts": 1,
+    r"linear_num_(key_|value_)?heads": 2,
+    r"linear_(key_|value_)?head_dim|mamba_d_head|mamba_head_?dim": 16,
+    r"mamba_(n|num)_heads|n_mamba_heads": 8,
+    r"mamba_d_ssm": 128,
+    r"(mamba_|ssm_)?(d_state|state_size|chunk_size)": 4,
+    # Whatever sets in at some position must set in within the sweep's few tokens.
+    r"sliding_window(_size)?|attention_window_size|window_size": 6,
+    r"floor_scale|original_max_position_embeddings": 4,
+}
+
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+MROPE = {"rope_parameters": ROPE | {"mrope_section": [2, 3, 3]}}
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+# Where a text config's defaults are incomplete or do not survive shrinking, by model type.
+CHANGES = {
+    r"(qwen2.*|paddleocr|glm4v|glm_ocr).*_text": MROPE,
+    r"glm4v_moe_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
+    r"ernie4_5_vl_moe_text": {"rope_parameters": ROPE | {"mrope_section": [3, 3, 2]}},
+    r"cohere_compass_text": {
+        "rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}
+    },
+    r"hunyuan_v.*|ministral": {"head_dim": 16},
+    r"nemotron": {"num_key_value_heads": 4},
+    r"mimo_v2_flash": {"num_key_value_heads": 2},
+    r"deepseek_v2|dots1": EXPERTS,
+    r"deepseek_ocr2_text": EXPERTS | {"mlp_layer_types": ["dense"] * 32},
+    r"bamba": {"attn_layer_indices": [1]},
+    r"granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    r"lfm2(_moe)?": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    r"mamba2": {"num_heads": 8},
+    r"zamba2?": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    r"zaya": {"num_experts_per_tok": 1},
+    r"step3p5": {"sliding_window": 6},
+    r"blenderbot": {"encoder_layers": 24},
+    r"xmod": {"default_language": "en_XX"},
+    r"hunyuan_vl_text": {"rope_parameters": ROPE | {"mrope_section": [2] * 4}},
+    r"qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
+    r"reformer": {"axial_pos_embds": False},
+    r"xlstm": {"qk_dim_factor": 1.0},
+    r"inkling_mm_model": {"vision_config": {"patch_size": 2}},
+    r"blt": {"num_hidden_layers": 32},
+    r"dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
+    r"chameleon|emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+}
+
+
+def _shrunk(key, value):
+    if isinstance(value, dict):
+        shrunk = {name: _shrunk(str(name), each) for name, each in value.items()}
+        for name in "_name_or_path", "output_attentions":  # DBRX cannot read its own.
+            shrunk.pop(name, None)
+        if "qk_rope_head_dim" in value and value.get("head_dim") == value["qk_rope_head_dim"]:
+            shrunk["head_dim"] = shrunk["qk_rope_head_dim"]
+        if "is_decoder" in value and not key:
+            shrunk["is_decoder"] = True
+        for pattern, changes in CHANGES.items():
+            if re.fullmatch(pattern, value.get("model_type", "")):
+                shrunk |= copy.deepcopy(changes)
+        return shrunk
+    if key == "mrope_section" and value:
+        return [2, 3, 3] if len(value) == 3 else [2] * len(value)
+    if isinstance(value, list):
+        return [_shrunk(key, each) for each in value]
+    if type(value) is not int or value <= 0:
+        return value
+    if re.search(r"token_(id|index)$", key):
+        return value if value < 3 else VOCABULARY - 1 - value % 29
+    return next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), value)
+
+
+def tiny_config(kind, model_type):
+    from transformers import CONFIG_MAPPING
+
+    default = CONFIG_MAPPING[model_type]()
+    if kind.config_class is type(default.get_text_config()):  # A vision-language model's text half
+        default = default.get_text_config()
+    return type(default).from_dict(_shrunk("", default.to_dict()))
+
+
+def tiny_model(kind, config, implementation):
+    def build():
+        options = {"attn_implementation": implementation, "experts_implementation": "eager"}
+        return kind._from_config(copy.deepcopy(config), dtype=torch.float32, **options).eval()
+
+    with torch.device("meta"):
+        count = sum(each.numel() for each in build().parameters())
+    if count > MOST_PARAMETERS:
+        raise MemoryError(f"it still has {count} parameters")
+    torch.manual_seed(0)
+    model = build()
+    for weight in model.parameters():  # Many start at zero, which would hide their layer.
+        noise = 0.7 * weight.size(-1) ** -0.5 if weight.dim() > 1 else 0.1
+        weight.data.add_(torch.randn_like(weight), alpha=noise)
+    return model
