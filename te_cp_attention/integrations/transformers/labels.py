@@ -3,6 +3,15 @@
 import torch
 from torch import Tensor
 
+from ...arguments import integer, refusal, tensor
+
+
+def _fits(x: Tensor, labels: Tensor) -> bool:
+    """One row may stand for all."""
+    rows = labels.shape[:-1]
+    is_whole = x.shape[-1:] == labels.shape[-1:] and x.device == labels.device
+    return is_whole and x.shape[:-1] in (rows, (), (1,), (1,) * len(rows))
+
 
 def shift_labels(
     labels: Tensor,
@@ -15,12 +24,16 @@ def shift_labels(
 
     Padding and the last token of each row or packed document get `ignore_index`.
     """
+    wanted = "a [batch, tokens] tensor of token ids"
+    is_empty = tensor("labels", labels, wanted).shape[-1:] in ((), (0,))
+    if is_empty or labels.dtype == torch.bool or labels.is_complex():
+        raise refusal("labels", labels, wanted)
     for name, x in ("position_ids", position_ids), ("attention_mask", attention_mask):
-        if x is not None and x.size(-1) != labels.size(-1):
-            raise ValueError(
-                f"{name} has {x.size(-1)} tokens and labels has {labels.size(-1)}. Pass whole "
-                "tensors, and shard afterwards."
-            )
+        if x is not None and not _fits(tensor(name, x, "a torch tensor, or None"), labels):
+            like = f"{tuple(labels.shape)} on {labels.device}"
+            raise refusal(name, x, f"a whole tensor like labels, {like}, and shard afterwards")
+    held = torch.iinfo(torch.long if labels.is_floating_point() else labels.dtype)
+    ignore_index = integer("ignore_index", ignore_index, held.min, held.max)
     targets = labels[..., 1:]
     if position_ids is not None:
         targets = targets.masked_fill(position_ids[..., 1:] == 0, ignore_index)
