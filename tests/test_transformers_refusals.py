@@ -1,13 +1,19 @@
 """Hugging Face models and calls that "te_cp" would get wrong, and so refuses."""
 
 import inspect
+from types import MethodType, SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from te_cp_attention import shard
-from te_cp_attention.integrations.transformers import set_context_parallel_group
+from te_cp_attention.arguments import ArgumentError
+from te_cp_attention.integrations.transformers import (
+    register,
+    set_context_parallel_group,
+    shift_labels,
+)
 
 from .hugging_face import refused, small_model
 
@@ -38,7 +44,7 @@ def misuse_is_refused(place, device):
     mixer = model.model.layers[1].self_attn
     with (
         patch.object(mixer, "forward", lambda hidden_states, **_: (hidden_states.cumsum(1), None)),
-        refused("Only 1 of the 2 layers"),
+        refused("only 1 of its 2 layers"),
     ):
         model(ids, position_ids=own)
     for match, other in {
@@ -71,7 +77,10 @@ def router_loss_is_refused(place, device):
         for call in model, model.forward:
             with refused("output_router_logits with labels"):
                 call(**labelled, **asked)
-        assert model(**inputs, **asked).router_logits
+        out = model(**inputs, **asked)
+        out.router_logits[-1].sum().backward(retain_graph=True)
+        with refused("aux_loss covers one shard"):
+            (out.logits.sum() + out.aux_loss).backward()
         assert model(**labelled, output_router_logits=False).loss.isfinite()
 
 
@@ -99,30 +108,153 @@ def foreign_losses_are_refused(place, device):
         assert model(**labelled, return_dict=False)[0].isfinite()
 
 
-def unreachable_attention_is_refused(place, device):
-    for family in "bloom", "xlm", "openai-gpt":
-        with refused(f"{family} models: .* bypasses"):
-            set_context_parallel_group(small_model(family), place.group)
-    for family in "stablelm", "nemotron":
-        model = small_model(family, head_dim=8)
-        inputs, _ = sharded_call(model, place, device)
-        with refused("does not hand its keyword arguments"):
-            model(**inputs)
-        set_context_parallel_group(model, None)
-        assert model(inputs["input_ids"]).logits.isfinite().all()
+def calls_around_the_gather_are_refused(place, device):
+    model = small_model("llama")
+    inputs, _ = sharded_call(model, place, device)
+    with refused("never gathered"):
+        model.model.forward(**inputs)
+
+
+def fused_head(model):
+    """As TRL's: it replaces `forward`, calls the decoder itself, and shifts labels if it must."""
+
+    def forward(self, labels=None, shift_labels=None, **kwargs):
+        return self.lm_head(self.model(**kwargs).last_hidden_state)
+
+    model.forward = MethodType(forward, model)
+
+
+def heads_patched_later_are_checked(place, device):
+    model = small_model("gpt_oss")
+    inputs, _ = sharded_call(model, place, device)
+    own = inputs["input_ids"]
+    fused_head(model)
+    for call in model, model.forward:  # PEFT calls the second.
+        with refused("shifted inside each shard"):
+            call(**inputs, labels=own)
+        with refused("output_router_logits with shift_labels"):
+            call(**inputs, shift_labels=own, output_router_logits=True)
+        assert call(**inputs, labels=own, shift_labels=own).isfinite().all()
+
+
+def different_batches_are_refused(place, device):
+    model = small_model("llama")
+    inputs, _ = sharded_call(model, place, device)
+    texts = torch.randperm(48, generator=torch.Generator().manual_seed(0)).view(3, 1, 16).to(device)
+
+    def call(text, targets=None, **others):
+        targets = shift_labels(text) if targets is None else targets
+        ids, own = (shard(x, 2, place.rank, seq_dim=1) for x in (text, targets))
+        labels = {"labels": own, "shift_labels": own, "num_items_in_batch": 15}
+        return model(ids, position_ids=inputs["position_ids"], **labels | others)
+
+    with refused("shards of different texts: at 2 places"):
+        call(texts[place.rank])
+    for name, value in {
+        "num_items_in_batch": 7 + place.rank,
+        "attention_mask": torch.arange(16, device=device)[None] < 14 + place.rank,
+        "cu_seq_lens_q": torch.tensor([0, 16, 16][: 2 + place.rank]),
+    }.items():
+        with refused(f"{name} describes the whole batch, but differs"):
+            call(texts[0], **{name: value})
+    call(texts[0], texts[2])  # Targets need not be the next tokens,
+    call(texts[0], shift_labels(texts[0]).index_fill(1, texts.new_tensor([3]), 49))  # or not all.
+
+
+# The names of transformers' own, which the refusal looks for among its callers.
+TRAINER = """
+class Trainer:
+    def evaluation_loop(self, loss_only):
+        return self.prediction_step(loss_only)
+
+    def prediction_step(self, prediction_loss_only):
+        return self.compute_loss()
+"""
+
+
+def stock_evaluation_is_refused(place, device):
+    model, names = small_model("llama"), {"__name__": "transformers.trainer"}
+    _, labelled = sharded_call(model, place, device)
+    exec(TRAINER, names)
+
+    class Overriding(names["Trainer"]):
+        def prediction_step(self, prediction_loss_only):
+            return super().prediction_step(prediction_loss_only)
+
+    def evaluate(kind, loss_only, remainder):
+        trainer = kind()
+        trainer.accelerator = SimpleNamespace(gradient_state=SimpleNamespace(remainder=remainder))
+        trainer.compute_loss = torch.no_grad()(lambda: model(**labelled))
+        return trainer.evaluation_loop(loss_only)
+
+    with refused("one shard's logits for whole rows"):
+        evaluate(names["Trainer"], loss_only=False, remainder=0)
+    with refused("short last batch"):
+        evaluate(names["Trainer"], loss_only=True, remainder=1)
+    evaluate(names["Trainer"], loss_only=True, remainder=0)
+    evaluate(Overriding, loss_only=False, remainder=1)
 
 
 @pytest.mark.parametrize(
-    "check", [router_loss_is_refused, foreign_losses_are_refused, unreachable_attention_is_refused]
+    "check",
+    [
+        router_loss_is_refused,
+        foreign_losses_are_refused,
+        calls_around_the_gather_are_refused,
+        heads_patched_later_are_checked,
+        different_batches_are_refused,
+        stock_evaluation_is_refused,
+    ],
 )
 def test_models_that_shards_would_get_wrong_are_refused_on_every_rank(ranks, target, check):
     ranks.run(2, check, target.device)
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt"])
-def test_a_model_with_its_own_attention_is_refused_without_cp(family):
+@pytest.mark.parametrize("family", ["bloom", "xlm", "openai-gpt", "gptj", "git"])
+def test_a_model_with_its_own_attention_is_refused_as_it_loads(family):
     with refused(f"{family} models: .* bypasses"):
-        small_model(family)(torch.ones(1, 4, dtype=torch.long))
+        small_model(family)
+
+
+def test_own_attention_defined_elsewhere_is_refused_by_its_first_forward():
+    class HomeMadeAttention(torch.nn.Module):
+        def forward(self, hidden_states, **_):
+            return hidden_states, None
+
+    model = small_model("llama", num_hidden_layers=1)
+    model.model.layers[0].self_attn = HomeMadeAttention()
+    with refused("HomeMadeAttention bypasses"):
+        model(torch.ones(1, 4, dtype=torch.long))
+
+
+def test_a_model_that_reads_the_mask_as_a_tensor_is_refused():
+    with refused("uses it as a tensor"):
+        small_model("doge")(torch.ones(1, 4, dtype=torch.long))
+
+
+IDS = torch.ones(2, 4, dtype=torch.long)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("config=7", lambda: register(7)),
+        ("model='gpt2'", lambda: set_context_parallel_group("gpt2", None)),
+        ("model=Identity", lambda: set_context_parallel_group(torch.nn.Identity(), None)),
+        ("group=2", lambda: set_context_parallel_group(small_model("llama"), 2)),
+        (r"labels=\[1, 2\]", lambda: shift_labels([1, 2])),
+        (r"labels=<Tensor \(\)", lambda: shift_labels(IDS[0, 0])),
+        (r"labels=<Tensor \(2, 0\)", lambda: shift_labels(IDS[:, :0])),
+        (r"position_ids=<Tensor \(2, 2\)", lambda: shift_labels(IDS, IDS[:, :2])),
+        (r"position_ids=<Tensor \(3, 2, 4\)", lambda: shift_labels(IDS, IDS.expand(3, 2, 4))),
+        ("attention_mask=True", lambda: shift_labels(IDS, None, True)),
+        ("ignore_index=0.5", lambda: shift_labels(IDS, ignore_index=0.5)),
+        ("ignore_index=-100", lambda: shift_labels(IDS.byte())),
+    ],
+)
+def test_a_bad_argument_is_named_with_its_value(name, call):
+    with pytest.raises(ArgumentError, match=f"{name}.* Pass "):
+        call()
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ...indexing import Ints, exclusive_sum, expand_runs
-from ...sharding import CONTIGUOUS, ZIGZAG, check_divisible, gather, preview
+from ...sharding import CONTIGUOUS, gather, preview
 from .moving import Route, route_of
-from .rows import PADDING, Row, read_row, token_order
+from .rows import Row, read_row, token_order
+from .shards import WHOLE, Shards, check_digests, check_seams, message_of
 
 
 class Batch(NamedTuple):
@@ -18,40 +18,31 @@ class Batch(NamedTuple):
     route: Route | None = None  # to a pack in which each document is sharded on its own
 
 
-def read_batch(
-    position_ids: Tensor,
-    attention_mask: Tensor | None,
-    shape: tuple[int, int],
-    group: dist.ProcessGroup | None,
-    cu_seq_lens: Tensor | None,
-) -> Batch:
-    """`shape` is this rank's `(batch, tokens)`. One gather, and one wait for the device."""
-    (batch, tokens), size = shape, 1 if group is None else group.size()
-    whole = batch, tokens * size
-    if position_ids.shape not in (shape, (1, tokens)):
-        raise ValueError(
-            f"position_ids has shape {tuple(position_ids.shape)}, but the input is {shape}. Pass "
-            "one position for each token, sharded as the input is."
-        )
-    if attention_mask is not None and attention_mask.shape not in (shape, whole):
-        raise ValueError(
-            f"attention_mask has shape {tuple(attention_mask.shape)}, but the input is {shape}. "
-            "Pass a padding mask of that shape, and describe packed documents with position_ids."
-        )
-    check_divisible(
-        f"The input has {tokens} tokens per rank", np.array([0, whole[1]]), size, ZIGZAG
-    )
-    device, positions = position_ids.device, position_ids.long().expand(shape)
-    masks: Any = [None] * batch
-    if attention_mask is not None and attention_mask.shape == shape:
-        positions = positions.masked_fill(attention_mask.to(device) == 0, PADDING)
-    elif attention_mask is not None:
-        masks = attention_mask.bool().cpu().numpy()
-    shards = gather(positions, group, seq_dim=1, layout=CONTIGUOUS).cpu().numpy()
-    rows = [read_row(row.reshape(size, -1), real) for row, real in zip(shards, masks, strict=True)]
+@torch.compiler.disable  # Tracing this NumPy work only breaks the graph many more times.
+def whole_batch(shards: Shards) -> Batch:
+    """Without CP. One wait for the device."""
+    return _batch_of([read_row(row[None]) for row in shards.positions.cpu().numpy()], shards, None)
+
+
+@torch.compiler.disable
+def gather_batch(shards: Shards, group: dist.ProcessGroup) -> Batch:
+    """One gather. Every rank then holds the same facts, and so raises the same errors."""
+    size, mask = group.size(), shards.whole_mask
+    messages = gather(message_of(shards)[None], group, layout=CONTIGUOUS).cpu().numpy()
+    check_digests(messages[:, : len(WHOLE)])
+    planes = messages[:, len(WHOLE) :].reshape(size, 3, *shards.positions.shape)
+    positions, ids, targets = planes.transpose(1, 2, 0, 3)  # each [batch, ranks, tokens]
+    masks: Any = [None] * len(positions) if mask is None else mask.bool().cpu().numpy()
+    rows = [read_row(row, real) for row, real in zip(positions, masks, strict=True)]
+    check_seams(rows, ids, targets)
+    return _batch_of(rows, shards, group)
+
+
+def _batch_of(rows: list[Row], shards: Shards, group: dist.ProcessGroup | None) -> Batch:
+    whole, device = (len(rows), int(rows[0].cuts[-1])), shards.positions.device
     pack = _end_to_end(rows, whole[1])
-    if cu_seq_lens is not None:
-        _check_boundaries(cu_seq_lens.cpu().numpy(), pack)
+    if shards.cu_seq_lens is not None:
+        _check_boundaries(shards.cu_seq_lens.cpu().numpy(), pack)
     if all(len(row.cuts) == 2 and len(row.starts) <= 1 for row in rows):
         return _unpacked(pack, whole, device)
     if group is not None and not np.isin(pack.starts, pack.cuts).all():

@@ -1,55 +1,49 @@
 """What a model gets when it asks transformers for a mask: a description, not a square tensor."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from .batches import Batch
+from .forwards import CURRENT, NAME
+
+
+class NoTensorError(NotImplementedError, AttributeError):
+    """An AttributeError too, so that `hasattr` still answers."""
 
 
 @dataclass(eq=False)
 class CausalMask:
-    """Made once per forward for each kind of layer, and kept for a checkpointed layer's rerun."""
+    """Made once per forward for each kind of layer, and kept for a checkpointed layer's rerun.
+
+    It is the one thing that every model hands to its attention, so the batch travels on it.
+    """
 
     padding: Tensor | None  # [batch, keys]; True is a real token
+    key_count: int
     window: int | None  # the keys that a query sees, counting its own
     has_history: bool  # a cache holds earlier tokens
     is_packed: bool  # transformers saw documents in the positions
-    batch: Batch | None = None  # without CP, filled in by the first layer
+    position_ids: Tensor | None  # as the model got them
+    batch: Batch | None  # without CP, filled in by the first layer
+
+    def _refuse_use(self, _: object) -> NoReturn:
+        raise NoTensorError(
+            f"attn_implementation={NAME!r} never builds the attention mask, but this model uses it "
+            "as a tensor. Use attn_implementation='eager', without context parallelism."
+        )
+
+    __getattr__ = __getitem__ = __add__ = __radd__ = _refuse_use
 
 
 def _refuse(what: str) -> NotImplementedError:
     return NotImplementedError(
-        f"attn_implementation='te_cp' runs causal and sliding-window masks, but this model asks "
+        f"attn_implementation={NAME!r} runs causal and sliding-window masks, but this model asks "
         f"for {what}. Use attn_implementation='sdpa'."
     )
-
-
-def refuse_own_attention(config: Any) -> None:
-    """Refuse a model of transformers that defines attention but never looks up an implementation.
-
-    Models defined elsewhere are not judged, since they may inherit their layers.
-    """
-    config = config.get_text_config(decoder=True)
-    source = type(config).__module__.replace(".configuration_", ".modeling_")
-    if not source.startswith("transformers.models.") or source not in sys.modules:
-        return
-    names = vars(sys.modules[source])
-    if "ALL_ATTENTION_FUNCTIONS" in names:
-        return
-    for name, x in names.items():
-        if "Attention" in name and isinstance(x, type) and issubclass(x, torch.nn.Module):
-            if x.__module__ != source:
-                continue
-            raise NotImplementedError(
-                f"attn_implementation='te_cp' cannot run {config.model_type} models: {name} "
-                "bypasses transformers' attention interface. Use attn_implementation='eager', "
-                "without context parallelism."
-            )
 
 
 def describe_mask(
@@ -67,7 +61,6 @@ def describe_mask(
     use_vmap: bool = False,
     **_: Any,  # how to build a tensor, and none is built
 ) -> CausalMask:
-    refuse_own_attention(config)
     if use_vmap:
         raise _refuse("a mask function of its own")
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
@@ -85,5 +78,13 @@ def describe_mask(
             f"at token {int(q_offset) + q_length}. attn_implementation='te_cp' needs the default "
             "dynamic cache, and a mask with one entry for each token so far."
         )
-    padding = None if attention_mask is None else attention_mask[:, kv_offset:]
-    return CausalMask(padding, local_size, bool(q_offset > 0), local_size != 1 and not is_unbroken)
+    forward = CURRENT.get()
+    return CausalMask(
+        padding=None if attention_mask is None else attention_mask[:, kv_offset:],
+        key_count=kv_length,
+        window=local_size,
+        has_history=bool(q_offset > 0),
+        is_packed=local_size != 1 and not is_unbroken,
+        position_ids=forward.given.get("position_ids") if forward else None,
+        batch=forward.batch if forward else None,
+    )

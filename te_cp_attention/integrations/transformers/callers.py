@@ -1,0 +1,56 @@
+"""Two faults of trainers that show in no argument of ours, but only in who is calling."""
+
+import inspect
+from collections.abc import Iterator
+from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+
+from .forwards import group_of
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def unseen_head_arguments() -> dict[str, Any]:
+    """Those of a head's `forward` that replaced our guard, as TRL's does, and was called directly.
+
+    PEFT calls it so. Only the decoder's call then reaches us, and the labels do not.
+    """
+    for frame in _frames():
+        if "labels" in frame.f_code.co_varnames:
+            _, _, keywords, values = inspect.getargvalues(frame)
+            if isinstance(head := values.get("self"), Module) and group_of(head) is not None:
+                return {**values.get(keywords or "", {}), **values}
+    return {}
+
+
+def refuse_stock_evaluation() -> None:
+    """`Trainer` and TRL's trainers evaluate as if each rank had rows of its own, not a shard."""
+    for frame, caller in pairwise(_frames()):
+        name = frame.f_code.co_name
+        if name not in ("compute_loss", "prediction_step"):
+            continue
+        if not frame.f_globals["__name__"].startswith(("transformers.", "trl.")):
+            return  # An override may gather and reduce.
+        if name == "prediction_step" and caller.f_code.co_name == "evaluation_loop":
+            _check_step(frame.f_locals["self"], frame.f_locals["prediction_loss_only"])
+
+
+def _check_step(trainer: Any, loss_only: bool) -> None:
+    if not loss_only:
+        what, fix = "take one shard's logits for whole rows", "prediction_loss_only=True"
+    elif trainer.accelerator.gradient_state.remainder > 0:
+        what, fix = "drop some ranks' share of a short last batch", "dataloader_drop_last=True"
+    else:
+        return
+    raise NotImplementedError(
+        f"Under context parallelism the trainer's prediction_step would {what}. Set {fix}, or "
+        "override prediction_step to gather the logits and reduce the loss over the CP group."
+    )

@@ -1,0 +1,170 @@
+"""What makes a model unfit for this attention, for packed documents, or for shards.
+
+Packs and shards ask the same of a model: tokens meet only in attention, and a token's place comes
+only from `position_ids`. `make sweep` checks these signs against every model type of transformers.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from .forwards import NAME
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_TOKENWISE_LAYERS = {"mlp", "moe"}
+_WHOLE_SEQUENCE_HEADS = (
+    "ForSequenceClassification",
+    "ForQuestionAnswering",
+    "ForMultipleChoice",
+    "DoubleHeadsModel",
+)
+
+
+def decoder_of(model: Any) -> Any:
+    from transformers import PreTrainedModel
+
+    # In a few models, `get_decoder` finds the output projection.
+    candidates = model.get_decoder(), model.base_model, model
+    return next(each for each in candidates if isinstance(each, PreTrainedModel))
+
+
+def _is_attention(kind: Any) -> bool:
+    is_module = isinstance(kind, type) and issubclass(kind, torch.nn.Module)
+    return is_module and "Attention" in kind.__name__
+
+
+def _bypassing(model_type: str, kind: type) -> NotImplementedError:
+    return NotImplementedError(
+        f"attn_implementation={NAME!r} cannot run {model_type} models: {kind.__name__} "
+        "bypasses transformers' attention interface. Use attn_implementation='eager', without "
+        "context parallelism."
+    )
+
+
+def refuse_own_attention(config: Any) -> None:
+    """Refuse a model of transformers that defines attention but never looks up an implementation.
+
+    Models defined elsewhere may inherit their layers, so `refuse_unused` judges them.
+    """
+    config = config.get_text_config(decoder=True)
+    source = type(config).__module__.replace(".configuration_", ".modeling_")
+    if not source.startswith("transformers.models.") or source not in sys.modules:
+        return
+    names = vars(sys.modules[source])
+    own = [x for x in names.values() if _is_attention(x) and x.__module__ == source]
+    if own and "ALL_ATTENTION_FUNCTIONS" not in names:
+        raise _bypassing(config.model_type, own[0])
+
+
+def refuse_unused(model: Any) -> None:
+    """For a forward that never reached our attention. A model that has none may run."""
+    if own := next((type(x) for x in model.modules() if _is_attention(type(x))), None):
+        raise _bypassing(model.config.model_type, own)
+
+
+def _text_modules(module: torch.nn.Module, config: Any) -> Iterator[torch.nn.Module]:
+    """Without the models of another kind inside it, such as an audio encoder."""
+    from transformers import PreTrainedModel
+
+    for child in module.children():
+        if not isinstance(child, PreTrainedModel) or type(child.config) is type(config):
+            yield child
+            yield from _text_modules(child, config)
+
+
+def _layer_types(config: Any) -> list[str]:
+    return list(getattr(config, "layer_types", None) or ())
+
+
+def _ropes_by_length(config: Any) -> list[Mapping[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    ropes = parameters, *(each for each in parameters.values() if isinstance(each, Mapping))
+    return [rope for rope in ropes if rope.get("rope_type") in ("dynamic", "longrope")]
+
+
+def _obstacles(decoder: Any) -> dict[str, object]:
+    config = decoder.config.get_text_config()
+    takes = inspect.signature(decoder.forward).parameters
+    other_layers = set(_layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
+    return {
+        f"its layer_types include {sorted(other_layers)}": other_layers,
+        "it has convolutions along the sequence": any(
+            isinstance(module, torch.nn.Conv1d) for module in _text_modules(decoder, config)
+        ),
+        "its decoder takes no position_ids": "inputs_embeds" in takes
+        and "position_ids" not in takes,
+        "attn_temperature_tuning scales queries by their index, not by position_ids": getattr(
+            config, "attn_temperature_tuning", False
+        ),
+    }
+
+
+def _refuse(model: Any, obstacles: dict[str, object], sharded: bool) -> None:
+    if reasons := "; ".join(reason for reason, applies in obstacles.items() if applies):
+        what, fix = (
+            ("on shards", "Run it without context parallelism")
+            if sharded
+            else ("the documents that position_ids pack", "Give each document a row of its own")
+        )
+        raise NotImplementedError(f"{type(model).__name__} cannot run {what}: {reasons}. {fix}.")
+
+
+def refuse_shards(head: Any) -> None:
+    decoder = decoder_of(head)
+    refuse_own_attention(decoder.config)
+    if (implementation := decoder.config._attn_implementation) != NAME:
+        raise ValueError(
+            f"The model has attn_implementation={implementation!r}. Call register(), and load it "
+            f"with attn_implementation={NAME!r}."
+        )
+    ropes = sorted({rope["rope_type"] for rope in _ropes_by_length(decoder.config)})
+    obstacles = {
+        "it is an encoder-decoder model": head.config.is_encoder_decoder,
+        f"its rope_type {ropes} would follow each shard's own length": ropes,
+        "its head reads the whole sequence": type(head).__name__.endswith(_WHOLE_SEQUENCE_HEADS),
+    }
+    _refuse(head, _obstacles(decoder) | obstacles, sharded=True)
+
+
+def refuse_pack(model: Any, lengths: list[int], has_positions: bool) -> None:
+    decoder, shortest, longest = decoder_of(model), min(lengths), max(lengths)
+    obstacles = _obstacles(decoder) | {"its head does not hand them on": not has_positions}
+    for rope in _ropes_by_length(decoder.config):
+        if rope["rope_type"] == "longrope":
+            differs = shortest <= rope["original_max_position_embeddings"] < longest
+        else:
+            differs = max(shortest, decoder.config.max_position_embeddings) < longest
+        if differs:
+            obstacles[f"{rope['rope_type']} RoPE would scale them all as it does the longest"] = (
+                True
+            )
+    _refuse(model, obstacles, sharded=False)
+
+
+def refuse_other_layers(decoder: Any, attention_calls: int, sharded: bool) -> None:
+    """After a forward: the sign of a layer that mixes tokens in a way that nothing declares."""
+    config = decoder.config
+    layers = getattr(config, "num_hidden_layers", 1)
+    layers -= sum(kind in _TOKENWISE_LAYERS for kind in _layer_types(config))
+    layers -= len(getattr(config, "cross_attention_layers", None) or ())  # idle without pictures
+    skips_layers = not sharded and decoder.training and getattr(decoder, "layerdrop", 0)
+    reason = f"only {attention_calls} of its {layers} layers ran {NAME} attention"
+    _refuse(decoder, {reason: attention_calls < layers and not skips_layers}, sharded)
+
+
+def _refuse_class(model_type: str, kind: type, *_: Any, **__: Any) -> NoReturn:
+    raise _bypassing(model_type, kind)
+
+
+def fill_attention_tables(model: Any) -> None:
+    """Some models look a class up by the implementation, which would end in a bare KeyError.
+
+    Only the look-up is refused: the table may be that of a vision tower that stays on eager.
+    """
+    for name, table in vars(sys.modules.get(type(model).__module__, type)).items():
+        if name.endswith("_ATTENTION_CLASSES") and "eager" in table:
+            table.setdefault(NAME, partial(_refuse_class, model.config.model_type, table["eager"]))

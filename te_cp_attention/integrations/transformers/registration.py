@@ -1,0 +1,57 @@
+"""Everything that `register` changes in transformers."""
+
+import os
+from collections.abc import Mapping
+from functools import cache, partial, wraps
+from typing import Any
+
+from ...arguments import instance
+from ...config import Config, ConfigSource, load_config
+from .attention import attend
+from .forwards import NAME
+from .masks import describe_mask
+from .model import call_model
+from .obstacles import fill_attention_tables, refuse_own_attention
+
+
+def register(config: ConfigSource | None = None) -> None:
+    """Make `attn_implementation="te_cp"` available. `config` is a `cp_attention` block.
+
+    With `enabled: false` it does nothing.
+    """
+    kinds = Config, str, os.PathLike, Mapping, type(None)
+    instance("config", config, kinds, "the path of a YAML file, a mapping, or None")
+    settings = Config() if config is None else load_config(config)
+    if not settings.enabled:
+        return
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(NAME, partial(attend, settings))
+    AttentionMaskInterface.register(NAME, describe_mask)
+    _watch_models()
+
+
+@cache
+def _watch_models() -> None:
+    """The two interfaces are not enough: a model may call neither, or keep its positions from both.
+
+    Models with another implementation pass straight through.
+    """
+    from transformers import PreTrainedModel
+
+    base: Any = PreTrainedModel
+    plain_choice = base.get_correct_attn_implementation
+
+    @wraps(plain_choice)
+    def choose(model: Any, *args: Any, **kwargs: Any) -> str:
+        implementation = plain_choice(model, *args, **kwargs)
+        if implementation == NAME:
+            if model.can_generate():  # A vision tower may keep its own attention.
+                refuse_own_attention(model.config)
+            fill_attention_tables(model)
+        return implementation
+
+    def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_model(model, super(base, model).__call__, args, kwargs)
+
+    base.get_correct_attn_implementation, base.__call__ = choose, call
