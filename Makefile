@@ -14,10 +14,11 @@ test: lint
 
 # Needs micromamba. Leaves out what needs Megatron, transformers or a later torch.
 test-oldest-torch: .cache/oldest-torch
-	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/test_%.py) $(ARGS)
+	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/%.py) $(ARGS)
 
-OLDEST_TORCH_TESTS := bad_input old_torch context_parallel dropout extreme_values \
-	features kernels lifetimes no_hangs properties sharding trial
+OLDEST_TORCH_TESTS := $(addprefix unit/test_,kernels old_torch sharding trial) \
+	$(addprefix distributed/test_,bad_input context_parallel dropout extreme_values features \
+		lifetimes no_hangs properties)
 
 .cache/oldest-torch:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 \

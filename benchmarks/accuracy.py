@@ -5,8 +5,8 @@ python -m benchmarks.accuracy
 
 import torch
 
-from tests.cases import COMM_TYPES, Case, Target, assemble, expected, run_on_rank
-from tests.threads import Threads
+from tests.support.cases import COMM_TYPES, Case, Target, assemble, expected, run_on_rank
+from tests.support.threads import Threads
 
 GRADIENTS = "dq", "dk", "dv"
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import torch
 
 from te_cp_attention.adapters import flash_attn
-from tests.flash.signatures import signatures_at
+from tests.support.flash.signatures import signatures_at
 
 RELEASES = {
     "2.5.8": (2, "2.5.8", "2.5.8"),

@@ -3,10 +3,9 @@ import torch
 
 from te_cp_attention.choices import BACKENDS
 from te_cp_attention.frontend.tracing import CAN_TRACE
-
-from .cases import Target
-from .ranks import Pool
-from .threads import Threads
+from tests.support.cases import Target
+from tests.support.ranks import Pool
+from tests.support.threads import Threads
 
 
 def pytest_addoption(parser):
@@ -15,8 +14,11 @@ def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=150, help="random cases per property test")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and config.getoption("--device") != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
         if item.get_closest_marker("fullgraph") and not CAN_TRACE:

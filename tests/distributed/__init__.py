@@ -1,0 +1,1 @@
+"""The module and the commands on several ranks: real processes, or threads."""

@@ -1,0 +1,259 @@
+"""The doctor, check and plan commands, and the generated support page."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from te_cp_attention import DotProductAttention, shard
+from te_cp_attention.cli import check, doctor, picture, plan, survey
+from te_cp_attention.cli.main import main
+from te_cp_attention.cli.shapes import shapes_of
+from te_cp_attention.config import Config
+from te_cp_attention.parallel.function import Attention
+from tests.support import support_page
+from tests.support.flash.pretend_gpu import SM90, pretend_gpu
+from tests.support.flash.stand_in_kernels import Build
+
+ROOT = Path(__file__).parents[2]
+SMALL = "--heads 4 --kv-heads 2 --head-size 16"
+
+
+def python(*arguments, path=()):
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (*path, ROOT)))}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=200)
+
+
+def options_of(command, line):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return parser.parse_args(line.split())
+
+
+def test_doctor_survives_libraries_that_print_raise_and_crash(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("print('hello'); raise OSError('undefined symbol: x')")
+    (tmp_path / "transformer_engine.py").write_text("import os; os.kill(os.getpid(), 9)")
+    config = tmp_path / "recipe.yaml"
+    config.write_text("cp_attention:\n  backend: SDPA\n  deterministic: yes\n")
+    done = python("-m", "te_cp_attention", "doctor", "--json", "--config", config, path=[tmp_path])
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and report["versions"]["torch"] == torch.__version__
+    assert "undefined symbol: x" in report["flash_attn"]["flash-attn-2"]["reason"]
+    assert "ends the process with exit code -9" in report["transformer_engine"]["reason"]
+    assert (report["config"]["backend"], report["config"]["deterministic"]) == ("sdpa", True)
+    assert "excluded by backend='sdpa'" in report["backends"]["fused"]["cudnn"]["causal"]
+    assert report["chosen"]["ALiBi"] == "torch-blockwise"
+
+
+def test_doctor_shows_flash_attns_signature_and_what_it_cannot_run():
+    with (
+        pretend_gpu("generated", Build(2, "2.6.3")),
+        patch.object(survey, "hardware_of", lambda device: SM90),
+    ):
+        report = survey._survey(Config(backend="flash"))
+    assert report["chosen"]["softcap"] == "flash-attn-2" and report["chosen"]["bias"] is None
+    text = " ".join(doctor._text({**report, "config": {}}).split())
+    assert re.search(r"varlen_backward: \S*\(dout, .*?softcap", text)
+    assert "not max logit: flash-attn cannot return the largest logit" in text
+
+
+def checked(place, line, fault=None):
+    task, backward = check.task_of(options_of(check, line), 4), Attention.backward
+
+    def faulty(ctx, *grads):
+        found = backward(ctx, *grads)
+        is_sharded = ctx.job.groups.keys is not None
+        if fault == "one token on one rank" and is_sharded and place.rank == 3:
+            found[2][-1] *= 0.5
+        elif fault == "NaN" and is_sharded and place.rank == 3:
+            found[2][0] = torch.nan
+        elif fault == "with and without CP" and found[2].element_size() == 2:
+            found[2].mul_(1.5)
+        return found
+
+    with patch.object(Attention, "backward", staticmethod(faulty)):
+        return check.check_on_rank(task)
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("--tokens 64 --batch 2 --sinks --v-head-size 8", 2 * 5),
+        ("--cp-size 2 --documents 30,2x7 --mask no_mask --window 5 --layout contiguous", 2 * 4),
+        ("--tokens 64 --dtype fp32 --softcap 2 --cp-comm-type a2a+p2p", 2),
+    ],
+)
+def test_check_passes_for_every_strategy_and_group(ranks, target, line, count):
+    outcomes = ranks.run(4, checked, f"{SMALL} --device {target.device} {line}")[0]
+    assert [each.comparison.passed for each in outcomes] == [True] * count
+
+
+@pytest.mark.parametrize("fault", ["one token on one rank", "NaN", "with and without CP"])
+def test_check_finds_a_planted_fault_and_only_that(ranks, target, fault):
+    line = f"{SMALL} --device {target.device} --documents 512 --cp-comm-type p2p --mask no_mask"
+    (outcome,) = ranks.run(4, checked, line, fault)[0]
+    assert {error.tensor for error in outcome.comparison.errors if not error.passed} == {"dk"}
+
+
+FAULTY = """
+import os, sys
+from te_cp_attention.cli.main import main
+from te_cp_attention.parallel.function import Attention
+
+backward = Attention.backward
+
+def faulty(ctx, *grads):
+    found, group = backward(ctx, *grads), ctx.job.groups.keys
+    if group is not None and group.rank() == 1:
+        {fault}
+    return found
+
+Attention.backward = staticmethod(faulty)
+if __name__ == "__main__":
+    sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("found[3].mul_(1.1)", r"MISMATCH.*dv \(overall\) is off by.*FAILED: 1 of 1"),
+        ("os.kill(os.getpid(), 9)", "rank 1 died.*SIGKILL"),
+    ],
+    ids=["mismatch", "crash"],
+)
+def test_check_alone_exits_with_1(tmp_path, target, fault, words):
+    (script := tmp_path / "faulty.py").write_text(FAULTY.format(fault=fault))
+    line = f"check {SMALL} --device {target.device} --cp-size 2 --documents 32 --cp-comm-type p2p"
+    done = python(script, *line.split())
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.search(words, done.stdout + done.stderr, re.DOTALL)
+
+
+def test_check_under_torchrun_follows_the_config(tmp_path, target):
+    (config := tmp_path / "recipe.yaml").write_text("cp_attention: {cp_comm_type: [a2a, p2p, a2a]}")
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    line = f"{launch} -m te_cp_attention check {SMALL} --device {target.device} --json --config"
+    done = python(*line.split(), config)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["passed"] and [c["cp_comm_type"] for c in report["cases"]] == ["a2a", "p2p"] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("check --cp-size 1", "at least 2 ranks"),
+        ("check --cp-size 3 --cp-comm-type a2a+p2p", "--a2a-size 2 must divide --cp-size 3"),
+        ("plan --tokens 1000", "multiple of 16 .* Try 1008"),
+        ("plan --heads 6 --kv-heads 4", "--kv-heads 4 must divide --heads 6"),
+        ("plan --documents 8 --batch 2", "--batch 2 is for --tokens"),
+        ("plan --documents 8,x", "'x' is no length"),
+        ("plan --documents 999999x8", "at most 262144 documents"),
+        ("plan --tokens 99999999999999999999", "too many"),
+        ("plan --a2a-size 2", "needs --cp-comm-type a2a"),
+        ("plan --link-gb-per-s nan", "must be a number above 0"),
+        ("plan --tokens 16 --picture no/such/folder.png", "cannot be written"),
+        ("doctor --config no-such.yaml", "no-such.yaml"),
+    ],
+)
+def test_bad_options_exit_with_2_and_say_why(capsys, line, words):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(line.split()))
+    assert re.search(words, capsys.readouterr().err)
+
+
+def planned(capsys, line):
+    assert main(["plan", "--json", *line.split()]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def sent_and_saved(place, line):
+    """The bytes that one real forward and backward send to other ranks, and save between them."""
+    options = options_of(check, line)
+    task, sent, saved, send = check.task_of(options, 4), [], [], dist.all_to_all_single
+    shapes, offsets = task.cases[0], torch.from_numpy(task.cases[0].offsets)
+
+    def counted(arrived, message, output_split_sizes=None, input_split_sizes=None, **options):
+        size, rank = options["group"].size(), options["group"].rank()
+        kept = input_split_sizes[rank] if input_split_sizes else len(message) // size
+        sent.append(message[kept:].nbytes)
+        return send(arrived, message, output_split_sizes, input_split_sizes, **options)
+
+    module = check._module(task, shapes, options.cp_comm_type, place.pair, place.group)
+    q, k, v, dout = (
+        shard(x, 4, place.rank, cu_seqlens_padded=offsets).requires_grad_()
+        for x in check._inputs(shapes, task.device)
+    )
+    real, lengths = torch.tensor([0, *shapes.lengths]).cumsum(0), ()
+    if shapes.packed:
+        lengths = real, real, offsets, offsets
+    with patch.object(dist, "all_to_all_single", counted):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            out = module(q, k, v, None, None, *lengths)
+        out.backward(dout.flatten(-2))
+    return sum(sent), sum(x.nbytes for x in saved)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a", "a2a+p2p"])
+@pytest.mark.parametrize(
+    ("line", "lengths", "window"),
+    [("--tokens 64 --batch 2", [64, 64], 64), ("--documents 70,9 --window 6", [70, 9], 7)],
+)
+def test_plan_counts_what_a_real_run_does(ranks, target, capsys, comm_type, line, lengths, window):
+    line = f"{SMALL} --cp-size 4 --cp-comm-type {comm_type} {line}"
+    loads = planned(capsys, line)["plans"][0]["ranks"]
+    visible = sum(min(row + 1, window) for length in lengths for row in range(length))
+    assert sum(load["pairs"] for load in loads) == 4 * visible
+    real = ranks.run(4, sent_and_saved, f"{line} --device {target.device}")
+    assert [(load["sent_bytes"], load["saved_bytes"]) for load in loads] == real
+
+
+def test_plan_takes_the_cheapest_candidate_and_follows_the_link(capsys):
+    line = "--tokens 131072 --heads 32 --kv-heads 32 --window 512 --link-gb-per-s"
+    reports = [planned(capsys, f"{line} 1"), planned(capsys, "--documents 512x128 --kv-heads 32")]
+    for report in reports:
+        cheapest = min(report["auto"], key=lambda candidate: candidate["ms"])
+        assert report["plans"][0]["strategy"] == cheapest["strategy"]
+    assert reports[0]["plans"][0]["strategy"].startswith("fetch the needed keys")
+    assert planned(capsys, f"{line} 900")["auto"][0]["ms"] < reports[0]["auto"][0]["ms"]
+
+
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
+def test_the_picture_shows_the_modules_mask_and_shards_owners(layout):
+    options = options_of(plan, f"--documents 13,8 --window 3 --layout {layout}")
+    shapes = shapes_of(options, 2, 0, 4)
+    owner, pairs = picture.coloured_mask(plan.problem_of(shapes), shapes)
+    tokens, offsets = torch.arange(shapes.tokens), torch.from_numpy(shapes.offsets)
+    for rank in range(2):
+        held = shard(tokens, 2, rank, cu_seqlens_padded=offsets, layout=layout)
+        assert np.flatnonzero(owner == rank).tolist() == held.tolist()
+    one_hot, real = torch.eye(shapes.tokens)[:, None], torch.tensor([0, 13, 21])
+    module = DotProductAttention(1, shapes.tokens, None, 0, "thd", "padding_causal", (3, 0))
+    weights = module(one_hot, one_hot, one_hot, None, None, real, real, offsets, offsets)
+    assert np.array_equal(pairs, np.where(weights > 0, owner[:, None], picture.NOBODY))
+
+
+def test_the_documented_plans_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs" / "commands.md").read_text()
+    for line in re.findall(r"^te-cp-attention (plan .*)", page, re.MULTILINE):
+        assert main(shlex.split(line, comments=True)) == 0
+    assert "auto takes the first" in capsys.readouterr().out
+    assert (tmp_path / "zigzag.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_support_page_is_current():
+    stale = "docs/support.md is stale. Regenerate it with: python -m tests.support.support_page"
+    assert support_page.PAGE.read_text() == support_page.page(), stale

@@ -1,0 +1,31 @@
+"""Every feature, in each layout where it has a meaning, under every communication type."""
+
+import pytest
+
+from te_cp_attention.backends import flash
+from tests.support.cases import COMM_TYPES, LAYOUTS, check_alone, check_on
+from tests.support.features import FAST_KERNELS, FEATURES
+
+CAPPED = "softcap", "Gemma 2"  # fast only through flash-attn
+MATRIX = [
+    pytest.param(name, layout, id=f"{name}-{layout}")
+    for name, feature in FEATURES.items()
+    for layout in LAYOUTS
+    if layout in feature.layouts
+]
+
+
+def assert_fast(kernels, name, target):
+    has_flash = any(found["available"] for found in flash.report().values())
+    if target.device == "cuda" and (FEATURES[name].fast or (has_flash and name in CAPPED)):
+        assert kernels and kernels <= FAST_KERNELS
+
+
+@pytest.mark.parametrize("comm_type", ["no_cp", *COMM_TYPES])
+@pytest.mark.parametrize(("name", "layout"), MATRIX)
+def test_feature(ranks, target, name, layout, comm_type):
+    case = FEATURES[name].case(layout)
+    if comm_type == "no_cp":
+        assert_fast(check_alone(case, target), name, target)
+    else:
+        assert_fast(check_on(ranks, case, target, comm_type), name, target)

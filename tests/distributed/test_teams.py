@@ -1,0 +1,104 @@
+"""Whole documents on teams of ranks. `auto` takes that plan only for packs too large to check."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, pairwise
+from unittest import mock
+
+import pytest
+import torch
+
+from te_cp_attention.backends.selection import NoKernelError
+from te_cp_attention.parallel import planner
+from te_cp_attention.parallel.plan import Strategy
+from tests.distributed.test_properties import random_case
+from tests.support.cases import Case, _run_dirty, check_on, fresh_plans, run_taped
+from tests.support.features import FEATURES
+
+PACKS = {  # for each number of teams, with gaps and an empty document
+    2: ((0, 41, 48), (0, 24, 24), (0, 0, 8), (0, 3, 16), (0, 33, 40), (0, 32, 32), (0, 9, 24)),
+    4: tuple((0, length, 24) for length in (17, 24, 0, 3, 24, 9, 20, 1)),
+}
+PACKED = [
+    name
+    for name, feature in FEATURES.items()
+    if "thd" in feature.layouts and not {"keys", "contiguous"} & set(feature.options)
+]
+
+
+@contextmanager
+def choosing(teams):
+    def choose(_, placement):
+        return Strategy(placement.size, 1, teams=teams if placement.size > 1 else 1)
+
+    with mock.patch.object(planner, "choose_strategy", choose), fresh_plans():
+        yield
+
+
+def in_teams(teams, run, place, *arguments):
+    with choosing(teams):
+        return run(place, *arguments)
+
+
+@pytest.mark.parametrize(("name", "teams"), list(zip(PACKED, cycle(PACKS))))
+def test_packed_features_on_real_ranks(ranks, target, name, teams):
+    case = replace(FEATURES[name].case("thd"), queries=PACKS[teams])
+    check_on(ranks, case, target, "auto", run=partial(in_teams, teams, run_taped))
+
+
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_a_padded_batch_moves_whole_sequences(ranks, target, contiguous):
+    queries = (0, 48, 48), (19, 29, 48), (7, 2, 48), (0, 0, 48)
+    options = {"lengths_from": "attention_mask", "contiguous": contiguous, "heads": (4, 1)}
+    case = Case("sbhd", "padding_causal", queries, bias="alibi", bias_shape="bh", **options)
+    check_on(ranks, case, target, "auto", run=partial(in_teams, 2, _run_dirty))
+
+
+def random_pack(rng, size, teams, **options):
+    """Each team's share is cut at random, so that a deal exists."""
+    cuts = [sorted({0, 12, *rng.sample(range(12), 3)}) for _ in range(teams)]
+    rooms = [2 * size * (b - a) for each in cuts for a, b in pairwise(each)]
+    rng.shuffle(rooms)
+    return Case("thd", queries=tuple((0, n, n) for n in rooms), seed=rng.randrange(99), **options)
+
+
+@pytest.mark.parametrize(("size", "heads"), [(2, (3, 1)), (6, (6, 1)), (6, (4, 2)), (8, (8, 1))])
+def test_a_new_pack_plays_the_tapes_of_another(threads, target, size, heads):
+    rng = random.Random(size)
+    first, second = (random_pack(rng, size, 2, heads=heads) for _ in range(2))
+    with choosing(2):
+        check_on(
+            threads, second, target, "auto", size, partial(run_taped, recorded=first.on(target))
+        )
+
+
+def refusal(place, case, target, comm_type):
+    with pytest.raises(NoKernelError):
+        _run_dirty(place, case, target, comm_type)
+    return True
+
+
+def test_a_team_with_only_padding_refuses_with_the_others(ranks, target):
+    case = Case("thd", queries=((0, 24, 24), (0, 0, 24)), dims=(512, 512)).on(target)
+    assert all(
+        ranks.run(4, partial(in_teams, 2, refusal), case, target._replace(backend="flash"), "auto")
+    )
+
+
+def can_be_dealt(case):
+    runs_as_pack = "padding" in case.mask_type and not case.bias.endswith("scale_bias")
+    return runs_as_pack and not (case.layout == "thd" and case.contiguous)
+
+
+def test_random_problems_match_the_oracle(threads, target, request):
+    rng = random.Random(0)
+    for _ in range(request.config.getoption("--trials") // 5):
+        size = rng.choice([2, 4, 6, 8])
+        while not can_be_dealt(case := random_case(rng, size)):
+            pass
+        case = replace(case, queries=case.queries * 2, keys=None)  # so that equal halves exist
+        precise = target._replace(dtype=torch.float64) if target.device == "cpu" else target
+        with choosing(2):
+            check_on(threads, case, precise, "auto", size, run_taped)

@@ -1,0 +1,1 @@
+"""Megatron, Bridge, NeMo, Hugging Face and TransformerEngine's layers."""

@@ -1,0 +1,76 @@
+"""Report the checks that `runner.py` runs inside real Megatron ranks, release by release."""
+
+import functools
+import importlib.metadata
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.megatron_core.releases import ROOT, environment, small_packages, wheel
+from tests.support.megatron_core.runner import WORLD_SIZE, check_names
+
+NEWEST = "0.21.0"
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+EVERY_RELEASE = ["switch_checks", "family_checks"]
+RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", "spec_checks"]
+# Each release of megatron-core, its checks, and the frameworks that are built on it.
+SUITES = {
+    "installed": ([*RECENT, *EVERY_RELEASE], {}),
+    NEWEST: ([*RECENT, *EVERY_RELEASE, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
+    "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
+    "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),
+}
+CASES = [
+    (release, name)
+    for release, (modules, _) in SUITES.items()
+    for module in modules
+    for name in check_names(module)
+]
+
+
+@functools.cache
+def run_suite(release):
+    modules, frameworks = SUITES[release]
+    folders = [] if release == "installed" else [wheel("megatron-core", release)]
+    folders += [small_packages(), *(wheel(name, version) for name, version in frameworks.items())]
+    command = [sys.executable, "-m", "tests.support.megatron_core.runner", *modules]
+    with subprocess.Popen(command, cwd=ROOT, env=environment(*folders), **PIPES) as runner:
+        try:
+            return runner.communicate(timeout=300)
+        except subprocess.TimeoutExpired:  # the checks before the one that hung still count
+            runner.kill()
+            return runner.communicate()
+
+
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_in_megatron(request, release, name):
+    if request.config.getoption("--device") != "cpu":
+        pytest.skip("these checks run Megatron on the CPU")
+    stdout, stderr = run_suite(release)
+    lines = [json.loads(line) for line in stdout.splitlines() if line.startswith('{"check"')]
+    outcomes = [outcome for outcome in lines if outcome["check"] == name]
+    for outcome in outcomes:
+        if outcome["failure"]:
+            pytest.fail(outcome["failure"], pytrace=False)
+    assert len(outcomes) == WORLD_SIZE, stderr[-3000:]
+    version = importlib.metadata.version("megatron-core") if release == "installed" else release
+    assert outcomes[0]["version"].startswith(version)
+    if outcomes[0]["skipped"]:
+        assert release != NEWEST, outcomes[0]["skipped"]
+        pytest.skip(outcomes[0]["skipped"])
+
+
+def test_importing_the_integration_leaves_megatron_and_torch_alone():
+    program = (
+        "import sys, torch\n"
+        "owners = (torch, torch.cuda, torch.Tensor)\n"
+        "before = [dict(vars(owner)) for owner in owners]\n"
+        "import te_cp_attention.integrations.megatron\n"
+        "assert 'megatron' not in sys.modules\n"
+        "for owner, old in zip(owners, before):\n"
+        "    for name in filter(lambda name: name[0] != '_' and callable(old[name]), old):\n"
+        "        assert vars(owner)[name] is old[name], name\n"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=120)

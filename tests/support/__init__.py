@@ -1,0 +1,1 @@
+"""What the tests share: cases, the oracle, ranks and stand-ins."""
