@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from te_cp_attention.backends import trial
-from te_cp_attention.bench.compare import AUTO
-from te_cp_attention.bench.steps import Step
-from te_cp_attention.bench.workloads import K, Workload
+from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.steps import Step
+from te_cp_attention.tools.bench.workloads import K, Workload
 
 KINDS = (
     Workload("causal", 4 * K),

@@ -18,12 +18,12 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transfor
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
-from te_cp_attention.bench.link import replayed_rank
-from te_cp_attention.bench.steps import PACKS, pack_arguments
-from te_cp_attention.bench.timing import milliseconds
-from te_cp_attention.bench.workloads import K, Workload
 from te_cp_attention.integrations.megatron import layer_spec
 from te_cp_attention.parallel.planner import forget_plans
+from te_cp_attention.tools.bench.link import replayed_rank
+from te_cp_attention.tools.bench.steps import PACKS, pack_arguments
+from te_cp_attention.tools.bench.timing import milliseconds
+from te_cp_attention.tools.bench.workloads import K, Workload
 
 WORKLOAD = Workload("packed 64k, median 2k", 64 * K, median_document=2000)
 LAYERS, VOCABULARY, RANK, LINK_GB_PER_S = 4, 32_000, 4, 350

@@ -11,10 +11,10 @@ import torch
 from te_cp_attention import tape
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends.selection import record_kernels
-from te_cp_attention.bench.compare import AUTO
-from te_cp_attention.bench.link import replayed_rank
-from te_cp_attention.bench.steps import OURS, Contender, Step
-from te_cp_attention.bench.workloads import K, Workload
+from te_cp_attention.tools.bench.link import replayed_rank
+from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.steps import OURS, Contender, Step
+from te_cp_attention.tools.bench.workloads import K, Workload
 
 WARM_UP_STEPS, STEPS = 40, 200
 

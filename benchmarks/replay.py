@@ -12,11 +12,11 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from te_cp_attention.bench.compare import AUTO
-from te_cp_attention.bench.link import replayed_rank
-from te_cp_attention.bench.steps import OURS, Contender, Step, tensors_for
-from te_cp_attention.bench.timing import milliseconds
-from te_cp_attention.bench.workloads import K, Workload
+from te_cp_attention.tools.bench.link import replayed_rank
+from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.steps import OURS, Contender, Step, tensors_for
+from te_cp_attention.tools.bench.timing import milliseconds
+from te_cp_attention.tools.bench.workloads import K, Workload
 
 LINK_GB_PER_S = 350
 

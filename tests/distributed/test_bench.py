@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from te_cp_attention.bench import report, verify, workloads
-from te_cp_attention.bench.compare import AUTO, Row
-from te_cp_attention.bench.steps import TE, Contender
-from te_cp_attention.cli.main import main
 from te_cp_attention.parallel import merge
+from te_cp_attention.tools.bench import report, verify, workloads
+from te_cp_attention.tools.bench.measure import AUTO, Row
+from te_cp_attention.tools.bench.steps import TE, Contender
+from te_cp_attention.tools.main import main
 
 
 def row_error(place, workload, device):

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 
 from te_cp_attention import DotProductAttention, shard
-from te_cp_attention.cli import check, doctor, picture, plan, survey
-from te_cp_attention.cli.main import main
-from te_cp_attention.cli.shapes import shapes_of
 from te_cp_attention.config import Config
 from te_cp_attention.parallel.function import Attention
+from te_cp_attention.tools import check, doctor, picture, plan, survey
+from te_cp_attention.tools.main import main
+from te_cp_attention.tools.options import shapes_of
 from tests.support import support_page
 from tests.support.flash.pretend_gpu import SM90, pretend_gpu
 from tests.support.flash.stand_in_kernels import Build
@@ -108,7 +108,7 @@ def test_check_finds_a_planted_fault_and_only_that(ranks, target, fault):
 
 FAULTY = """
 import os, sys
-from te_cp_attention.cli.main import main
+from te_cp_attention.tools.main import main
 from te_cp_attention.parallel.function import Attention
 
 backward = Attention.backward

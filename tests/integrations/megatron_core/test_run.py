@@ -10,8 +10,8 @@ import sys
 import pytest
 import torch
 
-from te_cp_attention.cli.main import main
 from te_cp_attention.integrations.megatron import census, disable, enable
+from te_cp_attention.tools.main import main
 from tests.support.megatron_core.releases import ROOT, environment, small_packages
 from tests.support.snippets import snippet
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..adapters import transformer_engine
+from ...adapters import transformer_engine
 from .timing import milliseconds
 
 

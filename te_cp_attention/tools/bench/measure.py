@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from ..adapters import transformer_engine
+from ...adapters import transformer_engine
 from .link import replayed_rank
 from .steps import OURS, TE, Contender, Step
 from .workloads import Workload

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from tabulate import tabulate
 
-from .compare import AUTO, Row
+from .measure import AUTO, Row
 from .steps import OURS, TE, Contender
 
 

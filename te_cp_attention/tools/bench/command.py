@@ -13,9 +13,9 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from ..bench import compare, report, verify, workloads
-from ..choices import BACKENDS
-from .launching import RankFailedError, launched_world, run_launched
+from ...choices import BACKENDS
+from ..ranks import RankFailedError, launched_world, run_launched
+from . import measure, report, verify, workloads
 
 TIMEOUT_SECONDS = 600
 
@@ -69,7 +69,7 @@ def _measure(
             print(message, file=sys.stderr, flush=True)
 
     for workload in chosen:
-        for contender in compare.our_contenders(not options.auto_only) if cluster else ():
+        for contender in measure.our_contenders(not options.auto_only) if cluster else ():
             assert cluster is not None
             ours = {"link_gb_per_s": link, "backend": options.backend}
             error = verify.worst_row_error(workload, contender, cluster, "cuda", **ours)
@@ -77,7 +77,7 @@ def _measure(
                 progress(f"{workload.name}, {contender}: a row differs from no CP by {error:.1%}.")
                 return 1
         how = link, cluster, not options.auto_only, options.backend, options.one_rank
-        rows.append(compare.measure(workload, *how, progress))
+        rows.append(measure.measure(workload, *how, progress))
     method = report.method(link, cluster)
     if speaks and options.json:
         print(

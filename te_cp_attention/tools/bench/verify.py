@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..sharding import shard
+from ...sharding import shard
 from .steps import Contender, layer_for, pack_arguments
 from .workloads import Workload
 

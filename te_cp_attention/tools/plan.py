@@ -18,8 +18,7 @@ from ..parallel.plan import Placement, Strategy
 from ..parallel.planner import build_plan
 from ..problem import Band, Documents, Problem
 from .loads import load_of
-from .picture import draw
-from .shapes import (
+from .options import (
     Shapes,
     add_shape_arguments,
     comm_types_of,
@@ -27,6 +26,7 @@ from .shapes import (
     positive_number,
     shapes_of,
 )
+from .picture import draw
 
 CP_SIZE, TOKENS_PER_RANK, HEADS = 8, 4096, 32
 MIB = 1 << 20

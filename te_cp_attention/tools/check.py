@@ -21,12 +21,11 @@ from tabulate import tabulate
 from ..attention import DotProductAttention
 from ..backends.selection import record_kernels
 from ..choices import BACKENDS, CP_COMM_TYPES
-from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from ..config import Config
 from ..indexing import exclusive_sum
 from ..sharding import CONTIGUOUS
-from .launching import RankFailedError, launched_world, run_launched, run_locally
-from .shapes import (
+from .comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
+from .options import (
     Shapes,
     UsageError,
     add_shape_arguments,
@@ -35,6 +34,7 @@ from .shapes import (
     positive_number,
     shapes_of,
 )
+from .ranks import RankFailedError, launched_world, run_launched, run_locally
 
 TOKENS_PER_RANK = {"cpu": 128, "cuda": 2048}
 HEADS = 8

@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from ..config import ConfigError
+from . import check, doctor, plan, run
+from .bench import command as bench
 
-COMMANDS = ("check", "doctor", "plan", "bench", "run")
+COMMANDS = {"check": check, "doctor": doctor, "plan": plan, "bench": bench, "run": run}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,8 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="te-cp-attention", description="Context-parallel attention for long-context training."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = import_module(f".{name}", __package__)
+    for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

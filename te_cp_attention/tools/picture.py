@@ -7,7 +7,7 @@ import numpy as np
 from ..indexing import Ints
 from ..problem import Problem
 from ..sharding import chunks_of
-from .shapes import Shapes, UsageError
+from .options import Shapes, UsageError
 
 MOST_PIXELS = 1024
 NOBODY = -1

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..adapters import transformer_engine
-from ..attention import DotProductAttention
-from ..parallel.planner import forget_plans
+from ...adapters import transformer_engine
+from ...attention import DotProductAttention
+from ...parallel.planner import forget_plans
 from .timing import milliseconds, peak_mib
 from .workloads import Workload
 

@@ -1,1 +1,0 @@
-"""The `te-cp-attention` command."""
