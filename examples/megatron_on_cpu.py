@@ -5,6 +5,8 @@ This patches torch for the rest of the process. It is for demos and tests only.
 
 import functools
 import importlib.util
+import logging
+import os
 import sys
 import typing
 import warnings
@@ -15,6 +17,18 @@ from unittest import mock
 import torch
 
 CPU = torch.device("cpu")
+
+
+def import_megatron(device: str) -> None:
+    """For a short run on `device`. Only a CPU needs the patches."""
+    # Megatron warns, on every rank, about each optional library that is missing.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    # These runs are too short to repay compiling its small fused functions.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    if device == "cpu":
+        install()
+    import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
 
 
 @functools.cache

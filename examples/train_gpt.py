@@ -13,21 +13,22 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from examples.ranks import Job, RankFailed, run_jobs
+from examples.megatron_on_cpu import import_megatron
 from examples.recipe import Recipe, read_recipe
 from examples.text import draw_microbatches, read_text
 from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
+from te_cp_attention.tools.ranks import Job, RankFailedError, local_ranks, messages_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # The most that any step's mean loss may differ by, in nats per token.
 LOSS_BOUNDS = {"fp32": 1e-4, "bf16": 5e-3}
+TIMEOUT_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def train(
     recipe: Recipe, stock: bool, text_file: Path | None, device: str, dtype: str
 ) -> Iterator[StepResult | str]:
     """Run on every rank. Yields its results, and what the attention logged."""
+    import_megatron(device)
     from examples import training  # imports Megatron, which a CPU rank has to patch first
 
     records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
@@ -158,10 +160,15 @@ def main() -> int:
         Job("the parallel run", recipe.world_size, train, (recipe, False, *common)),
         Job("the stock run", 1, train, (recipe, True, *common)),
     ]
+    forks = device == "cpu" and sys.platform == "linux"
+    if forks:
+        import_megatron(device)  # once for all ranks
     try:
-        with closing(run_jobs(jobs, device)) as messages:
+        with local_ranks(jobs, device, TIMEOUT_SECONDS, "fork" if forks else "spawn") as ranks:
+            messages = ((rank.job, message) for rank, message in messages_of(ranks))
             return 0 if report(messages, jobs, recipe.steps, LOSS_BOUNDS[dtype]) else 1
-    except RankFailed as error:
+    except RankFailedError as error:
+        print(error.__cause__ or "", end="", file=sys.stderr)
         print(f"error: {error}\n\nAll other ranks were stopped.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -34,7 +34,7 @@ from .options import (
     positive_number,
     shapes_of,
 )
-from .ranks import RankFailedError, launched_world, run_launched, run_locally
+from .ranks import RankFailedError, launched_world, run_on_ranks
 
 TOKENS_PER_RANK = {"cpu": 128, "cuda": 2048}
 HEADS = 8
@@ -241,14 +241,10 @@ def _check_and_report(task: Task, as_json: bool) -> bool:
 
 
 def run(options: argparse.Namespace) -> int:
-    world = launched_world()
-    task = task_of(options, world)
+    task = task_of(options, launched_world())
     work = partial(_check_and_report, task, options.json)
     try:
-        if world is None:
-            passed = run_locally(work, task.cases[0].cp_size, task.device, task.timeout)
-        else:
-            passed = run_launched(work, task.device, task.timeout)
+        passed = run_on_ranks(work, task.cases[0].cp_size, task.device, task.timeout)
     except RankFailedError as error:
         print(f"te-cp-attention check: {error}", file=sys.stderr)
         return 1

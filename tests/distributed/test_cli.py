@@ -129,7 +129,7 @@ if __name__ == "__main__":
     ("fault", "words"),
     [
         ("found[3].mul_(1.1)", r"MISMATCH.*dv \(overall\) is off by.*FAILED: 1 of 1"),
-        ("os.kill(os.getpid(), 9)", "rank 1 died.*SIGKILL"),
+        ("os.kill(os.getpid(), 9)", "rank 1 of the run died with SIGKILL"),
     ],
     ids=["mismatch", "crash"],
 )

@@ -2,17 +2,14 @@
 
 import multiprocessing
 import pickle
-import tempfile
-import time
-import traceback
 import warnings
-from multiprocessing.connection import wait
+from contextlib import ExitStack
+from itertools import islice
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
-from te_cp_attention.local_ranks import join_local_group
+from te_cp_attention.tools.ranks import Job, local_ranks, messages_of
 
 
 class Place(NamedTuple):
@@ -20,10 +17,6 @@ class Place(NamedTuple):
     rank: int
     group: object
     pair: list  # [a2a group, p2p group] over the same ranks
-
-
-class RankError(Exception):
-    pass
 
 
 def _place(size, rank):
@@ -42,75 +35,48 @@ def _place(size, rank):
     return Place(size, rank, own([range(size)]), [a2a, p2p])
 
 
-def _serve(rank, world, device, store, timeout, pipe):
-    torch.set_num_threads(1)
+def _serve(inboxes):
     warnings.filterwarnings("error", ".*failed its trial")
-    join_local_group(rank, world, device, store, timeout)
-    places = {size: _place(size, rank) for size in range(2, world + 1)}
-    while job := pickle.loads(pipe.recv_bytes()):
-        size, function, arguments = job
-        try:
-            reply = True, function(places[size], *arguments)
-        except BaseException:
-            reply = False, traceback.format_exc()
-        pipe.send_bytes(pickle.dumps(reply))
+    rank = dist.get_rank()
+    places = {size: _place(size, rank) for size in range(2, len(inboxes) + 1)}
+    while True:
+        size, function, arguments = pickle.loads(inboxes[rank].recv_bytes())
+        yield function(places[size], *arguments)
 
 
 class Pool:
     def __init__(self, world=4, device="cpu", timeout=120):
         self.world, self.device, self.timeout = world, device, timeout
-        self.processes, self.pipes = [], []
-
-    def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "te_cp_attention"])
-        self.folder = tempfile.TemporaryDirectory()
-        for rank in range(self.world):
-            ours, theirs = context.Pipe()
-            arguments = rank, self.world, self.device, f"{self.folder.name}/store", self.timeout
-            self.processes.append(
-                context.Process(target=_serve, args=(*arguments, theirs), daemon=True)
-            )
-            self.processes[-1].start()
-            self.pipes.append(ours)
-            theirs.close()
+        self.ranks, self.stack = [], ExitStack()
 
     def _send(self, size, function, arguments):
-        if not self.processes:
-            self._start()
-        for pipe in self.pipes[:size]:
-            pipe.send_bytes(pickle.dumps((size, function, arguments)))
+        if not self.ranks:
+            multiprocessing.set_forkserver_preload(["torch", "te_cp_attention"])
+            pipes = [multiprocessing.Pipe(duplex=False) for _ in range(self.world)]
+            inboxes, self.outboxes = zip(*pipes, strict=True)
+            job = Job("the pool", self.world, _serve, (inboxes,))
+            started = local_ranks([job], self.device, self.timeout, "forkserver")
+            self.ranks = self.stack.enter_context(started)
+        for outbox in self.outboxes[:size]:
+            outbox.send_bytes(pickle.dumps((size, function, arguments)))
 
     def run_until_exit(self, function, *arguments):
         """For a `function` that ends its process: the exit codes, None for a rank that hangs."""
         self._send(self.world, function, arguments)
-        for process in self.processes:
-            process.join(2 * self.timeout)
-        return [process.exitcode for process in self.processes]
+        for rank in self.ranks:
+            rank.process.join(2 * self.timeout)
+        return [rank.process.exitcode for rank in self.ranks]
 
     def run(self, size, function, *arguments):
         """`function(place, *arguments)` on the first `size` ranks; their results in rank order."""
         self._send(size, function, arguments)
-        results, deadline = {}, time.monotonic() + self.timeout
         try:
-            while len(results) < size:
-                waiting = [pipe for pipe in self.pipes[:size] if pipe not in results]
-                ready = wait(waiting, max(0, deadline - time.monotonic()))
-                if not ready:
-                    raise RankError(f"{len(waiting)} ranks hung")
-                succeeded, value = pickle.loads(ready[0].recv_bytes())
-                if not succeeded:
-                    raise RankError(f"rank {self.pipes.index(ready[0])}:\n{value}")
-                results[ready[0]] = value
+            results = dict(islice(messages_of(self.ranks, self.timeout), size))
         except BaseException:
             self.close()  # The others may be waiting in a collective.
             raise
-        return [results[pipe] for pipe in self.pipes[:size]]
+        return [results[rank] for rank in self.ranks[:size]]
 
     def close(self):
-        for process in self.processes:
-            process.kill()
-            process.join()
-        if self.processes:
-            self.folder.cleanup()
-        self.processes, self.pipes = [], []
+        self.stack.close()
+        self.ranks = []

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ...choices import BACKENDS
-from ..ranks import RankFailedError, launched_world, run_launched
+from ..ranks import RankFailedError, launched_world, run_on_ranks
 from . import measure, report, verify, workloads
 
 TIMEOUT_SECONDS = 600
@@ -53,7 +53,9 @@ def run(options: argparse.Namespace) -> int:
         return _fail(f"--one-rank is for a replay, but this run has {world} real ranks.")
     chosen = [each.for_cp_size(world) for each in chosen]
     try:
-        return run_launched(partial(_measure, chosen, options, True), "cuda", TIMEOUT_SECONDS)
+        return run_on_ranks(
+            partial(_measure, chosen, options, True), world, "cuda", TIMEOUT_SECONDS
+        )
     except RankFailedError as error:
         return _fail(str(error))
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from examples.ranks import Job
 from examples.recipe import Recipe, read_recipe
 from examples.text import draw_microbatches, read_text
 from examples.train_gpt import StepResult, report
 from te_cp_attention.config import Config, ConfigError
+from te_cp_attention.tools.ranks import Job
 from tests.support.megatron_core.releases import ROOT
 
 GPT, LLAMA = ROOT / "configs" / "gpt.yaml", ROOT / "configs" / "llama_packed_flash.yaml"
@@ -83,7 +83,7 @@ def test_a_killed_rank_ends_the_run(endless_demo):
     os.kill(ranks[0], signal.SIGKILL)
     _, errors = demo.communicate(timeout=120)
     assert demo.returncode == 2
-    assert re.search(r"error: rank \d of the \w+ run failed.*SIGKILL", errors)
+    assert re.search(r"error: rank \d of the \w+ run died with SIGKILL", errors)
     assert not any(map(is_running, ranks))
 
 

@@ -58,13 +58,16 @@ def run_checks(names):
 
 
 if __name__ == "__main__":
-    from examples.ranks import Job, import_megatron, run_jobs
+    from examples.megatron_on_cpu import import_megatron
+    from te_cp_attention.tools.ranks import Job, local_ranks, messages_of
 
     chosen = [name for w in sys.argv[1:] for name in ([w] if "." in w else check_names(w))]
     import_megatron("cpu")
     for name in chosen:  # once, before the ranks are forked
         load(name)
-    for _, outcome in run_jobs([Job("the checks", WORLD_SIZE, run_checks, (chosen,))], "cpu"):
-        # One write: the ranks log to the same pipe, and `print` may send its line end apart.
-        sys.stdout.write(f"\n{json.dumps(outcome)}\n")
-        sys.stdout.flush()
+    job = Job("the checks", WORLD_SIZE, run_checks, (chosen,))
+    with local_ranks([job], "cpu", timeout=180, start_method="fork") as ranks:
+        for _, outcome in messages_of(ranks):
+            # One write: the ranks log to the same pipe, and `print` may send its line end apart.
+            sys.stdout.write(f"\n{json.dumps(outcome)}\n")
+            sys.stdout.flush()
