@@ -12,7 +12,7 @@ import torch
 from te_cp_attention.backends import trial
 from te_cp_attention.tools.bench.measure import AUTO
 from te_cp_attention.tools.bench.steps import Step
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.workload import K, Workload
 
 KINDS = (
     Workload("causal", 4 * K),

@@ -14,7 +14,7 @@ from te_cp_attention.backends.protocol import Call, Kernel, Request, Traits
 from te_cp_attention.backends.tile import Segments, Tile
 from te_cp_attention.indexing import exclusive_sum
 from te_cp_attention.tools.bench.timing import milliseconds
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.workload import K, Workload
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 LENGTHS = np.array(Workload("", 32 * K, median_document=2000).documents(0))

@@ -21,9 +21,10 @@ from megatron.core.transformer import TransformerConfig
 from te_cp_attention.integrations.megatron import layer_spec
 from te_cp_attention.parallel.planner import forget_plans
 from te_cp_attention.tools.bench.link import replayed_rank
-from te_cp_attention.tools.bench.steps import PACKS, pack_arguments
+from te_cp_attention.tools.bench.steps import PACKS
 from te_cp_attention.tools.bench.timing import milliseconds
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.layers import pack_arguments
+from te_cp_attention.tools.workload import K, Workload
 
 WORKLOAD = Workload("packed 64k, median 2k", 64 * K, median_document=2000)
 LAYERS, VOCABULARY, RANK, LINK_GB_PER_S = 4, 32_000, 4, 350

@@ -14,15 +14,15 @@ from te_cp_attention.backends.selection import record_kernels
 from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.measure import AUTO
 from te_cp_attention.tools.bench.steps import OURS, Contender, Step
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.workload import K, Workload
 
 WARM_UP_STEPS, STEPS = 40, 200
 
 
 def plain_torch() -> None:
     for tokens in 4_000, 40_000:
-        workload = Workload("plain torch", tokens, heads=(8, 2))
-        step = Step.of(workload, AUTO, None, backend="sdpa", softcap=50.0)
+        workload = Workload("plain torch", tokens, heads=(8, 2), softcap=50.0)
+        step = Step.of(workload, AUTO, None, backend="sdpa")
         with record_kernels() as kernels, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             peak = step.warm_up()

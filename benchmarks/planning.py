@@ -10,20 +10,19 @@ from itertools import product
 
 import numpy as np
 
-from te_cp_attention.indexing import exclusive_sum
 from te_cp_attention.parallel.plan import Placement
 from te_cp_attention.parallel.planner import build_plan
-from te_cp_attention.problem import Band, Documents, Problem
+from te_cp_attention.tools.plan import problem_of
+from te_cp_attention.tools.workload import Workload
 
 DOCUMENTS, TOKENS, CP_SIZE = 1000, 131_072, 8
 
 
-def pack(seed: int) -> Documents:
+def lengths_of(seed: int) -> list[int]:
     rng, unit = np.random.default_rng(seed), 2 * CP_SIZE
     weights = rng.lognormal(0, 1.2, DOCUMENTS)
-    lengths = unit * (1 + rng.multinomial(TOKENS // unit - DOCUMENTS, weights / weights.sum()))
-    offsets = exclusive_sum(lengths)
-    return Documents(offsets, offsets[:-1], lengths)
+    shares = rng.multinomial(TOKENS // unit - DOCUMENTS, weights / weights.sum())
+    return (unit * (1 + shares)).tolist()
 
 
 def main() -> None:
@@ -31,8 +30,7 @@ def main() -> None:
     for heads, comm_type in product([(32, 8), (8, 1)], ["auto", "a2a", "all_gather", "p2p"]):
         times = []
         for seed in range(50):
-            documents = pack(seed)
-            problem = Problem(documents, documents, Band(None, 0), True, 1, *heads, 128, 128)
+            problem = problem_of(Workload("", TOKENS, heads).with_documents(lengths_of(seed)))
             start = time.perf_counter()
             build_plan(problem, Placement(CP_SIZE, CP_SIZE // 2, comm_type=comm_type))
             times.append(time.perf_counter() - start)

@@ -16,7 +16,7 @@ from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.measure import AUTO
 from te_cp_attention.tools.bench.steps import OURS, Contender, Step, tensors_for
 from te_cp_attention.tools.bench.timing import milliseconds
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.workload import K, Workload
 
 LINK_GB_PER_S = 350
 

@@ -9,7 +9,7 @@ import torch
 
 from te_cp_attention.tools.bench.measure import AUTO
 from te_cp_attention.tools.bench.steps import TE, Contender, Step
-from te_cp_attention.tools.bench.workloads import K, Workload
+from te_cp_attention.tools.workload import K, Workload
 
 ROUNDS = 8
 

@@ -22,19 +22,19 @@ from ..attention import DotProductAttention
 from ..backends.selection import record_kernels
 from ..choices import BACKENDS, CP_COMM_TYPES
 from ..config import Config
-from ..indexing import exclusive_sum
-from ..sharding import CONTIGUOUS
 from .comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
+from .layers import layer_for, pack_arguments, random_inputs
 from .options import (
-    Shapes,
+    A2A_SIZE,
     UsageError,
     add_shape_arguments,
     comm_types_of,
     config_of,
     positive_number,
-    shapes_of,
+    workload_of,
 )
 from .ranks import RankFailedError, launched_world, run_on_ranks
+from .workload import Workload
 
 TOKENS_PER_RANK = {"cpu": 128, "cuda": 2048}
 HEADS = 8
@@ -53,64 +53,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass(frozen=True)
 class Task:
-    cases: tuple[Shapes, ...]
+    cases: tuple[Workload, ...]
     comm_types: tuple[str, ...]
     config: Config
-    softcap: float
-    sinks: bool
+    a2a_size: int
     device: str
     timeout: float
 
 
 @dataclass(frozen=True)
 class Outcome:
-    shapes: Shapes
+    case: Workload
     comm_type: str
     first_rank: int  # of its CP group
-    kernels: tuple[str, ...]
+    kernels: list[str]
     comparison: Comparison
 
 
-def _inputs(shapes: Shapes, device: str) -> Inputs:
-    generator = torch.Generator().manual_seed(0)  # on the CPU, so that unlike GPUs draw alike
-    rows = (shapes.tokens,) if shapes.packed else (shapes.tokens, shapes.batch)
-    heads, kv_heads, (qk_size, v_size) = shapes.heads, shapes.kv_heads, shapes.head_sizes
-    widths = (heads, qk_size), (kv_heads, qk_size), (kv_heads, v_size), (heads, v_size)
-    drawn = (torch.randn(*rows, *width, generator=generator) for width in widths)
-    return Inputs(*(x.to(device, shapes.dtype) for x in drawn))
-
-
 def _module(
-    task: Task, shapes: Shapes, comm_type: str, pair: Any, group: dist.ProcessGroup | None
+    task: Task, case: Workload, comm_type: str, pair: Any, group: dist.ProcessGroup | None
 ) -> DotProductAttention:
-    masks = ("padding_causal", "padding") if shapes.packed else ("causal", "no_mask")
-    config = task.config
-    module = DotProductAttention(
-        shapes.heads,
-        shapes.head_sizes,
-        num_gqa_groups=shapes.kv_heads,
-        qkv_format="thd" if shapes.packed else "sbhd",
-        attn_mask_type=masks[not shapes.causal],
-        window_size=shapes.window,
-        softcap=task.softcap,
-        softmax_type="learnable" if task.sinks else "vanilla",
-        backend=config.backend,
-        follow_nvte=config.backend is None,
-        deterministic=config.deterministic,
-        check_ranks=config.check_ranks,
-        link_gb_per_s=config.link_gb_per_s,
+    return layer_for(
+        case,
+        pair if group is not None and comm_type == "a2a+p2p" else group,
+        comm_type,
+        backend=task.config.backend,
+        follow_nvte=task.config.backend is None,
+        deterministic=task.config.deterministic,
+        check_ranks=task.config.check_ranks,
+        link_gb_per_s=task.config.link_gb_per_s,
     )
-    if module.softmax_offset is not None:  # Large enough to take a real share of each row.
-        module.softmax_offset.data.copy_(torch.linspace(0, 6, shapes.heads))
-    if group is not None:
-        module.set_context_parallel_group(
-            pair if comm_type == "a2a+p2p" else group,
-            cp_comm_type=comm_type,
-            load_balancing_strategy=(
-                "no_load_balance" if shapes.layout == CONTIGUOUS else "dual_chunk_swap"
-            ),
-        )
-    return module
 
 
 def _own_group(members: np.ndarray, timeout: float) -> Any:
@@ -121,37 +93,37 @@ def _own_group(members: np.ndarray, timeout: float) -> Any:
 
 def check_on_rank(task: Task) -> list[Outcome]:
     """The outcomes of every CP group. Neighbouring ranks form a group."""
-    size, a2a_size = task.cases[0].cp_size, task.cases[0].a2a_size
+    size, a2a_size = task.cases[0].cp_size, task.a2a_size
     world = np.arange(dist.get_world_size())
     group, pair = _own_group(world.reshape(-1, size), task.timeout), None
     if "a2a+p2p" in task.comm_types:
         grid = world.reshape(-1, size // a2a_size, a2a_size)
         pair = [_own_group(each, task.timeout) for each in (grid, grid.swapaxes(1, 2))]
     outcomes = []
-    for shapes in task.cases:
-        inputs, lengths = _inputs(shapes, task.device), []
-        if shapes.packed:
-            offsets = exclusive_sum(np.array(shapes.lengths)), shapes.offsets
-            lengths = [torch.from_numpy(x).to(task.device, torch.int32) for x in offsets]
-        baseline = baseline_of(partial(_module, task, shapes, "auto", None), inputs, *lengths)
+    for case in task.cases:
+        generator = torch.Generator().manual_seed(0)  # on the CPU, so that unlike GPUs draw alike
+        drawn = random_inputs(replace(case, dtype=torch.float32), 1, "cpu", generator)
+        inputs = Inputs(*(x.to(task.device, case.dtype) for x in drawn))
+        pack = pack_arguments(case, 0, task.device)
+        lengths = pack.get("cu_seqlens_q"), pack.get("cu_seqlens_q_padded")
+        baseline = baseline_of(partial(_module, task, case, "auto", None), inputs, *lengths)
         for comm_type in task.comm_types:
-            make = partial(_module, task, shapes, comm_type, pair)
-            with record_kernels() as kernels:
+            make = partial(_module, task, case, comm_type, pair)
+            with record_kernels() as used:
                 found = compare(
-                    group, make, inputs, *lengths, layout=shapes.layout, baseline=baseline
+                    group, make, inputs, *lengths, layout=case.layout, baseline=baseline
                 )
-            used = tuple(sorted(set(kernels)))
-            outcomes.append(Outcome(shapes, comm_type, dist.get_rank(), used, found))
+            outcomes.append(Outcome(case, comm_type, dist.get_rank(), sorted(set(used)), found))
     gathered: list[Any] = [None] * len(world)
     dist.all_gather_object(gathered, outcomes if group.rank() == 0 else [])
     return [outcome for part in gathered for outcome in part]
 
 
-def _as_pack(shapes: Shapes) -> Shapes:
+def _as_pack(dense: Workload) -> Workload:
     """About as many tokens, in documents that need padding and leave some ranks without a token."""
-    total = shapes.tokens * shapes.batch
+    total = dense.tokens * dense.batch
     lengths = total // 2 + 1, 1, total // 3 - 1, 3, total // 8
-    return replace(shapes, lengths=tuple(n for n in lengths if n > 0), packed=True, batch=1)
+    return dense.with_documents([length for length in lengths if length > 0])
 
 
 def task_of(options: argparse.Namespace, world: int | None) -> Task:
@@ -165,15 +137,15 @@ def task_of(options: argparse.Namespace, world: int | None) -> Task:
         raise UsageError(f"A CP size of {size} leaves nothing to compare. Use at least 2 ranks.")
     if world is not None and world % size:
         raise UsageError(f"--cp-size {size} must divide the {world} ranks that were launched.")
-    shapes = shapes_of(options, size, TOKENS_PER_RANK[device] * size, HEADS)
+    case = workload_of(options, size, TOKENS_PER_RANK[device] * size, HEADS)
+    case = replace(case, softcap=options.softcap, sinks=options.sinks)
     has_two_levels = options.a2a_size is not None or (size > 2 and size % 2 == 0)
     every_type = tuple(each for each in CP_COMM_TYPES if each != "a2a+p2p" or has_two_levels)
     return Task(
-        cases=(shapes,) if shapes.packed else (shapes, _as_pack(shapes)),
-        comm_types=comm_types_of(options, config, shapes, every_type),
+        cases=(case,) if case.is_packed else (case, _as_pack(case)),
+        comm_types=comm_types_of(options, config, size, every_type),
         config=replace(config, backend=options.backend or config.backend),
-        softcap=options.softcap,
-        sinks=options.sinks,
+        a2a_size=options.a2a_size or A2A_SIZE,
         device=device,
         timeout=options.timeout,
     )
@@ -185,18 +157,14 @@ def _table(outcomes: list[Outcome]) -> str:
     rows = [["without CP", "", "", *(f"{error.without_cp:.1e}" for error in overall[0]), ""]]
     misses = []
     for each, errors in zip(outcomes, overall, strict=True):
-        ranks = f"{each.first_rank}-{each.first_rank + each.shapes.cp_size - 1}"
+        ranks = f"{each.first_rank}-{each.first_rank + each.case.cp_size - 1}"
         verdict = "ok" if each.comparison.passed else "MISMATCH"
         cells = (f"{error.with_cp:.1e}" for error in errors)
         rows.append([each.comm_type, ranks, ", ".join(each.kernels), *cells, verdict])
-        misses += [
-            f"{each.comm_type} on ranks {ranks}: {e.tensor} ({e.measure}) is off by "
-            f"{e.with_cp:.1e} with CP and {e.without_cp:.1e} without; the bound is {e.bound:.1e}."
-            for e in each.comparison.errors
-            if not e.passed
-        ]
+        failed = (error for error in each.comparison.errors if not error.passed)
+        misses += [f"{each.comm_type} on ranks {ranks}: {error}" for error in failed]
     table = tabulate(rows, ["cp_comm_type", "ranks", "kernels", *names, ""], disable_numparse=True)
-    return "\n".join([str(outcomes[0].shapes), table, *misses])
+    return "\n".join([str(outcomes[0].case), table, *misses])
 
 
 def _as_json(outcome: Outcome) -> dict[str, Any]:
@@ -204,7 +172,7 @@ def _as_json(outcome: Outcome) -> dict[str, Any]:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return {
-        "case": str(outcome.shapes),
+        "case": str(outcome.case),
         "cp_comm_type": outcome.comm_type,
         "first_rank": outcome.first_rank,
         "kernels": outcome.kernels,
@@ -225,7 +193,7 @@ def _report(task: Task, outcomes: list[Outcome], as_json: bool) -> str:
         f"Relative errors on {task.device}, against a run without CP in a wider dtype. Overall and "
         f"in its worst\ntoken, CP may be off by {ERROR_MULTIPLE:g} times as much as no CP is."
     )
-    tables = (_table([each for each in outcomes if each.shapes == case]) for case in task.cases)
+    tables = (_table([each for each in outcomes if each.case == case]) for case in task.cases)
     count = len(outcomes)
     verdict = f"FAILED: {failed} of {count} differ." if failed else f"Passed: all {count} match."
     return "\n\n".join([method, *tables, verdict])

@@ -16,13 +16,17 @@ from ..attention import DotProductAttention
 from ..sharding import ZIGZAG, shard
 
 ERROR_MULTIPLE = 3.0
+# Two sound 16-bit results differ by under one epsilon. A misplaced or missing block gives tens.
+SAME_DTYPE_EPSILONS = 4
 
 # Given the group, or None for no CP. Every call must give the same parameters, and no dropout.
 ModuleFactory = Callable[[dist.ProcessGroup | None], DotProductAttention]
+# The output and the gradients by name, each with its heads flattened.
+Results = dict[str, Tensor]
 
 
 class Inputs(NamedTuple):
-    """Whole tensors in the module's `qkv_format`, the same on every rank."""
+    """In the module's `qkv_format`. For `compare` they are whole, and the same on every rank."""
 
     q: Tensor
     k: Tensor
@@ -45,6 +49,12 @@ class Error:
         # A kernel that is wrong without CP would otherwise excuse itself with it.
         return self.with_cp <= self.bound and self.without_cp <= self.bound
 
+    def __str__(self) -> str:
+        return (
+            f"{self.tensor} ({self.measure}) is off by {self.with_cp:.1e} with CP and "
+            f"{self.without_cp:.1e} without; the bound is {self.bound:.1e}."
+        )
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -61,21 +71,21 @@ class Comparison:
 class Baseline:
     """The runs without CP. Modules that differ only in `cp_comm_type` can share one."""
 
-    exact: dict[str, Tensor]
-    without_cp: dict[str, Tensor]
+    exact: Results
+    without_cp: Results
 
 
 _PER_TOKEN = "out", "dq", "dk", "dv"
 
 
-def _lengths(cu_seqlens: Tensor | None, cu_seqlens_padded: Tensor | None) -> dict[str, Any]:
+def length_arguments(cu_seqlens: Tensor | None, cu_seqlens_padded: Tensor | None) -> dict[str, Any]:
     return {
         **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), cu_seqlens),
         **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded"), cu_seqlens_padded),
     }
 
 
-def _run(module: DotProductAttention, inputs: Inputs, lengths: dict[str, Any]) -> dict[str, Tensor]:
+def results_of(module: DotProductAttention, inputs: Inputs, lengths: dict[str, Any]) -> Results:
     leaves = [x.detach().requires_grad_() for x in inputs[:3]]
     parameters = dict(module.to(inputs.q.device).named_parameters())
     with torch.enable_grad():
@@ -95,12 +105,12 @@ def baseline_of(
     cu_seqlens_padded: Tensor | None = None,
 ) -> Baseline:
     """Attention over the whole sequence on this one device, twice. Sends nothing."""
-    lengths = _lengths(cu_seqlens, cu_seqlens_padded)
+    lengths = length_arguments(cu_seqlens, cu_seqlens_padded)
     wide = torch.float32 if inputs.q.element_size() == 2 else torch.float64
     reference = make_module(None).to(wide)
     reference.backend, reference.deterministic = "sdpa", False
-    exact = _run(reference, Inputs(*(x.to(wide) for x in inputs)), lengths)
-    return Baseline(exact, _run(make_module(None), inputs, lengths))
+    exact = results_of(reference, Inputs(*(x.to(wide) for x in inputs)), lengths)
+    return Baseline(exact, results_of(make_module(None), inputs, lengths))
 
 
 def _token_norms(x: Tensor) -> Tensor:
@@ -123,6 +133,31 @@ def _bound(without_cp: float, dtype: torch.dtype, is_parameter: bool) -> float:
     return ERROR_MULTIPLE * min(max(without_cp, least), most)
 
 
+def compare_shards(
+    group: dist.ProcessGroup, found: Results, exact: Results, without_cp: Results | None = None
+) -> Comparison:
+    """Collective. Each holds this rank's rows, and parameters' gradients summed over the ranks.
+
+    Where a wider run costs too much, `exact` may be the run without CP. The bound is then fixed.
+    """
+    errors, dtype = [], found["out"].dtype
+    for name, right in exact.items():
+        alone = (without_cp or exact)[name]
+        right = right.to(torch.promote_types(right.dtype, torch.float32))
+        norms = torch.stack([_token_norms(x) for x in (found[name] - right, alone - right, right)])
+        parts = [torch.empty_like(norms) for _ in range(group.size())]
+        dist.all_gather(parts, norms, group=group)
+        *gaps, sizes = torch.stack(parts, 1)
+        is_parameter = name not in _PER_TOKEN
+        measures = ("overall",) if is_parameter else ("overall", "worst token")
+        sharded, unsharded = (_relative_errors(gap, sizes) for gap in gaps)
+        for measure, ours, theirs in zip(measures, sharded, unsharded, strict=False):
+            fixed = SAME_DTYPE_EPSILONS * torch.finfo(dtype).eps
+            bound = _bound(theirs, dtype, is_parameter) if without_cp else fixed
+            errors.append(Error(name, measure, ours, theirs, bound))
+    return Comparison(tuple(errors))
+
+
 def compare(
     group: dist.ProcessGroup,
     make_module: ModuleFactory,
@@ -143,22 +178,13 @@ def compare(
         size, rank, axis = group.size(), group.rank(), int(module.qkv_format == "bshd")
         return shard(x, size, rank, seq_dim=axis, cu_seqlens_padded=offsets, layout=layout)
 
-    found = _run(module, Inputs(*map(own, inputs)), _lengths(cu_seqlens, cu_seqlens_padded))
-    errors = []
-    for name, exact in baseline.exact.items():
-        with_cp, without_cp = found[name].to(exact.dtype), baseline.without_cp[name]
-        is_parameter = name not in _PER_TOKEN
-        if is_parameter:
-            dist.all_reduce(with_cp, group=group)
-        else:
-            exact, without_cp = own(exact), own(without_cp)
-        norms = torch.stack([_token_norms(x) for x in (with_cp - exact, without_cp - exact, exact)])
-        parts = [torch.empty_like(norms) for _ in range(group.size())]
-        dist.all_gather(parts, norms, group=group)
-        *gaps, sizes = torch.stack(parts, 1)
-        measures = ("overall",) if is_parameter else ("overall", "worst token")
-        sharded, alone = (_relative_errors(gap, sizes) for gap in gaps)
-        for measure, ours, theirs in zip(measures, sharded, alone, strict=False):
-            bound = _bound(theirs, inputs.q.dtype, is_parameter)
-            errors.append(Error(name, measure, ours, theirs, bound))
-    return Comparison(tuple(errors))
+    lengths = length_arguments(cu_seqlens, cu_seqlens_padded)
+    found = results_of(module, Inputs(*map(own, inputs)), lengths)
+    for name in (name for name in found if name not in _PER_TOKEN):
+        found[name] = found[name].to(baseline.exact[name].dtype)
+        dist.all_reduce(found[name], group=group)
+    exact, without_cp = (
+        {name: own(x) if name in _PER_TOKEN else x for name, x in whole.items()}
+        for whole in (baseline.exact, baseline.without_cp)
+    )
+    return compare_shards(group, found, exact, without_cp)

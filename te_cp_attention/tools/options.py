@@ -3,19 +3,18 @@
 import argparse
 import math
 import re
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from ..choices import CP_COMM_TYPES
 from ..config import Config, ConfigError, load_config
 from ..frontend.boundaries import MOST_DOCUMENTS
 from ..frontend.checks import MOST_TOKENS, MOST_TOKENS_PER_RANK
-from ..indexing import Ints, exclusive_sum
 from ..sharding import CONTIGUOUS, ZIGZAG
+from .workload import Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+A2A_SIZE = 2
 
 
 class UsageError(ConfigError):
@@ -70,86 +69,42 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add("--a2a-size", type=positive, metavar="N", help="ranks in a2a+p2p's inner group (default 2)")
 
 
-@dataclass(frozen=True)
-class Shapes:
-    cp_size: int
-    lengths: tuple[int, ...]
-    packed: bool
-    batch: int
-    heads: int
-    kv_heads: int
-    head_sizes: tuple[int, int]
-    causal: bool
-    window: tuple[int, int]  # as TransformerEngine writes it
-    layout: str
-    dtype: torch.dtype
-    a2a_size: int
-
-    @property
-    def multiple(self) -> int:
-        """Of the lengths that the layout can cut."""
-        return self.cp_size * (2 if self.layout == ZIGZAG and self.cp_size > 1 else 1)
-
-    @property
-    def offsets(self) -> Ints:
-        """`cu_seqlens_padded`, with the least padding that the layout needs."""
-        lengths = np.array(self.lengths)
-        offsets = exclusive_sum(lengths + -lengths % self.multiple * (self.layout == ZIGZAG))
-        offsets[-1] += -offsets[-1] % self.multiple
-        return offsets
-
-    @property
-    def tokens(self) -> int:
-        return int(self.offsets[-1])
-
-    def __str__(self) -> str:
-        length = f"{self.batch} x {self.tokens:,} tokens"
-        if self.packed:
-            padding = self.tokens - sum(self.lengths)
-            length = f"{len(self.lengths):,} documents in {self.tokens:,} tokens"
-            length += f" ({padding:,} of them padding)" if padding else ""
-        mask = "causal" if self.causal else "no mask"
-        mask += f", window {self.window}" if self.window[0] >= 0 else ""
-        heads = "{}/{} heads of {}/{}".format(self.heads, self.kv_heads, *self.head_sizes)
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"{length}, {mask}, {heads}, {dtype}, CP={self.cp_size}, {self.layout}"
-
-
-def shapes_of(options: argparse.Namespace, cp_size: int, tokens: int, heads: int) -> Shapes:
+def workload_of(options: argparse.Namespace, cp_size: int, tokens: int, heads: int) -> Workload:
     """`tokens` and `heads` are the command's defaults."""
-    heads, causal, left = options.heads or heads, options.mask == "causal", options.window or -1
-    shapes = Shapes(
-        cp_size,
-        lengths=options.documents or (options.tokens or tokens,),
-        packed=options.documents is not None,
-        batch=options.batch,
-        heads=heads,
-        kv_heads=options.kv_heads or (heads if heads % 4 else heads // 4),
-        head_sizes=(options.head_size, options.v_head_size or options.head_size),
-        causal=causal,
-        window=(left, 0 if causal else left),
-        layout=options.layout,
-        dtype=DTYPES[options.dtype],
-        a2a_size=options.a2a_size or 2,
-    )
-    if heads % shapes.kv_heads:
-        raise UsageError(f"--kv-heads {shapes.kv_heads} must divide --heads {heads}.")
-    if shapes.packed and shapes.batch > 1:
+    heads, tokens = options.heads or heads, options.tokens or tokens
+    kv_heads = options.kv_heads or (heads if heads % 4 else heads // 4)
+    if heads % kv_heads:
+        raise UsageError(f"--kv-heads {kv_heads} must divide --heads {heads}.")
+    if options.documents and options.batch > 1:
         raise UsageError(
-            f"--batch {shapes.batch} is for --tokens. List all of --documents instead."
+            f"--batch {options.batch} is for --tokens. List all of --documents instead."
         )
-    total = sum(shapes.lengths) * shapes.batch
+    total = sum(options.documents or [tokens]) * options.batch
     if total > min(MOST_TOKENS, MOST_TOKENS_PER_RANK * cp_size):
         raise UsageError(
             f"{total:,} tokens are too many for --cp-size {cp_size}. The limits are "
             f"{MOST_TOKENS_PER_RANK:,} per rank and {MOST_TOKENS:,} in all."
         )
-    if not shapes.packed and shapes.tokens != shapes.lengths[0]:
+    workload = Workload(
+        "",
+        tokens,
+        (heads, kv_heads),
+        window=options.window and options.window + 1,
+        cp_size=cp_size,
+        batch=options.batch,
+        dims=(options.head_size, options.v_head_size or options.head_size),
+        causal=options.mask == "causal",
+        layout=options.layout,
+        dtype=DTYPES[options.dtype],
+    )
+    if options.documents:
+        return workload.with_documents(options.documents)
+    if tokens % workload.multiple:
         raise UsageError(
-            f"--tokens {shapes.lengths[0]} must be a multiple of {shapes.multiple} for the "
-            f"{shapes.layout} layout over {cp_size} ranks. Try {shapes.tokens}."
+            f"--tokens {tokens} must be a multiple of {workload.multiple} for the "
+            f"{workload.layout} layout over {cp_size} ranks. Try {workload.offsets()[-1]}."
         )
-    return shapes
+    return workload
 
 
 def config_of(options: argparse.Namespace) -> Config:
@@ -163,12 +118,12 @@ def config_of(options: argparse.Namespace) -> Config:
 
 
 def comm_types_of(
-    options: argparse.Namespace, config: Config, shapes: Shapes, default: tuple[str, ...]
+    options: argparse.Namespace, config: Config, cp_size: int, default: tuple[str, ...]
 ) -> tuple[str, ...]:
     named = options.cp_comm_type or config.cp_comm_type or default
     types = (named,) if isinstance(named, str) else tuple(dict.fromkeys(named))
     if options.a2a_size is not None and "a2a+p2p" not in types:
         raise UsageError(f"--a2a-size {options.a2a_size} needs --cp-comm-type a2a+p2p.")
-    if "a2a+p2p" in types and shapes.cp_size % shapes.a2a_size:
-        raise UsageError(f"--a2a-size {shapes.a2a_size} must divide --cp-size {shapes.cp_size}.")
+    if "a2a+p2p" in types and cp_size % (inner := options.a2a_size or A2A_SIZE):
+        raise UsageError(f"--a2a-size {inner} must divide --cp-size {cp_size}.")
     return types

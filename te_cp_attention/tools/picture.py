@@ -7,17 +7,18 @@ import numpy as np
 from ..indexing import Ints
 from ..problem import Problem
 from ..sharding import chunks_of
-from .options import Shapes, UsageError
+from .options import UsageError
+from .workload import Workload
 
 MOST_PIXELS = 1024
 NOBODY = -1
 
 
-def coloured_mask(problem: Problem, shapes: Shapes) -> tuple[Ints, Ints]:
+def coloured_mask(problem: Problem, workload: Workload) -> tuple[Ints, Ints]:
     """Each sampled token's rank, and each sampled pair's: the query's, or NOBODY if hidden."""
-    documents, samples = problem.queries, min(shapes.tokens, MOST_PIXELS)
-    token = (2 * np.arange(samples) + 1) * shapes.tokens // (2 * samples)
-    chunks = chunks_of(documents.offsets, shapes.cp_size, shapes.layout)
+    documents, samples = problem.queries, min(workload.tokens, MOST_PIXELS)
+    token = (2 * np.arange(samples) + 1) * workload.tokens // (2 * samples)
+    chunks = chunks_of(documents.offsets, workload.cp_size, workload.layout)
     held = chunks.length > 0
     order = chunks.start[held].argsort()
     owner = np.nonzero(held)[0][order][chunks.start[held][order].searchsorted(token, "right") - 1]
@@ -29,7 +30,7 @@ def coloured_mask(problem: Problem, shapes: Shapes) -> tuple[Ints, Ints]:
     return owner, np.where(visible & real & real[:, None], owner[:, None], NOBODY)
 
 
-def draw(problem: Problem, shapes: Shapes, path: Path) -> None:
+def draw(problem: Problem, workload: Workload, path: Path) -> None:
     try:
         from matplotlib import colormaps
         from matplotlib.colors import ListedColormap
@@ -38,8 +39,8 @@ def draw(problem: Problem, shapes: Shapes, path: Path) -> None:
         raise UsageError(
             f"--picture needs matplotlib ({error}). Install te-cp-attention[picture]."
         ) from None
-    owner, pairs = coloured_mask(problem, shapes)
-    size, tokens = shapes.cp_size, shapes.tokens
+    owner, pairs = coloured_mask(problem, workload)
+    size, tokens = workload.cp_size, workload.tokens
     palette = colormaps["tab10"] if size <= 10 else colormaps["turbo"].resampled(size)
     colours = ListedColormap(palette(np.arange(size)))
     style = {"cmap": colours, "vmin": -0.5, "vmax": size - 0.5, "interpolation": "nearest"}
@@ -52,7 +53,7 @@ def draw(problem: Problem, shapes: Shapes, path: Path) -> None:
     square.set(xlabel="key", ylabel="query")
     ticks = range(0, size, -(-size // 16))
     figure.colorbar(image, ax=square, ticks=ticks, label="rank that holds the query", shrink=0.6)
-    figure.suptitle(str(shapes), fontsize=9, wrap=True)
+    figure.suptitle(str(workload), fontsize=9, wrap=True)
     try:
         figure.savefig(path, format=path.suffix[1:] or "png")
     except (OSError, ValueError) as error:

@@ -19,14 +19,15 @@ from ..parallel.planner import build_plan
 from ..problem import Band, Documents, Problem
 from .loads import load_of
 from .options import (
-    Shapes,
+    A2A_SIZE,
     add_shape_arguments,
     comm_types_of,
     config_of,
     positive_number,
-    shapes_of,
+    workload_of,
 )
 from .picture import draw
+from .workload import Workload
 
 CP_SIZE, TOKENS_PER_RANK, HEADS = 8, 4096, 32
 MIB = 1 << 20
@@ -40,21 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the tables")
 
 
-def problem_of(shapes: Shapes) -> Problem:
-    offsets = shapes.offsets
-    documents = Documents(offsets, offsets[:-1], np.array(shapes.lengths))
-    left, right = (side if 0 <= side < shapes.tokens else None for side in shapes.window)
+def problem_of(workload: Workload) -> Problem:
+    offsets, window = np.array(workload.offsets()), workload.window_size
+    documents = Documents(offsets, offsets[:-1], np.array(workload.documents()))
+    sides = window or (-1, 0 if workload.causal else -1)
+    left, right = (side if 0 <= side < workload.tokens else None for side in sides)
     return Problem(
         documents,
         documents,
-        Band(left, right, shapes.packed and not shapes.causal),
-        shapes.packed,
-        batch=shapes.batch,
-        heads=shapes.heads,
-        kv_heads=shapes.kv_heads,
-        qk_dim=shapes.head_sizes[0],
-        v_dim=shapes.head_sizes[1],
-        element_size=shapes.dtype.itemsize,
+        Band(left, right, workload.is_packed and not workload.causal),
+        workload.is_packed,
+        workload.batch,
+        *workload.heads,
+        *workload.dims,
+        element_size=workload.dtype.itemsize,
     )
 
 
@@ -129,21 +129,23 @@ def _by_rank(plan: dict[str, Any]) -> str:
 
 def run(options: argparse.Namespace) -> int:
     config, size = config_of(options), options.cp_size or CP_SIZE
-    shapes = shapes_of(options, size, TOKENS_PER_RANK * size, HEADS)
+    workload = workload_of(options, size, TOKENS_PER_RANK * size, HEADS)
     guess = IN_HOST_GB_PER_S if size <= RANKS_PER_HOST else BETWEEN_HOSTS_GB_PER_S
     link = options.link_gb_per_s or config.link_gb_per_s or guess
-    problem, placement = problem_of(shapes), Placement(size, 0, shapes.layout, link_gb_per_s=link)
+    problem = problem_of(workload)
+    placement = Placement(size, 0, workload.layout, link_gb_per_s=link)
+    a2a_size = options.a2a_size or A2A_SIZE
     plans = [
-        _plan(problem, placement._replace(comm_type=comm_type, a2a_size=shapes.a2a_size))
-        for comm_type in comm_types_of(options, config, shapes, ("auto",))
+        _plan(problem, placement._replace(comm_type=comm_type, a2a_size=a2a_size))
+        for comm_type in comm_types_of(options, config, size, ("auto",))
     ]
     candidates = _candidates(problem, placement)
     if options.picture is not None:
-        draw(problem, shapes, options.picture)
+        draw(problem, workload, options.picture)
     if options.json:
-        report = {"case": str(shapes), "link_gb_per_s": link, "auto": candidates, "plans": plans}
+        report = {"case": str(workload), "link_gb_per_s": link, "auto": candidates, "plans": plans}
         print(json.dumps(report, indent=1))
     else:
         why = [_why(candidates, link)] if candidates else []
-        print("\n\n".join([str(shapes), *why, *map(_by_rank, plans)]))
+        print("\n\n".join([str(workload), *why, *map(_by_rank, plans)]))
     return 0

@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from te_cp_attention.parallel import merge
-from te_cp_attention.tools.bench import report, verify, workloads
+from te_cp_attention.tools.bench import report, tables
 from te_cp_attention.tools.bench.measure import AUTO, Row
 from te_cp_attention.tools.bench.steps import TE, Contender
+from te_cp_attention.tools.bench.verify import compare_at_full_size
 from te_cp_attention.tools.main import main
 
 
-def row_error(place, workload, device):
-    error = verify.worst_row_error(workload, AUTO, place.group, device, link_gb_per_s=350)
+def compared(place, workload, device):
+    found = compare_at_full_size(workload, "auto", place.group, device, link_gb_per_s=350)
     torch.cuda.empty_cache()
-    return error
+    return found
 
 
 def small(workload):
@@ -29,38 +30,38 @@ def small(workload):
     )
 
 
-@pytest.mark.parametrize("workload", workloads.TABLE, ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", tables.TABLE, ids=lambda workload: workload.name)
 def test_each_timed_path_is_correct_on_real_ranks(request, target, workload):
     """At the full size on a GPU."""
     pool = request.getfixturevalue("eight_ranks" if target.device == "cuda" else "ranks")
     workload = workload if target.device == "cuda" else small(workload)
-    assert (
-        max(pool.run(workload.cp_size, row_error, workload, target.device)) < verify.MOST_ROW_ERROR
-    )
+    found, *_ = pool.run(workload.cp_size, compared, workload, target.device)
+    assert found.passed, found.errors
 
 
-def row_error_without_merging(place, workload):
+def compared_without_merging(place, workload):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(merge.rowops, "merge", lambda *_: None)
-        return verify.worst_row_error(workload, Contender("ours", "p2p"), place.group, "cpu")
+        return compare_at_full_size(workload, "p2p", place.group, "cpu")
 
 
 def test_the_check_catches_a_missing_merge(ranks, target):
     if target.device == "cuda":
         pytest.skip("runs on CPU tensors")
-    assert min(ranks.run(4, row_error_without_merging, small(workloads.TABLE[0]))) > 0.5
+    for found in ranks.run(4, compared_without_merging, small(tables.TABLE[0])):
+        assert not any(error.passed for error in found.errors)
 
 
-@pytest.mark.parametrize("workload", workloads.TABLE + workloads.OTHER_SHAPES, ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", tables.TABLE + tables.OTHER_SHAPES, ids=lambda w: w.name)
 def test_workloads_divide_among_any_number_of_ranks(workload):
     workload = workload.for_cp_size(3)
-    lengths = workload.documents(5) if workload.is_packed else [workload.tokens]
+    lengths = workload.documents(5)
     assert sum(lengths) == workload.tokens and not any(length % 6 for length in lengths)
 
 
 def test_the_report_compares_auto_with_the_best_mode_of_te():
     ms = {AUTO: 2.5, Contender(TE, "a2a"): 5.0, Contender(TE, "all_gather"): 8.0}
-    row = Row(workloads.TABLE[4], 2.0, ms, dict.fromkeys(ms, 100), {Contender(TE, "p2p"): "no"})
+    row = Row(tables.TABLE[4], 2.0, ms, dict.fromkeys(ms, 100), {Contender(TE, "p2p"): "no"})
     cells = [cell.strip() for cell in report.table([row]).splitlines()[2].split("|")[2:-1]]
     assert cells == ["2.00", "2.50", "80%", "100", "refused", "40% a2a", "100", "2.00x"]
     assert json.loads(json.dumps(report.as_json(row)))["ms"]["TE a2a"] == 5.0

@@ -19,8 +19,9 @@ from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.config import Config
 from te_cp_attention.parallel.function import Attention
 from te_cp_attention.tools import check, doctor, picture, plan, survey
+from te_cp_attention.tools.layers import layer_for, pack_arguments, random_inputs
 from te_cp_attention.tools.main import main
-from te_cp_attention.tools.options import shapes_of
+from te_cp_attention.tools.options import workload_of
 from tests.support import support_page
 from tests.support.flash.pretend_gpu import SM90, pretend_gpu
 from tests.support.flash.stand_in_kernels import Build
@@ -183,7 +184,7 @@ def sent_and_saved(place, line):
     """The bytes that one real forward and backward send to other ranks, and save between them."""
     options = options_of(check, line)
     task, sent, saved, send = check.task_of(options, 4), [], [], dist.all_to_all_single
-    shapes, offsets = task.cases[0], torch.from_numpy(task.cases[0].offsets)
+    case, group = task.cases[0], place.pair if options.cp_comm_type == "a2a+p2p" else place.group
 
     def counted(arrived, message, output_split_sizes=None, input_split_sizes=None, **options):
         size, rank = options["group"].size(), options["group"].rank()
@@ -191,17 +192,11 @@ def sent_and_saved(place, line):
         sent.append(message[kept:].nbytes)
         return send(arrived, message, output_split_sizes, input_split_sizes, **options)
 
-    module = check._module(task, shapes, options.cp_comm_type, place.pair, place.group)
-    q, k, v, dout = (
-        shard(x, 4, place.rank, cu_seqlens_padded=offsets).requires_grad_()
-        for x in check._inputs(shapes, task.device)
-    )
-    real, lengths = torch.tensor([0, *shapes.lengths]).cumsum(0), ()
-    if shapes.packed:
-        lengths = real, real, offsets, offsets
+    module = layer_for(case, group, options.cp_comm_type)
+    q, k, v, dout = (x.requires_grad_() for x in random_inputs(case, 4, task.device))
     with patch.object(dist, "all_to_all_single", counted):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            out = module(q, k, v, None, None, *lengths)
+            out = module(q, k, v, **pack_arguments(case, 0, task.device))
         out.backward(dout.flatten(-2))
     return sum(sent), sum(x.nbytes for x in saved)
 
@@ -233,14 +228,14 @@ def test_plan_takes_the_cheapest_candidate_and_follows_the_link(capsys):
 @pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
 def test_the_picture_shows_the_modules_mask_and_shards_owners(layout):
     options = options_of(plan, f"--documents 13,8 --window 3 --layout {layout}")
-    shapes = shapes_of(options, 2, 0, 4)
-    owner, pairs = picture.coloured_mask(plan.problem_of(shapes), shapes)
-    tokens, offsets = torch.arange(shapes.tokens), torch.from_numpy(shapes.offsets)
+    workload = workload_of(options, 2, 0, 4)
+    owner, pairs = picture.coloured_mask(plan.problem_of(workload), workload)
+    tokens, offsets = torch.arange(workload.tokens), torch.tensor(workload.offsets())
     for rank in range(2):
         held = shard(tokens, 2, rank, cu_seqlens_padded=offsets, layout=layout)
         assert np.flatnonzero(owner == rank).tolist() == held.tolist()
-    one_hot, real = torch.eye(shapes.tokens)[:, None], torch.tensor([0, 13, 21])
-    module = DotProductAttention(1, shapes.tokens, None, 0, "thd", "padding_causal", (3, 0))
+    one_hot, real = torch.eye(workload.tokens)[:, None], torch.tensor([0, 13, 21])
+    module = DotProductAttention(1, workload.tokens, None, 0, "thd", "padding_causal", (3, 0))
     weights = module(one_hot, one_hot, one_hot, None, None, real, real, offsets, offsets)
     assert np.array_equal(pairs, np.where(weights > 0, owner[:, None], picture.NOBODY))
 

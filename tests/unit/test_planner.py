@@ -12,7 +12,7 @@ from te_cp_attention.parallel.plan import Overlap, Placement, Strategy
 from te_cp_attention.parallel.relayout import split_heads
 from te_cp_attention.parallel.teams import teams_of
 from te_cp_attention.problem import Band, Documents, Problem
-from te_cp_attention.tools.bench.workloads import Workload
+from te_cp_attention.tools.workload import Workload
 from tests.support import oracle
 
 

@@ -13,9 +13,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ...adapters import transformer_engine
 from ...choices import BACKENDS
 from ..ranks import RankFailedError, launched_world, run_on_ranks
-from . import measure, report, verify, workloads
+from ..workload import Workload
+from . import report, tables
+from .measure import AUTO, MODES, measure
+from .steps import OURS, TE, Contender
+from .verify import compare_at_full_size
 
 TIMEOUT_SECONDS = 600
 
@@ -38,7 +43,7 @@ def _fail(message: str) -> int:
 def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    known = workloads.OTHER_SHAPES if options.other_shapes else workloads.TABLE
+    known = tables.OTHER_SHAPES if options.other_shapes else tables.TABLE
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
@@ -60,9 +65,7 @@ def run(options: argparse.Namespace) -> int:
         return _fail(str(error))
 
 
-def _measure(
-    chosen: list[workloads.Workload], options: argparse.Namespace, on_cluster: bool
-) -> int:
+def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bool) -> int:
     cluster = dist.group.WORLD if on_cluster else None
     speaks, link, rows = cluster is None or cluster.rank() == 0, options.link_gb_per_s, []
 
@@ -70,16 +73,18 @@ def _measure(
         if speaks:
             print(message, file=sys.stderr, flush=True)
 
+    ours = [AUTO, *(Contender(OURS, mode) for mode in MODES if not options.auto_only)]
+    theirs = [Contender(TE, mode) for mode in MODES if not transformer_engine.why_unavailable()]
     for workload in chosen:
-        for contender in measure.our_contenders(not options.auto_only) if cluster else ():
+        for contender in ours if cluster else ():
             assert cluster is not None
-            ours = {"link_gb_per_s": link, "backend": options.backend}
-            error = verify.worst_row_error(workload, contender, cluster, "cuda", **ours)
-            if not error < verify.MOST_ROW_ERROR:
-                progress(f"{workload.name}, {contender}: a row differs from no CP by {error:.1%}.")
+            settings = {"link_gb_per_s": link, "backend": options.backend}
+            found = compare_at_full_size(workload, contender.mode, cluster, "cuda", **settings)
+            if wrong := [error for error in found.errors if not error.passed]:
+                progress(f"{workload.name}, {contender}: {wrong[0]}")
                 return 1
-        how = link, cluster, not options.auto_only, options.backend, options.one_rank
-        rows.append(measure.measure(workload, *how, progress))
+        how = link, cluster, ours + theirs, options.backend, options.one_rank
+        rows.append(measure(workload, *how, progress))
     method = report.method(link, cluster)
     if speaks and options.json:
         print(

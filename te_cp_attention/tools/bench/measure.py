@@ -3,7 +3,7 @@
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ...adapters import transformer_engine
+from ..workload import Workload
 from .link import replayed_rank
 from .steps import OURS, TE, Contender, Step
-from .workloads import Workload
 
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
@@ -56,23 +56,17 @@ def _ranks_to_replay(workload: Workload, one_rank: bool) -> Iterable[int]:
     return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
 
 
-def our_contenders(forced_modes: bool) -> list[Contender]:
-    return [AUTO, *(Contender(OURS, mode) for mode in MODES if forced_modes)]
-
-
 def measure(
     workload: Workload,
     gb_per_s: float | None,
     cluster: dist.ProcessGroup | None = None,
-    forced_modes: bool = True,
+    contenders: Sequence[Contender] = (AUTO,),
     backend: str = "auto",
     one_rank: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
     has_te, row = transformer_engine.why_unavailable() is None, Row(workload)
-    contenders = our_contenders(forced_modes)
-    contenders += [Contender(TE, mode) for mode in MODES if has_te]
     whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
     whole.warm_up()
     whole_ms = [whole.time(expected_ms=math.inf)]

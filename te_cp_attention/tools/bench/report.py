@@ -64,4 +64,5 @@ def as_json(row: Row) -> dict[str, Any]:
     named = {
         name: {str(who): x for who, x in found.items()} for name, found in by_contender.items()
     }
-    return {"workload": asdict(row.workload), "ideal_ms": row.ideal_ms, **named}
+    workload = asdict(row.workload) | {"dtype": str(row.workload.dtype)}
+    return {"workload": workload, "ideal_ms": row.ideal_ms, **named}

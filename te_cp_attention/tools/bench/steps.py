@@ -1,6 +1,5 @@
 """A workload as a contender runs it: forward and backward through its public module."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -13,8 +12,9 @@ from torch import Tensor
 from ...adapters import transformer_engine
 from ...attention import DotProductAttention
 from ...parallel.planner import forget_plans
+from ..layers import layer_for, pack_arguments, random_inputs
+from ..workload import Workload
 from .timing import milliseconds, peak_mib
-from .workloads import Workload
 
 LAYERS = 8  # that share each pack
 PACKS = 3
@@ -37,42 +37,27 @@ def _te_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def layer_for(
-    workload: Workload, contender: Contender, group: dist.ProcessGroup | None, **ours: Any
-) -> torch.nn.Module:
-    options: dict[str, Any] = {
-        "num_attention_heads": workload.heads[0],
-        "kv_channels": workload.dims,
-        "num_gqa_groups": workload.heads[1],
-        "qkv_format": "thd" if workload.is_packed else "sbhd",
-        "attn_mask_type": "padding_causal" if workload.is_packed else "causal",
-        "window_size": workload.window and (workload.window - 1, 0),
-    }
-    if group is not None:
-        options |= {"cp_group": group, "cp_global_ranks": dist.get_process_group_ranks(group)}
-        options |= {"cp_comm_type": contender.mode}
-    if contender.library == TE:
-        return transformer_engine.attention_class()(**options, cp_stream=_te_stream())
-    return DotProductAttention(**options, **ours)
+def _te_attention(backend: Any = None, link_gb_per_s: Any = None, **options: Any) -> Any:
+    """Contenders all get the same options, of which two are only ours."""
+    if "cp_group" in options:
+        options["cp_global_ranks"] = dist.get_process_group_ranks(options["cp_group"])
+    return transformer_engine.attention_class()(**options, cp_stream=_te_stream())
+
+
+class Library(NamedTuple):
+    attention: Callable[..., torch.nn.Module]
+    forget_plans: Callable[[], None] = lambda: None
+
+
+# What a contender's name stands for. Add an entry to time another build beside these.
+LIBRARIES = {OURS: Library(DotProductAttention, forget_plans), TE: Library(_te_attention)}
 
 
 @lru_cache(maxsize=2)
 def tensors_for(workload: Workload, size: int) -> tuple[Tensor, ...]:
     """Random q, k, v and dout of one of `size` ranks."""
-    shape = (workload.tokens // size,) + (() if workload.is_packed else (workload.batch,))
-    (heads, kv_heads), (qk_dim, v_dim) = workload.heads, workload.dims
-    sizes = (heads, qk_dim), (kv_heads, qk_dim), (kv_heads, v_dim), (heads * v_dim,)
-    return tuple(torch.randn(*shape, *size, device="cuda", dtype=torch.bfloat16) for size in sizes)
-
-
-def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[str, Any]:
-    if not workload.is_packed:
-        return {}
-    lengths = workload.documents(seed)
-    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
-    arguments: dict[str, Any] = {"max_seqlen_q": max(lengths), "max_seqlen_kv": max(lengths)}
-    names = "cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"
-    return arguments | dict.fromkeys(names, offsets)
+    q, k, v, dout = random_inputs(workload, size, "cuda")
+    return q, k, v, dout.flatten(-2)
 
 
 @dataclass(frozen=True)
@@ -87,7 +72,8 @@ class Step:
     def of(
         workload: Workload, contender: Contender, group: dist.ProcessGroup | None, **ours: Any
     ) -> "Step":
-        layers = [layer_for(workload, contender, group, **ours) for _ in range(LAYERS)]
+        how = group, contender.mode, LIBRARIES[contender.library].attention
+        layers = [layer_for(workload, *how, **ours) for _ in range(LAYERS)]
         return Step(workload, layers, tensors_for(workload, group.size() if group else 1))
 
     def prepared(self, seed: int, layers: int) -> Callable[[], object]:
@@ -112,5 +98,6 @@ class Step:
             repeats = 2 if expected_ms < LONGEST_STEP_MS else 1
             return milliseconds(self.prepared(0, layers), repeats, expected_ms < WARM_MS) / layers
         steps = [self.prepared(seed, layers) for seed in range(PACKS)]
-        forget_plans()
+        for library in LIBRARIES.values():
+            library.forget_plans()
         return milliseconds(lambda: [step() for step in steps], lead_in=False) / (PACKS * layers)

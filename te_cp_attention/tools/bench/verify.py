@@ -1,63 +1,43 @@
-"""Check a timed path, at its full size and on real ranks, against the same attention without CP."""
+"""Feed the comparison a timed path at its full size, on ranks that may all share one GPU."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ...sharding import shard
-from .steps import Contender, layer_for, pack_arguments
-from .workloads import Workload
-
-# Two correct bf16 results differ by about one rounding. A misplaced or missing block gives about 1.
-MOST_ROW_ERROR = 8 * torch.finfo(torch.bfloat16).eps
+from ..comparison import Comparison, Inputs, compare_shards, results_of
+from ..layers import layer_for, pack_arguments, random_inputs
+from ..workload import Workload
 
 
-def _results(layer: torch.nn.Module, tensors: list[Tensor], pack: dict[str, Any]) -> list[Tensor]:
-    leaves, dout = [x.detach().requires_grad_() for x in tensors[:3]], tensors[3]
-    out = layer(*leaves, **pack).view(dout.shape)
-    return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
+def compare_at_full_size(
+    workload: Workload, comm_type: str, group: dist.ProcessGroup, device: str, **options: Any
+) -> Comparison:
+    """Against the same dtype without CP, as a wider one would take minutes at 128k tokens.
 
-
-def _worst_row(found: Tensor, right: Tensor) -> Tensor:
-    right = right.flatten(-2).float()
-    gap, size = (found.flatten(-2) - right).norm(dim=-1), right.norm(dim=-1)
-    return (gap / size.clamp(min=size.median())).nan_to_num(torch.inf).max()
-
-
-def worst_row_error(
-    workload: Workload, contender: Contender, group: dist.ProcessGroup, device: str, **ours: Any
-) -> float:
-    """Of the output and the gradients on any rank, relative to that row or a typical one."""
-    (heads, kv_heads), (qk_dim, v_dim) = workload.heads, workload.dims
+    It does not cover sinks, which the benchmark's cases do not have.
+    """
+    heads, kv_heads = workload.heads
+    part = replace(workload, heads=(heads // kv_heads, 1))
     pack, generator = pack_arguments(workload, 0, device), torch.Generator(device).manual_seed(0)
-    shape = (workload.tokens,) + (() if workload.is_packed else (workload.batch,))
-    sizes = (heads // kv_heads, qk_dim), (1, qk_dim), (1, v_dim), (heads // kv_heads, v_dim)
-    unsharded = layer_for(replace(workload, heads=(heads // kv_heads, 1)), contender, None, **ours)
+    unsharded, offsets = layer_for(part, None, **options), pack.get("cu_seqlens_q_padded")
 
-    def own(tensors: list[Tensor]) -> list[Tensor]:
-        offsets = pack.get("cu_seqlens_q")
-        return [shard(x, group.size(), group.rank(), cu_seqlens_padded=offsets) for x in tensors]
+    def own(x: torch.Tensor) -> torch.Tensor:
+        size, rank = group.size(), group.rank()
+        return shard(x, size, rank, cu_seqlens_padded=offsets, layout=workload.layout)
 
     inputs, wanted = [], []
     for _ in range(kv_heads):  # The whole sequence is held for one K/V head at a time.
-        options: dict[str, Any] = {
-            "generator": generator,
-            "device": device,
-            "dtype": torch.bfloat16,
-        }
-        whole = [torch.randn(*shape, *size, **options) for size in sizes]
-        inputs.append(own(whole))
-        wanted.append(own(_results(unsharded, whole, pack)))
-    local = [torch.cat(parts, -2) for parts in zip(*inputs, strict=True)]
-    right = [torch.cat(parts, -2) for parts in zip(*wanted, strict=True)]
-    layer = layer_for(workload, contender, group, **ours)
-    errors = list(map(_worst_row, _results(layer, local, pack), right))
-    # The timed passes are played from a tape, so record one on other values and check that too.
-    _results(layer, [-x for x in local], pack)
-    errors += map(_worst_row, _results(layer, local, pack), right)
-    error = torch.stack(errors).max()
-    dist.all_reduce(error, dist.ReduceOp.MAX, group=group)
-    return error.item()
+        whole = random_inputs(part, 1, device, generator)
+        inputs.append([own(x) for x in whole])
+        wanted.append({name: own(x) for name, x in results_of(unsharded, whole, pack).items()})
+    local = Inputs(*(torch.cat(parts, -2) for parts in zip(*inputs, strict=True)))
+    right = {name: torch.cat([each[name] for each in wanted], -1) for name in wanted[0]}
+    layer = layer_for(workload, group, comm_type, **options)
+    first = compare_shards(group, results_of(layer, local, pack), right)
+    # The timed calls reuse what earlier ones prepared, so check one that follows other values.
+    results_of(layer, Inputs(*(-x for x in local)), pack)
+    later = compare_shards(group, results_of(layer, local, pack), right)
+    return Comparison(first.errors + later.errors)

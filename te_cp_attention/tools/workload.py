@@ -1,0 +1,92 @@
+"""The attention call that a command checks, plans or times."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+
+from ..sharding import ZIGZAG
+
+K = 1024
+LENGTH_SPREAD = 1.2  # of the logarithm of a document's length
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Dense self-attention, or a pack whose documents are drawn or are given."""
+
+    name: str
+    tokens: int  # of the whole sequence, with its padding
+    heads: tuple[int, int] = (32, 8)
+    window: int | None = None  # keys seen on a side, counting the query's own
+    median_document: int | None = None  # of drawn documents
+    long_document: int = 0  # one such document among the drawn ones
+    cp_size: int = 8
+    batch: int = 1
+    dims: tuple[int, int] = (128, 128)
+    lengths: tuple[int, ...] = ()  # of given documents; see `with_documents`
+    causal: bool = True
+    layout: str = ZIGZAG
+    dtype: torch.dtype = torch.bfloat16
+    softcap: float = 0.0
+    sinks: bool = False
+
+    @property
+    def is_packed(self) -> bool:
+        return self.median_document is not None or bool(self.lengths)
+
+    @property
+    def window_size(self) -> tuple[int, int] | None:
+        """As TransformerEngine writes it."""
+        if self.window is None:
+            return None
+        return self.window - 1, 0 if self.causal else self.window - 1
+
+    @property
+    def multiple(self) -> int:
+        """Of the lengths that the layout can cut."""
+        return self.cp_size * (2 if self.layout == ZIGZAG and self.cp_size > 1 else 1)
+
+    def for_cp_size(self, size: int) -> "Workload":
+        """With the most tokens, up to its own, that `size` ranks can share."""
+        tokens, longest = (n - n % (2 * size) for n in (self.tokens, self.long_document))
+        return replace(self, cp_size=size, tokens=tokens, long_document=longest)
+
+    def with_documents(self, lengths: Sequence[int]) -> "Workload":
+        pack = replace(self, lengths=tuple(lengths), batch=1)
+        return replace(pack, tokens=pack.offsets()[-1])
+
+    def documents(self, seed: int = 0) -> list[int]:
+        """Real lengths. Drawn ones are log-normal, fill the pack and need no padding."""
+        if self.lengths or self.median_document is None:
+            return list(self.lengths or [self.tokens])
+        rng, multiple = random.Random(seed), 2 * self.cp_size
+        lengths = [self.long_document] * bool(self.long_document)
+        left = self.tokens - self.long_document
+        while left:
+            length = int(self.median_document * rng.lognormvariate(0, LENGTH_SPREAD))
+            lengths.append(min(left, max(multiple, length - length % multiple)))
+            left -= lengths[-1]
+        return lengths
+
+    def offsets(self, seed: int = 0) -> list[int]:
+        """`cu_seqlens_padded`, with the least padding that the layout needs."""
+        each = self.multiple if self.layout == ZIGZAG else 1
+        offsets = [0, *accumulate(length + -length % each for length in self.documents(seed))]
+        offsets[-1] += -offsets[-1] % self.multiple
+        return offsets
+
+    def __str__(self) -> str:
+        length = f"{self.batch} x {self.tokens:,} tokens"
+        if self.is_packed:
+            documents = self.documents()
+            padding = self.tokens - sum(documents)
+            length = f"{len(documents):,} documents in {self.tokens:,} tokens"
+            length += f" ({padding:,} of them padding)" if padding else ""
+        mask = "causal" if self.causal else "no mask"
+        mask += f", window {self.window_size}" if self.window else ""
+        heads = "{}/{} heads of {}/{}".format(*self.heads, *self.dims)
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{length}, {mask}, {heads}, {dtype}, CP={self.cp_size}, {self.layout}"
