@@ -20,7 +20,7 @@ from tests.support.te_stand_in import (
 X = torch.randn(8, 1, 2, 8, generator=torch.Generator().manual_seed(0))
 TE_ONLY = {
     "inference_params": object(),
-    "score_mod": object(),
+    "score_mod": print,
     "fp8_output": True,
     "bf16_backward": True,
 }

@@ -135,7 +135,7 @@ def test_a_mapping_may_be_the_block_or_hold_it():
         load_config({"check_rank": True})
     with pytest.raises(ConfigError, match="no 'cp_attention' block"):
         load_config({"model": {"num_layers": 2}})
-    with pytest.raises(ConfigError, match="not 3"):
+    with pytest.raises(ConfigError, match="config=3 cannot be used"):
         load_config(3)
 
 
