@@ -12,6 +12,11 @@ endif
 test: lint
 	$(PYTHON) -m pytest -q $(ARGS)
 
+# Also the whole of each sweep, and every check on every release.
+.PHONY: test-long
+test-long: lint
+	$(PYTHON) -m pytest -q --long $(ARGS)
+
 # Needs micromamba. Leaves out what needs Megatron, transformers or a later torch.
 test-oldest-torch: .cache/oldest-torch
 	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/%.py) $(ARGS)

@@ -11,18 +11,34 @@ from tests.support.threads import Threads
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
     parser.addoption("--backend", choices=BACKENDS, default="auto")
-    parser.addoption("--trials", type=int, default=150, help="random cases per property test")
+    parser.addoption("--long", action="store_true", help="also the tests that are marked long")
+    parser.addoption("--trials", type=int, help="random cases per property test; more if long")
+
+
+def pytest_configure(config):
+    if config.option.trials is None:
+        config.option.trials = 150 if config.option.long else 30
+
+
+def _uses_the_device(item):
+    asks_for_it = {"target", "ranks"} & set(item.fixturenames) or item.get_closest_marker("gpu")
+    return asks_for_it and not item.get_closest_marker("cpu")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
+    on_gpu, kept, dropped = config.option.device == "cuda", [], []
     for item in items:
         if item.path.parent.name == "gpu":
             item.add_marker(pytest.mark.gpu)
-        if item.get_closest_marker("gpu") and config.getoption("--device") != "cuda":
+        if item.get_closest_marker("gpu") and not on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
         if item.get_closest_marker("fullgraph") and not CAN_TRACE:
             item.add_marker(pytest.mark.skip(reason="needs torch 2.9"))
+        too_long = item.get_closest_marker("long") and not config.option.long
+        (dropped if too_long or (on_gpu and not _uses_the_device(item)) else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ def small(workload):
     )
 
 
+@pytest.mark.xdist_group("much memory")
 @pytest.mark.parametrize("workload", tables.TABLE, ids=lambda workload: workload.name)
 def test_each_timed_path_is_correct_on_real_ranks(request, target, workload):
     """At the full size on a GPU."""
@@ -45,9 +46,8 @@ def compared_without_merging(place, workload):
         return compare_at_full_size(workload, "p2p", place.group, "cpu")
 
 
-def test_the_check_catches_a_missing_merge(ranks, target):
-    if target.device == "cuda":
-        pytest.skip("runs on CPU tensors")
+@pytest.mark.cpu
+def test_the_check_catches_a_missing_merge(ranks):
     for found in ranks.run(4, compared_without_merging, small(tables.TABLE[0])):
         assert not any(error.passed for error in found.errors)
 

@@ -25,6 +25,8 @@ from te_cp_attention.tools.options import workload_of
 from tests.support import support_page
 from tests.support.flash.pretend_gpu import SM90, pretend_gpu
 from tests.support.flash.stand_in_kernels import Build
+from tests.support.snippets import run_snippet
+from tests.support.sweeps import long
 
 ROOT = Path(__file__).parents[2]
 SMALL = "--heads 4 --kv-heads 2 --head-size 16"
@@ -42,6 +44,7 @@ def options_of(command, line):
     return parser.parse_args(line.split())
 
 
+@pytest.mark.usefixtures("target")  # It surveys the GPU, if there is one.
 def test_doctor_survives_libraries_that_print_raise_and_crash(tmp_path):
     (tmp_path / "flash_attn.py").write_text("print('hello'); raise OSError('undefined symbol: x')")
     (tmp_path / "transformer_engine.py").write_text("import os; os.kill(os.getpid(), 9)")
@@ -107,6 +110,14 @@ def test_check_finds_a_planted_fault_and_only_that(ranks, target, fault):
     assert {error.tensor for error in outcome.comparison.errors if not error.passed} == {"dk"}
 
 
+def documented_comparison(place, device):
+    run_snippet("commands.md", "compare(", cp_group=place.group, device=device)
+
+
+def test_the_documented_comparison_passes(ranks, target):
+    ranks.run(2, documented_comparison, target.device)
+
+
 FAULTY = """
 import os, sys
 from te_cp_attention.tools.main import main
@@ -130,7 +141,7 @@ if __name__ == "__main__":
     ("fault", "words"),
     [
         ("found[3].mul_(1.1)", r"MISMATCH.*dv \(overall\) is off by.*FAILED: 1 of 1"),
-        ("os.kill(os.getpid(), 9)", "rank 1 of the run died with SIGKILL"),
+        long("os.kill(os.getpid(), 9)", "rank 1 of the run died with SIGKILL"),
     ],
     ids=["mismatch", "crash"],
 )

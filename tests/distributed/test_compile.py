@@ -19,6 +19,7 @@ from tests.support.cases import (
     without_cp,
 )
 from tests.support.features import FEATURES
+from tests.support.sweeps import long
 
 pytestmark = pytest.mark.fullgraph
 
@@ -52,7 +53,7 @@ def check(cases, target, per_rank):
         assert_matches(found, case, target, without_cp(case, target))
 
 
-@pytest.mark.parametrize("comm_type", COMM_TYPES)
+@pytest.mark.parametrize("comm_type", [t if t == "a2a+p2p" else long(t) for t in COMM_TYPES])
 def test_new_documents_do_not_recompile(ranks, target, comm_type):
     cases = [case_for("thd", queries=pack).on(target) for pack in PACKS]
     check(cases, target, ranks.run(4, run_compiled, cases, target, comm_type))

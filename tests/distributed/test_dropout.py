@@ -23,6 +23,7 @@ from tests.support.cases import (
     tokens_in,
 )
 from tests.support.features import FAST_KERNELS, RIGHT_PADDED
+from tests.support.sweeps import covering
 
 RATE = 0.25
 CASES = {
@@ -96,8 +97,7 @@ def test_backward_uses_the_mask_of_forward(target, name):
     check_dropout(case, target, [weights_and_results(None, case, target, "auto")])
 
 
-@pytest.mark.parametrize("comm_type", COMM_TYPES)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "comm_type"), covering(CASES, COMM_TYPES, each=2))
 def test_backward_uses_the_mask_of_forward_under_cp(ranks, target, name, comm_type):
     case = CASES[name].on(target)
     check_dropout(case, target, ranks.run(4, weights_and_results, case, target, comm_type))

@@ -3,16 +3,12 @@
 import pytest
 
 from te_cp_attention.backends import flash
-from tests.support.cases import COMM_TYPES, LAYOUTS, check_alone, check_on
+from tests.support.cases import COMM_TYPES, check_alone, check_on
 from tests.support.features import FAST_KERNELS, FEATURES
+from tests.support.sweeps import covering
 
 CAPPED = "softcap", "Gemma 2"  # fast only through flash-attn
-MATRIX = [
-    pytest.param(name, layout, id=f"{name}-{layout}")
-    for name, feature in FEATURES.items()
-    for layout in LAYOUTS
-    if layout in feature.layouts
-]
+LAID_OUT = [(name, layout) for name, feature in FEATURES.items() for layout in feature.layouts]
 
 
 def assert_fast(kernels, name, target):
@@ -21,8 +17,9 @@ def assert_fast(kernels, name, target):
         assert kernels and kernels <= FAST_KERNELS
 
 
-@pytest.mark.parametrize("comm_type", ["no_cp", *COMM_TYPES])
-@pytest.mark.parametrize(("name", "layout"), MATRIX)
+@pytest.mark.parametrize(
+    ("name", "layout", "comm_type"), covering(LAID_OUT, ["no_cp", *COMM_TYPES], each=2)
+)
 def test_feature(ranks, target, name, layout, comm_type):
     case = FEATURES[name].case(layout)
     if comm_type == "no_cp":

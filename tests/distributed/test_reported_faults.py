@@ -5,6 +5,8 @@ import torch
 
 from te_cp_attention import DotProductAttention, shard, unshard
 
+pytestmark = pytest.mark.xdist_group("much memory")
+
 DOCUMENT = 111_804  # Its zigzag chunks at CP=2 have 27,951 rows, an odd number.
 
 

@@ -1,7 +1,4 @@
-"""An unmodified script with TE's layers, under CP=2 x pipeline=2, with the switch on and off.
-
-Every test reads the same two launches, so under pytest-xdist keep this file on one worker.
-"""
+"""An unmodified script with TE's layers, under CP=2 x pipeline=2, with the switch on and off."""
 
 import importlib.util
 import os
@@ -16,9 +13,10 @@ import torch
 
 from tests.support.megatron_core.releases import ROOT
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("transformer_engine"), reason="needs TE"
-)
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs TE"),
+    pytest.mark.xdist_group("crossing"),  # Every test reads the same two launches.
+]
 
 # In bf16 on a CPU, the dense case differs from Megatron's local attention by 7e-4 and 3e-2.
 LOSS_BOUND, GRADIENT_BOUND = 1e-2, 6e-2

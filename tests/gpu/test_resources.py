@@ -18,6 +18,7 @@ from tests.support.cases import (
 from tests.support.features import FAST_KERNELS
 
 
+@pytest.mark.xdist_group("much memory")
 def test_tensors_past_a_kernels_32_bit_reach_are_split(target):
     count, length, heads = 1040, 512, 32  # 2.18e9 elements in Q
     q = torch.randn(

@@ -11,6 +11,9 @@ import torch.distributed as dist
 
 from te_cp_attention.tools.ranks import Job, local_ranks, messages_of
 
+# Imported once, and not in each rank.
+multiprocessing.set_forkserver_preload(["torch._dynamo", "te_cp_attention"])
+
 
 class Place(NamedTuple):
     size: int
@@ -51,7 +54,6 @@ class Pool:
 
     def _send(self, size, function, arguments):
         if not self.ranks:
-            multiprocessing.set_forkserver_preload(["torch", "te_cp_attention"])
             pipes = [multiprocessing.Pipe(duplex=False) for _ in range(self.world)]
             inboxes, self.outboxes = zip(*pipes, strict=True)
             job = Job("the pool", self.world, _serve, (inboxes,))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.sweeps import long
+
 ROOT = Path(__file__).parents[2]
 PIP = sys.executable, "-m", "pip", "--quiet"
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
@@ -43,7 +45,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", long("git")])
 def test_installs_and_runs_elsewhere(repository, tmp_path, route):
     source = f"git+file://{repository}"
     if route == "wheel":

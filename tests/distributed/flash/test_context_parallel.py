@@ -17,6 +17,9 @@ from tests.support.features import FEATURES
 from tests.support.flash.pretend_gpu import SM90, pretend_gpu
 from tests.support.flash.releases import VERSIONS, require
 from tests.support.flash.stand_in_kernels import TRITON, Build
+from tests.support.sweeps import covering, long
+
+pytestmark = pytest.mark.cpu  # where the stand-in kernels run
 
 FLASH = Target("cpu", "flash", torch.float16)
 SOURCES = {
@@ -48,10 +51,7 @@ def run_all(place, source, runs):
 
 
 @pytest.fixture
-def check_runs(request, ranks):
-    if request.config.getoption("--device") != "cpu":
-        pytest.skip("The stand-in kernels run on the CPU.")
-
+def check_runs(ranks):
     def check(name, runs, size=4):
         kind, build, _ = source = SOURCES[name]
         if kind == "real":
@@ -74,15 +74,14 @@ def cases_of(name, layout):
     return [case_for(layout), case_for(layout, "no_mask", strides="awkward"), *windows]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(("name", "layout"), covering(SOURCES, LAYOUTS))
 def test_every_layout_and_communication_type_matches(check_runs, name, layout):
     cases = cases_of(name, layout)
     check_runs(name, [(case, "auto") for case in cases], size=1)
     check_runs(name, [(case, comm_type) for case in cases for comm_type in COMM_TYPES])
 
 
-@pytest.mark.parametrize("name", ["2.5.8", "2.6.3", "fa4"])
+@pytest.mark.parametrize("name", [long("2.5.8"), "2.6.3", long("fa4")])
 def test_features_match(check_runs, name):
     features = [FEATURES[feature] for feature in CARRIED]
     cases = [feature.case(feature.layouts[-1]) for feature in features]

@@ -22,8 +22,16 @@ SUITES = {
     "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
     "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),
 }
+
+
+def marks_of(release, module):
+    """By default a check runs on the newest release only, and NeMo 2's on the one that it needs."""
+    is_long = release != NEWEST and module != "nemo2_checks"
+    return [pytest.mark.xdist_group(release), *[pytest.mark.long] * is_long]
+
+
 CASES = [
-    (release, name)
+    pytest.param(release, name, marks=marks_of(release, module))
     for release, (modules, _) in SUITES.items()
     for module in modules
     for name in check_names(module)
@@ -31,11 +39,14 @@ CASES = [
 
 
 @functools.cache
-def run_suite(release):
-    modules, frameworks = SUITES[release]
+def run_suite(release, session):
+    """One launch serves all of a release's checks that this session has selected."""
+    asked = [item.callspec.params for item in session.items if item.function is test_in_megatron]
+    names = [each["name"] for each in asked if each["release"] == release]
+    _, frameworks = SUITES[release]
     folders = [] if release == "installed" else [wheel("megatron-core", release)]
     folders += [small_packages(), *(wheel(name, version) for name, version in frameworks.items())]
-    command = [sys.executable, "-m", "tests.support.megatron_core.runner", *modules]
+    command = [sys.executable, "-m", "tests.support.megatron_core.runner", *names]
     with subprocess.Popen(command, cwd=ROOT, env=environment(*folders), **PIPES) as runner:
         try:
             return runner.communicate(timeout=300)
@@ -46,9 +57,7 @@ def run_suite(release):
 
 @pytest.mark.parametrize(("release", "name"), CASES)
 def test_in_megatron(request, release, name):
-    if request.config.getoption("--device") != "cpu":
-        pytest.skip("these checks run Megatron on the CPU")
-    stdout, stderr = run_suite(release)
+    stdout, stderr = run_suite(release, request.session)
     lines = [json.loads(line) for line in stdout.splitlines() if line.startswith('{"check"')]
     outcomes = [outcome for outcome in lines if outcome["check"] == name]
     for outcome in outcomes:

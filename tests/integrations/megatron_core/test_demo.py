@@ -23,9 +23,8 @@ GPT, LLAMA = ROOT / "configs" / "gpt.yaml", ROOT / "configs" / "llama_packed_fla
 DEMO = [sys.executable, "-m", "examples.train_gpt"]
 
 
-def test_the_demo_matches_stock_megatron(request):
-    device = request.config.getoption("--device", "cpu")
-    backend = request.config.getoption("--backend", None) or "auto"
+def test_the_demo_matches_stock_megatron(target):
+    device, backend = target.device, target.backend
     config = LLAMA if backend == "flash" else GPT
     options = [f"--config={config}", "--steps=2", f"--device={device}", f"--backend={backend}"]
     done = subprocess.run(DEMO + options, cwd=ROOT, capture_output=True, text=True, timeout=400)
@@ -45,9 +44,9 @@ def is_running(pid):
 
 
 @pytest.fixture
-def endless_demo(tmp_path, request):
+def endless_demo(tmp_path):
     """A tiny run on the user's text, past its first step, and the ids of its ranks."""
-    if sys.platform != "linux" or request.config.getoption("--device", "cpu") != "cpu":
+    if sys.platform != "linux":
         pytest.skip("watches forked CPU ranks through /proc")
     model = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 2}
     recipe = {

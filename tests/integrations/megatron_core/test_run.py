@@ -42,12 +42,6 @@ subprocess.run([sys.executable, *sys.argv[1:]], check=True)
 """
 
 
-@pytest.fixture
-def cpu(request):
-    if request.config.getoption("--device") != "cpu":
-        pytest.skip("runs Megatron on the CPU")
-
-
 def python(*arguments, variables=None, cwd=ROOT):
     command = [sys.executable, *map(str, arguments)]
     variables = variables or environment()
@@ -118,7 +112,7 @@ def test_enable_fails_at_exit_if_neither_the_launcher_nor_a_worker_built_a_model
     assert "no Megatron-Core model was built" in done.stderr
 
 
-def test_a_launcher_may_leave_the_model_to_a_worker(cpu):
+def test_a_launcher_may_leave_the_model_to_a_worker():
     rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     worker = (
         "from examples.plain_gpt import *; start_ranks(1, 1); build_model(torch.float32);"
@@ -129,7 +123,7 @@ def test_a_launcher_may_leave_the_model_to_a_worker(cpu):
     assert SWAPPED in done.stderr and "backend=sdpa" in done.stderr  # though it ran no forward
 
 
-def test_the_documented_command_trains(cpu):
+def test_the_documented_command_trains():
     program, *arguments = shlex.split(snippet("megatron.md", "plain_gpt").replace("\\\n", ""))
     assert program == "torchrun"
     done = python("-m", "torch.distributed.run", *arguments)
@@ -141,7 +135,8 @@ def test_the_documented_command_trains(cpu):
     assert losses[2] < losses[1] < losses[0]
 
 
-def test_the_switch_reaches_the_worker_that_lightning_starts(cpu, tmp_path):
+@pytest.mark.long
+def test_the_switch_reaches_the_worker_that_lightning_starts(tmp_path):
     (tmp_path / "train.py").write_text(LIGHTNING)
     command = ["-m", "te_cp_attention", "run", f"--config={ROOT}/configs/gpt.yaml", "train.py"]
     done = python(*command, variables=environment(small_packages()), cwd=tmp_path)

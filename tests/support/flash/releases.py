@@ -38,13 +38,13 @@ def _download(version):
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as name:
         scratch = Path(name)
-        # pip unpacks a source distribution and then runs its setup.py, which in some releases
-        # fails without CUDA. --no-clean keeps the unpacked files, and they are all we need.
+        # pip unpacks a source distribution and then runs its setup.py, which is slow and in some
+        # releases needs CUDA. It ends at this torch. --no-clean keeps the files, all that we need.
+        (scratch / "torch.py").write_text("raise SystemExit('only the unpacked files are needed')")
         command = [sys.executable, "-m", "pip", "download", f"flash-attn=={version}", "--no-clean"]
         command += ["--no-deps", "--no-build-isolation", "--no-binary=flash-attn"]
         command += ["--retries=2", "--timeout=60", f"--dest={scratch}"]
-        env = {**os.environ, "TMPDIR": name, "FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"}
-        env["GIT_CEILING_DIRECTORIES"] = str(CACHE)  # setup.py calls git, which would find us
+        env = {**os.environ, "TMPDIR": name, "PYTHONPATH": name}
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         interface = next(scratch.glob("*/*/flash_attn/flash_attn_interface.py"), None)
         if interface is None:

@@ -27,6 +27,7 @@ def test_the_varlen_backward_of_2_6_3_gets_its_required_softcap():
             module._flash_attn_varlen_backward(*map(sent.get, positional.split()), **older)
 
 
+@pytest.mark.long
 def test_rocm_2_0_4_takes_an_output_with_other_strides_than_its_gradient():
     # Repeating a few documents keeps the oracle small at the reported size.
     period = Call((32,) * 4, causal=True, heads=32, kv_heads=32, qk_dim=128, dtype=torch.bfloat16)
