@@ -11,10 +11,10 @@ import torch
 from te_cp_attention.backends import launch, selection
 from te_cp_attention.backends.hardware import hardware_of
 from te_cp_attention.backends.protocol import Call, Kernel, Request, Traits
-from te_cp_attention.backends.tile import Segments, Tile
-from te_cp_attention.bench.timing import milliseconds
-from te_cp_attention.bench.workloads import K, Workload
-from te_cp_attention.indexing import exclusive_sum
+from te_cp_attention.plan.runs import exclusive_sum
+from te_cp_attention.plan.tile import Segments, Tile
+from te_cp_attention.tools.bench.timing import milliseconds
+from te_cp_attention.tools.workload import K, Workload
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 LENGTHS = np.array(Workload("", 32 * K, median_document=2000).documents(0))
@@ -34,8 +34,8 @@ def _step(kernel: Kernel, call: Call) -> Callable[[], object]:
     )
 
     def step() -> None:
-        out, lse, state, _ = launch.forward(kernel, q, k, v, call)
-        launch.backward(kernel, dout, q, k, v, out, lse, call, state)
+        out, lse, *_ = launch.forward(kernel, q, k, v, call)
+        launch.backward(kernel, dout, q, k, v, out, lse, call)
 
     return step
 

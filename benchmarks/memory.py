@@ -8,21 +8,20 @@ import warnings
 
 import torch
 
-from te_cp_attention import tape
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends.selection import record_kernels
-from te_cp_attention.bench.compare import AUTO
-from te_cp_attention.bench.link import replayed_rank
-from te_cp_attention.bench.steps import OURS, Contender, Step
-from te_cp_attention.bench.workloads import K, Workload
+from te_cp_attention.tools.bench.link import replayed_rank
+from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.steps import OURS, Contender, Step
+from te_cp_attention.tools.workload import K, Workload
 
 WARM_UP_STEPS, STEPS = 40, 200
 
 
 def plain_torch() -> None:
     for tokens in 4_000, 40_000:
-        workload = Workload("plain torch", tokens, heads=(8, 2))
-        step = Step.of(workload, AUTO, None, backend="sdpa", softcap=50.0)
+        workload = Workload("plain torch", tokens, heads=(8, 2), softcap=50.0)
+        step = Step.of(workload, AUTO, None, backend="sdpa")
         with record_kernels() as kernels, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             peak = step.warm_up()
@@ -36,7 +35,7 @@ def changing_packs() -> None:
         gc.disable()
         for seed in range(WARM_UP_STEPS + STEPS):
             if seed == WARM_UP_STEPS:
-                graphs, tapes = cudnn.graph_for.cache_info().misses, len(tape._shared)
+                graphs = cudnn.graph_for.cache_info().misses
             step.prepared(seed, layers=2)()
             held.append(torch.cuda.memory_allocated() / (1 << 20))
         gc.enable()
@@ -45,7 +44,7 @@ def changing_packs() -> None:
         f"{workload.name}, a replay of {STEPS} new packs with the garbage collector off: "
         f"{held[0]:.1f} MiB held after the first, {held[-1]:.1f} after the last, "
         f"{max(held):.1f} at most; {cudnn.graph_for.cache_info().misses - graphs} new cuDNN "
-        f"graphs and {len(tape._shared) - tapes} new tapes"
+        "graphs"
     )
 
 

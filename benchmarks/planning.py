@@ -1,4 +1,4 @@
-"""Host time to plan one rank's share of a pack of 1,000 documents. Needs no GPU.
+"""Host time to plan one rank's share of a new pack, and then to build its indices. Needs no GPU.
 
 python -m benchmarks.planning
 """
@@ -6,37 +6,67 @@ python -m benchmarks.planning
 import platform
 import statistics
 import time
+import tracemalloc
 from itertools import product
 
 import numpy as np
 
-from te_cp_attention.indexing import exclusive_sum
-from te_cp_attention.parallel.plan import Placement
-from te_cp_attention.parallel.planner import build_plan
-from te_cp_attention.problem import Band, Documents, Problem
+from te_cp_attention import Mask
+from te_cp_attention.mask import Contents
+from te_cp_attention.plan.planner import plan
+from te_cp_attention.plan.problem import Placement, Tensors
+from te_cp_attention.plan.program import Place, Program
+from te_cp_attention.plan.runs import exclusive_sum
+from te_cp_attention.runtime.jobs import problem_of
 
-DOCUMENTS, TOKENS, CP_SIZE = 1000, 131_072, 8
+# Documents, tokens, the CP size, and the packs to time.
+SIZES = (1000, 1 << 17, 8, 50), (10_000, 1 << 24, 512, 3)
 
 
-def pack(seed: int) -> Documents:
-    rng, unit = np.random.default_rng(seed), 2 * CP_SIZE
-    weights = rng.lognormal(0, 1.2, DOCUMENTS)
-    lengths = unit * (1 + rng.multinomial(TOKENS // unit - DOCUMENTS, weights / weights.sum()))
-    offsets = exclusive_sum(lengths)
-    return Documents(offsets, offsets[:-1], lengths)
+def pack(documents: int, tokens: int, size: int, seed: int, padded: bool) -> Contents:
+    rng, unit = np.random.default_rng(seed), 2 * size
+    weights = rng.lognormal(0, 1.2, documents)
+    rooms = unit * (1 + rng.multinomial(tokens // unit - documents, weights / weights.sum()))
+    lengths = rooms - padded * rng.integers(unit, size=documents)
+    return Mask.documents(exclusive_sum(lengths), cu_seqlens_padded=exclusive_sum(rooms)).contents
+
+
+def planned(mask: Contents, size: int, heads: tuple[int, int], comm_type: str) -> Program:
+    problem = problem_of(mask, "zigzag", size, Tensors(1, *heads, 128, 128))
+    program = plan(problem, Placement(size // 2, comm_type, 2))
+    assert program.backward  # It is written when it is first read.
+    return program
+
+
+def build_indices(program: Program) -> None:
+    for step in program.forward:
+        for x in step:
+            if isinstance(x, Place) and x.rows is not None and x.rows.runs:
+                _ = x.rows.index
 
 
 def main() -> None:
-    print(f"{platform.machine()}: {DOCUMENTS} documents in {TOKENS} tokens, CP={CP_SIZE}")
-    for heads, comm_type in product([(32, 8), (8, 1)], ["auto", "a2a", "all_gather", "p2p"]):
-        times = []
-        for seed in range(50):
-            documents = pack(seed)
-            problem = Problem(documents, documents, Band(None, 0), True, 1, *heads, 128, 128)
-            start = time.perf_counter()
-            build_plan(problem, Placement(CP_SIZE, CP_SIZE // 2, comm_type=comm_type))
-            times.append(time.perf_counter() - start)
-        print(f"  {heads} heads, {comm_type:10} median {1e3 * statistics.median(times):.2f} ms")
+    for (documents, tokens, size, packs), padded in product(SIZES, [False, True]):
+        kind = "padded" if padded else "unpadded"
+        print(f"{platform.machine()}: {documents} {kind} documents in {tokens} tokens, CP={size}")
+        types = ["auto", "a2a", "all_gather", "p2p", "a2a+p2p"]
+        for heads, comm_type in [*product([(32, 8)], types), ((8, 1), "auto")]:
+            planning, indexing = [], []
+            for mask in (pack(documents, tokens, size, seed, padded) for seed in range(packs)):
+                start = time.perf_counter()
+                program = planned(mask, size, heads, comm_type)
+                planning.append(time.perf_counter() - start)
+                build_indices(program)
+                indexing.append(time.perf_counter() - start - planning[-1])
+            tracemalloc.start()
+            planned(mask, size, heads, comm_type)
+            peak = tracemalloc.get_traced_memory()[1] / (1 << 20)
+            tracemalloc.stop()
+            plan_ms, index_ms = (1e3 * statistics.median(each) for each in (planning, indexing))
+            print(
+                f"  {heads!s:8} {comm_type:10} median {plan_ms:7.2f} ms, {peak:5.1f} MiB; "
+                f"indices {index_ms:6.2f} ms"
+            )
 
 
 if __name__ == "__main__":

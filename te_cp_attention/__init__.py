@@ -2,6 +2,19 @@
 
 from .attention import DotProductAttention
 from .config import load_config
+from .functional import attend
+from .layout import Layout
+from .mask import Mask
 from .sharding import gather, pad_packed, shard, unshard
 
-__all__ = ["DotProductAttention", "gather", "load_config", "pad_packed", "shard", "unshard"]
+__all__ = [
+    "DotProductAttention",
+    "Layout",
+    "Mask",
+    "attend",
+    "gather",
+    "load_config",
+    "pad_packed",
+    "shard",
+    "unshard",
+]

@@ -4,6 +4,7 @@ A plain value of the right type passes the first test, so a check costs a call a
 """
 
 import math
+import os
 import reprlib
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -74,6 +75,28 @@ def number(name: str, value: Any, wanted: str, below: float = math.inf, zero: bo
 def optional_positive(name: str, value: Any) -> float | None:
     wanted = "a finite constant above 0, or None"
     return None if value is None else number(name, value, wanted, zero=False)
+
+
+def softcap(value: Any) -> float:
+    return number("softcap", value, "a finite number above 0, or 0 for no cap")
+
+
+def probability(name: str, value: Any) -> float:
+    return number(name, value, "a probability of at least 0, below 1", below=1)
+
+
+def window(name: str, value: Any) -> tuple[int, int]:
+    wanted = "a pair of integers (left, right): the keys seen on each side, or -1 for all of them"
+    if not isinstance(value, (tuple, list, Sequence)) or len(value) != 2:
+        raise refusal(name, value, wanted)
+    return integer(name, value[0], -1, wanted=wanted), integer(name, value[1], -1, wanted=wanted)
+
+
+def switch(variable: str, default: bool = False) -> bool:
+    """Of the environment."""
+    value = os.environ.get(variable, "").strip().lower()
+    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return choose(variable, value, on + off) in on if value else default
 
 
 def filler(name: str, value: Any, x: Tensor) -> Any:

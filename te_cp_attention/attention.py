@@ -9,26 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import (
-    choose,
-    flag,
-    instance,
-    integer,
-    number,
-    optional_flag,
-    optional_group,
-    optional_positive,
-    optional_tensor,
-    refusal,
-)
+from . import arguments as check
+from .backends.selection import switches_now
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
-from .frontend import compiled, delegation, eager, trackers
-from .frontend.agreement import checks_ranks, sharing_errors
-from .frontend.boundaries import boundaries_of
-from .frontend.jobs import Hints
-from .frontend.layouts import Arguments, unpack_qkv
-from .frontend.ranks import check_group, comm_type_for, groups_in, ranks_of
-from .frontend.settings import (
+from .functional import attend_rows, deterministic_default, is_deterministic
+from .runtime import trackers
+from .runtime.agreement import checks_ranks, sharing_refusals
+from .runtime.groups import check_group, comm_type_for, groups_in, ranks_of
+from .runtime.jobs import Options
+from .runtime.tracing import traced_where_possible
+from .te import delegation
+from .te.boundaries import boundaries_of
+from .te.masks import Hints, mask_of
+from .te.settings import (
     Settings,
     check_hint,
     head_sizes,
@@ -37,11 +30,9 @@ from .frontend.settings import (
     is_contiguous,
     mask_type_of,
     refuse_unsupported,
-    softcap_of,
-    switch_is_on,
     window_of,
 )
-from .frontend.tracing import traced_where_possible
+from .te.tensors import Arguments, Arranged, arrange, restore, spelling_of, unpack_qkv
 
 CpGroup = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
 
@@ -94,42 +85,42 @@ class DotProductAttention(torch.nn.Module):
         follow_nvte: bool = True,
     ) -> None:
         super().__init__()
-        self.tp_group = optional_group("tp_group", tp_group)
-        integer("tp_size", tp_size)
+        self.tp_group = check.optional_group("tp_group", tp_group)
+        check.integer("tp_size", tp_size)
         self.tp_size = tp_size if tp_group is None else dist.get_world_size(tp_group)
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_attention_heads if num_gqa_groups is None else num_gqa_groups
         self._heads = heads_per_rank(num_attention_heads, self.num_gqa_groups, self.tp_size)
         self.qk_head_dim, v_head_dim = head_sizes(kv_channels)
         self.v_head_dim: int | None = v_head_dim  # None takes it from the tensor.
-        self.attention_dropout = number(
-            "attention_dropout", attention_dropout, "a probability of at least 0, below 1", below=1
-        )
+        self.attention_dropout = check.probability("attention_dropout", attention_dropout)
         self.softmax_scale = (
-            optional_positive("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
+            check.optional_positive("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
         )
-        self.qkv_format = choose("qkv_format", qkv_format, QKV_FORMATS)
+        self.qkv_format = check.choose("qkv_format", qkv_format, QKV_FORMATS)
         self.attn_mask_type = mask_type_of(attn_mask_type)
         self.window_size = window_of(window_size, self.attn_mask_type)
-        self.bottom_right_diagonal = optional_flag("bottom_right_diagonal", bottom_right_diagonal)
-        self.softcap = softcap_of(softcap)
-        self.attention_type = choose("attention_type", attention_type, ("self", "cross"))
-        self.return_max_logit = flag("return_max_logit", return_max_logit)
-        self.layer_number = 1 if layer_number is None else integer("layer_number", layer_number, 0)
-        self.name = instance("name", name, (str, NoneType), "a string, or None")
+        self.bottom_right_diagonal = check.optional_flag(
+            "bottom_right_diagonal", bottom_right_diagonal
+        )
+        self.softcap = check.softcap(softcap)
+        self.attention_type = check.choose("attention_type", attention_type, ("self", "cross"))
+        self.return_max_logit = check.flag("return_max_logit", return_max_logit)
+        self.layer_number = (
+            1 if layer_number is None else check.integer("layer_number", layer_number, 0)
+        )
+        self.name = check.instance("name", name, (str, NoneType), "a string, or None")
         self.get_rng_state_tracker = get_rng_state_tracker
-        if flag("sequence_parallel", sequence_parallel):
+        if check.flag("sequence_parallel", sequence_parallel):
             self.get_rng_state_tracker = None  # The default generator differs between ranks.
 
-        self.backend = choose("backend", "auto" if backend is None else backend, BACKENDS)
-        self.follow_nvte = flag("follow_nvte", follow_nvte)
-        self.link_gb_per_s = optional_positive("link_gb_per_s", link_gb_per_s)
-        if deterministic is None and not switch_is_on("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True):
-            deterministic = True
-        self.deterministic = optional_flag("deterministic", deterministic)
+        self.backend = check.choose("backend", "auto" if backend is None else backend, BACKENDS)
+        self.follow_nvte = check.flag("follow_nvte", follow_nvte)
+        self.link_gb_per_s = check.optional_positive("link_gb_per_s", link_gb_per_s)
+        self.deterministic = deterministic_default(deterministic)
         self.check_ranks = checks_ranks(check_ranks)
 
-        self.softmax_type = choose("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.softmax_type = check.choose("softmax_type", softmax_type, SOFTMAX_TYPES)
         if softmax_type == "learnable":
             self.softmax_offset = torch.nn.Parameter(torch.zeros(self._heads[0], device=_device()))
         elif softmax_type == "off-by-one":  # No checkpoint has it, so it is never left on meta.
@@ -154,17 +145,17 @@ class DotProductAttention(torch.nn.Module):
         `cp_stream` is only stored: transfers run on the process group's own stream.
         "no_load_balance" selects the contiguous token layout.
         """
-        check_group(cp_group, cp_global_ranks)
+        check_group("cp_group", cp_group, cp_global_ranks)
         comm_type_for(cp_group, cp_comm_type)
         if cp_stream is not None and not hasattr(cp_stream, "wait_stream"):
-            raise refusal("cp_stream", cp_stream, "a torch.cuda.Stream, or None")
+            raise check.refusal("cp_stream", cp_stream, "a torch.cuda.Stream, or None")
         is_contiguous(load_balancing_strategy)
         self.cp_group, self.cp_global_ranks, self.cp_stream = cp_group, cp_global_ranks, cp_stream
         self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """TransformerEngine's layers call this on their children. Nothing is sent over it."""
-        self.tp_group = optional_group("tp_group", tp_group)
+        self.tp_group = check.optional_group("tp_group", tp_group)
 
     @traced_where_possible
     def forward(
@@ -212,16 +203,16 @@ class DotProductAttention(torch.nn.Module):
         """
         layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
         ranks = ranks_of(self.cp_group)
-        with sharing_errors(ranks, self.check_ranks):
-            feature = delegation.feature_of(
-                layers, inference_params, score_mod, fp8_output, bf16_backward
-            )
+        delegable = layers, inference_params, score_mod, fp8_output, bf16_backward
+        feature = sharing_refusals(
+            lambda: delegation.feature_of(*delegable), ranks, self.check_ranks
+        )
         if feature is not None:
             return self._delegate.attend(self, feature, DotProductAttention.forward, locals())
 
-        def resolve() -> tuple[Arguments, Settings, Hints]:
-            flag("fast_zero_fill", fast_zero_fill)
-            splits = 1 if num_splits is None else integer("num_splits", num_splits, 0)
+        def translated() -> tuple[Arranged, Tensor, Options]:
+            check.flag("fast_zero_fill", fast_zero_fill)
+            splits = 1 if num_splits is None else check.integer("num_splits", num_splits, 0)
             refuse_unsupported(
                 num_splits=None if splits == 1 else splits,
                 score_mod_bprop=score_mod_bprop,
@@ -229,34 +220,36 @@ class DotProductAttention(torch.nn.Module):
                 score_mod_bprop_tensors=score_mod_bprop_tensors,
                 thd_attention_policies=thd_attention_policies,
             )
-            choose(
+            check.choose(
                 "thd_attention_policy_dispatch", thd_attention_policy_dispatch, ("auto", "grouped")
             )
             arguments = Arguments(
                 *unpack_qkv(*layers, qkv_interleave_dim),
                 attention_mask,
-                optional_tensor("core_attention_bias", core_attention_bias),
-                optional_tensor("alibi_slopes", alibi_slopes),
+                check.optional_tensor("core_attention_bias", core_attention_bias),
+                check.optional_tensor("alibi_slopes", alibi_slopes),
                 self.softmax_offset,
                 boundaries_of("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q_padded),
                 boundaries_of("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded),
             )
-            overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap
-            settings = self._settings(
-                *overrides, core_attention_bias_type, checkpoint_core_attention
-            )
+            overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal
+            settings = self._settings(*overrides, core_attention_bias_type)
             hints = Hints(
                 check_hint("max_seqlen_q", max_seqlen_q),
                 check_hint("max_seqlen_kv", max_seqlen_kv),
-                optional_flag("pad_between_seqs", pad_between_seqs),
+                check.optional_flag("pad_between_seqs", pad_between_seqs),
             )
-            return arguments, settings, hints
+            arranged = arrange(arguments, settings, ranks)
+            spelling = spelling_of(arranged, ranks.size)
+            options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)
+            mask = mask_of(*arranged[1:3], spelling, hints, self, ranks, self.check_ranks)
+            return arranged, mask, options
 
-        if torch.compiler.is_compiling():
-            out, max_logit = compiled.attend(resolve, ranks, self.check_ranks, self._tracker.number)
-        else:
-            tracker = self.get_rng_state_tracker
-            out, max_logit = eager.attend(resolve, ranks, self.check_ranks, tracker, id(self))
+        arranged, mask, options = sharing_refusals(translated, ranks, self.check_ranks)
+        out, _, max_logit = attend_rows(
+            arranged.operands, mask, None, ranks, options, self._tracker
+        )
+        out = restore(out, arranged)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
 
     def _settings(
@@ -265,20 +258,15 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str | None,
         window_size: tuple[int, int] | None,
         bottom_right_diagonal: bool | None,
-        softcap: float | None,
         bias_type: str,
-        recompute: bool,
     ) -> Settings:
         mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
         if window_size is None and self.window_size not in ((-1, -1), (-1, 0)):
             window_size = self.window_size  # The default of one mask type does not bind another.
-        corner = optional_flag("bottom_right_diagonal", bottom_right_diagonal)
+        corner = check.optional_flag("bottom_right_diagonal", bottom_right_diagonal)
         corner = self.bottom_right_diagonal if corner is None else corner
-        deterministic = self.deterministic
-        if deterministic is None:
-            deterministic = torch.are_deterministic_algorithms_enabled()
         return Settings(
-            qkv_format=choose(
+            qkv_format=check.choose(
                 "qkv_format", self.qkv_format if qkv_format is None else qkv_format, QKV_FORMATS
             ),
             mask_type=mask_type,
@@ -289,19 +277,26 @@ class DotProductAttention(torch.nn.Module):
             kv_heads=self._heads[1],
             qk_dim=self.qk_head_dim,
             v_dim=self.v_head_dim,
-            scale=float(self.softmax_scale),
-            softcap=self.softcap if softcap is None else softcap_of(softcap),
-            dropout=float(self.attention_dropout) if self.training else 0.0,
-            bias_type=choose("core_attention_bias_type", bias_type, BIAS_TYPES),
-            max_logit=bool(self.return_max_logit),
-            recompute=flag("checkpoint_core_attention", recompute),
-            deterministic=deterministic,
-            backend=self.backend,
-            follow_nvte=self.follow_nvte,
-            comm_type=comm_type_for(self.cp_group, self.cp_comm_type),
+            bias_type=check.choose("core_attention_bias_type", bias_type, BIAS_TYPES),
             contiguous=is_contiguous(self.load_balancing_strategy),
+        )
+
+    def _options(self, settings: Settings, layout: str, softcap: Any, recompute: Any) -> Options:
+        return Options(
+            scale=float(self.softmax_scale),
+            softcap=self.softcap if softcap is None else check.softcap(softcap),
+            dropout=float(self.attention_dropout) if self.training else 0.0,
             link_gb_per_s=self.link_gb_per_s,
-            check_ranks=self.check_ranks,
+            bias_type=settings.bias_type,
+            layout=layout,
+            comm_type=comm_type_for(self.cp_group, self.cp_comm_type),
+            backend=self.backend,
+            switches=switches_now(self.backend, self.follow_nvte),
+            deterministic=bool(is_deterministic(self.deterministic)),
+            return_lse=False,
+            max_logit=bool(self.return_max_logit),
+            recompute=check.flag("checkpoint_core_attention", recompute),
+            check_ranks=bool(self.check_ranks),
         )
 
     @property
@@ -311,7 +306,9 @@ class DotProductAttention(torch.nn.Module):
     @get_rng_state_tracker.setter
     def get_rng_state_tracker(self, getter: Callable[[], Any] | None) -> None:
         if getter is not None and not callable(getter):
-            raise refusal("get_rng_state_tracker", getter, "a function that returns the tracker")
+            raise check.refusal(
+                "get_rng_state_tracker", getter, "a function that returns the tracker"
+            )
         self._tracker = trackers.numbered(getter)
 
     def __getstate__(self) -> dict[str, Any]:

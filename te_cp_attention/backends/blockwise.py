@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import rowops
+from ..uploads import on_device
 from .protocol import Call, Gradients, Needs, Partial, Request, hiding_bias
 
 CPU_BLOCK_SCORES = 1 << 19
@@ -44,9 +45,9 @@ def _summed_over_rows(weights: Tensor, x: Tensor, kv_heads: int) -> Tensor:
 def _alibi(call: Call, rows: slice, keys: slice, slopes: Tensor) -> Tensor:
     tile, device = call.tile, slopes.device
     assert tile.positions is not None
-    at_row, at_key = tile.positions.rows.on(device), tile.positions.keys.on(device)
+    at_row, at_key = on_device(tile.positions.rows, device), on_device(tile.positions.keys, device)
     if tile.segments is not None and slopes.size(0) > 1:
-        slopes = slopes[tile.row_ranges.on(device)[2, rows]].T[None, :, :, None]
+        slopes = slopes[on_device(tile.row_ranges, device)[2, rows]].T[None, :, :, None]
     else:
         slopes = slopes[:, :, None, None]
     return slopes * (at_row[rows, None] - at_key[keys]).abs()
@@ -56,7 +57,7 @@ def _blocks_of_row(
     q: Tensor, k: Tensor, call: Call, rows: slice, side: int, generator: torch.Generator | None
 ) -> Iterator[_Block]:
     ranges = call.tile.row_ranges
-    first, stop = ranges.host[0, rows], ranges.host[1, rows]
+    first, stop = ranges[0, rows], ranges[1, rows]
     for start in range(first[0], stop[-1], side):
         keys = slice(start, min(start + side, stop[-1]))
         scores, cap_slope, keep = _times(q, _by_head(k[keys]).mT), None, None
@@ -73,7 +74,7 @@ def _blocks_of_row(
             scores -= _alibi(call, rows, keys, call.slopes.to(q.dtype))
         outside = None
         if first[-1] > keys.start or stop[0] < keys.stop:
-            bounds = ranges.on(q.device)[:2, rows, None]
+            bounds = on_device(ranges, q.device)[:2, rows, None]
             key = torch.arange(keys.start, keys.stop, device=q.device)
             outside = (key < bounds[0]) | (key >= bounds[1])
             scores.masked_fill_(outside, -torch.inf)
@@ -122,7 +123,7 @@ class Blockwise:
     name = "torch-blockwise"
     backend = "sdpa"
     version = f"torch {torch.__version__}"
-    needs = Needs(no_gaps=True, pack_form=lambda tile, traits: ())
+    needs = Needs(no_gaps=True)
 
     def why_not(self, request: Request) -> list[str]:
         capturing = request.traits.seed_on_device

@@ -1,15 +1,18 @@
 """A tile as cuDNN graphs see it. Building a graph is slow, so ragged sizes come in buckets."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..adapters.cudnn import ON_KEY_SIDE
-from ..indexing import DeviceArray, Ints
+from ..plan.runs import Ints
+from ..plan.tile import Segments, Tile
 from .splitting import BLOCK, power_of_two
-from .tile import Segments, Tile
+
+Result = TypeVar("Result")
 
 FEWEST_SEQUENCES = 64
 SHORTEST_BUCKET = 1024
@@ -41,9 +44,9 @@ class Geometry:
     sizes: Sizes
     lengths: Ints | None = None  # [2, batch]
     starts: Ints | None = None  # [2, batch + 1]
-    _tables: dict[TokenStrides, DeviceArray] = field(default_factory=dict)
+    _tables: dict[TokenStrides, Ints] = field(default_factory=dict)
 
-    def table(self, strides: TokenStrides) -> DeviceArray:
+    def table(self, strides: TokenStrides) -> Ints:
         """For one upload: two rows of lengths, then where each sequence starts in each matrix.
 
         cuDNN gets only each row's address, so the lengths can be int32 inside int64 rows.
@@ -56,7 +59,7 @@ class Geometry:
             if self.starts is not None:
                 sides = [int(name in ON_KEY_SIDE) for name, _ in strides]
                 table[2:, : batch + 1] = self.starts[sides] * [[step] for _, step in strides]
-            self._tables[strides] = DeviceArray(table)
+            self._tables[strides] = table
         return self._tables[strides]
 
 
@@ -95,18 +98,26 @@ def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:
     return Geometry(sizes, lengths if with_lengths else None)
 
 
-_geometries: WeakKeyDictionary[Tile, dict[tuple[int, bool, bool], Geometry]] = WeakKeyDictionary()
-_packs: WeakKeyDictionary[Tile, dict[int, Tile]] = WeakKeyDictionary()
-_folds: WeakKeyDictionary[Tile, dict[int, Tile]] = WeakKeyDictionary()
+_derived: WeakKeyDictionary[Tile, dict[Hashable, Any]] = WeakKeyDictionary()
 _exact_shapes: set[tuple[int, int, int]] = set()
 
 
+def _kept_with_the_tile(derive: Callable[..., Result]) -> Callable[..., Result]:
+    """A CUDA graph capture cannot upload a table, so it must find that of the warm-up."""
+
+    def cached(tile: Tile, *arguments: Hashable) -> Result:
+        known, key = _derived.setdefault(tile, {}), (derive, *arguments)
+        if key not in known:
+            known[key] = derive(tile, *arguments)
+        return known[key]
+
+    return cached
+
+
+@_kept_with_the_tile
 def geometry_of(tile: Tile, batch: int, top_left: bool, tight: bool) -> Geometry:
     """`tight` keeps the buckets small, for a backward whose workspace is their product."""
-    known, key, parts = _geometries.setdefault(tile, {}), (batch, top_left, tight), tile.segments
-    if key not in known:
-        known[key] = _ragged(tile, parts, tight) if parts else _dense(tile, batch, top_left)
-    return known[key]
+    return _ragged(tile, tile.segments, tight) if tile.segments else _dense(tile, batch, top_left)
 
 
 def runs_as_ragged(tile: Tile, batch: int) -> bool:
@@ -119,14 +130,11 @@ def runs_as_ragged(tile: Tile, batch: int) -> bool:
     return shape not in _exact_shapes
 
 
+@_kept_with_the_tile
 def batch_as_pack(tile: Tile, batch: int) -> Tile:
-    """Kept as long as `tile`: a CUDA graph capture needs it, and played tapes do not renew it."""
-    known = _packs.setdefault(tile, {})
-    if batch not in known:
-        entry, ones = np.arange(batch), np.ones(batch, np.int64)
-        parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
-        known[batch] = Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)
-    return known[batch]
+    entry, ones = np.arange(batch), np.ones(batch, np.int64)
+    parts = Segments(entry * tile.rows, ones * tile.rows, entry * tile.keys, ones * tile.keys)
+    return Tile(batch * tile.rows, batch * tile.keys, tile.left, tile.right, parts)
 
 
 def heads_to_fold(keys: int, heads: int) -> int:
@@ -135,9 +143,7 @@ def heads_to_fold(keys: int, heads: int) -> int:
     return next((fold for fold in range(most, 1, -1) if heads % fold == 0), 1)
 
 
+@_kept_with_the_tile
 def with_heads_as_rows(tile: Tile, fold: int) -> Tile:
-    """Of a dense tile without a band. Kept as long as `tile`, like `batch_as_pack`."""
-    known = _folds.setdefault(tile, {})
-    if fold not in known:
-        known[fold] = Tile(fold * tile.rows, tile.keys)
-    return known[fold]
+    """Of a dense tile without a band."""
+    return Tile(fold * tile.rows, tile.keys)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..adapters import flash_attn
+from ..uploads import on_device
 from .protocol import Call, Gradients, Needs, Partial, Request
 
 
@@ -127,9 +128,9 @@ def _options(call: Call, q: Tensor) -> dict[str, Any]:
     }
     if segments is None:
         return options
-    shape, cu_q = tile.shape, segments.cu_q.on(q.device)
+    shape, cu_q = tile.shape, on_device(segments.cu_q, q.device)
     # One tensor for both sides tells the adapter that no sequence is empty or off the diagonal.
-    cu_k = cu_q if tile.right is not None and shape.square else segments.cu_k.on(q.device)
+    cu_k = cu_q if tile.right is not None and shape.square else on_device(segments.cu_k, q.device)
     lengths = {"max_seqlen_q": shape.rows, "max_seqlen_k": shape.keys}
     return {**options, **lengths, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
 

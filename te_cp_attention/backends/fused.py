@@ -1,20 +1,18 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import rowops, tape
+from .. import rowops
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
-from ..indexing import Rows
+from ..uploads import on_device
 from . import cudnn_limits, trial
 from .cudnn_geometry import (
-    Geometry,
     Sizes,
-    TokenStrides,
     batch_as_pack,
     geometry_of,
     heads_to_fold,
@@ -22,8 +20,7 @@ from .cudnn_geometry import (
     with_heads_as_rows,
 )
 from .cudnn_limits import is_pairwise
-from .protocol import Call, Gradients, Needs, Partial, Request, Traits, hiding_bias
-from .tile import Tile
+from .protocol import Call, Gradients, Needs, Partial, Request, Shortcut, Traits, hiding_bias
 
 
 def _needs_top_left(traits: Traits) -> bool:
@@ -64,38 +61,37 @@ def _spec(
     )  # fmt: skip
 
 
-def _geometry(tile: Tile, batch: int, traits: Traits) -> Geometry:
-    return geometry_of(tile, batch, _needs_top_left(traits), traits.deterministic)
+def _run(tensors: dict[str, Tensor | None], call: Call) -> Callable[..., None]:
+    """Returns a function of a call and of addresses, for other tensors that lie like these."""
+    given = {name: x for name, x in tensors.items() if x is not None}
+    q, tile, traits, device = given["q"], call.tile, call.traits, given["q"].device
+    matrices = {name: x for name, x in given.items() if name in cudnn.MATRICES}
+    geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits.deterministic)
+    spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
+    graph, tables = cudnn.graph_for(spec), list[int]()
+    names = [*given, *["seed", "position"] * bool(call.dropout)]
+    if geometry.lengths is not None:
+        ragged = matrices if tile.segments is not None else {}
+        strides = tuple([(name, x.stride(0)) for name, x in ragged.items()])
+        table = on_device(geometry.table(strides), device)
+        names += "q_len", "k_len", *[f"{name}_start" for name in ragged]
+        first, step = table.data_ptr(), 8 * table.stride(0)
+        tables += range(first, first + step * table.size(0), step)
+    execute = cudnn.launcher(graph, names, q.get_device())
+    allocate = rowops.allocator([max(graph.workspace_bytes, 1)], [1], torch.uint8, device)
 
+    def launch(call: Call, *addresses: int) -> None:
+        if call.dropout:
+            stream = torch.zeros(4, dtype=torch.int64, device=device)
+            addresses += stream[0].add_(call.seed).data_ptr(), stream[2].data_ptr()
+        workspace = allocate()
+        execute(workspace.data_ptr(), *addresses, *tables)
 
-def _pack_form(tile: Tile, traits: Traits) -> Hashable:
-    return _geometry(tile, 1, traits).sizes
-
-
-def _pack_table(tile: Tile, traits: Traits, strides: TokenStrides, device: torch.device) -> Tensor:
-    return _geometry(tile, 1, traits).table(strides).on(device)
-
-
-def _run(matrices: dict[str, Tensor], call: Call, **pairs: Any) -> None:
-    q, tile, traits = matrices["q"], call.tile, call.traits
-    geometry = _geometry(tile, q.shape[1], traits)
-    graph = cudnn.graph_for(_spec(geometry.sizes, matrices, call, pairs["bias"], q.get_device()))
     if is_capturing():
         keep_for_replay(graph)
         keep_for_replay(geometry)
-    tensors = matrices | {name: x for name, x in pairs.items() if x is not None}
-    if tile.segments is not None:  # A step of its own, so that a tape can serve other packs.
-        strides = tuple([(name, x.stride(0)) for name, x in matrices.items()])
-        table = tape.call(_pack_table, tile, traits, strides, q.device)
-        names = "q_len", "k_len", *[f"{name}_start" for name in matrices]
-        tensors.update(zip(names, table.unbind(), strict=True))
-    elif geometry.lengths is not None:
-        tensors["q_len"], tensors["k_len"] = geometry.table(()).on(q.device).unbind()
-    if call.dropout:
-        stream = q.new_zeros(4, dtype=torch.int64)
-        tensors["seed"], tensors["position"] = stream[0].add_(call.seed), stream[2]
-    workspace = q.new_empty(max(graph.workspace_bytes, 1), dtype=torch.uint8)
-    tape.launch(cudnn.launcher(graph, tensors, q.get_device()), [workspace, *tensors.values()])
+    launch(call, *[x.data_ptr() for x in given.values()])
+    return launch
 
 
 def _token_major(x: Tensor) -> Tensor:
@@ -142,12 +138,16 @@ def _statistic(q: Tensor, call: Call) -> Tensor:
     return x.fill_(-torch.inf) if call.tile.has_gaps else x
 
 
+def _as_statistic(lse: Tensor, strides: tuple[int, int, int]) -> Tensor:
+    """The backward takes an LSE only in the layout that the forward gives it."""
+    is_right = lse.stride() == strides and not lse.data_ptr() % 16
+    return lse if is_right else lse.new_empty_strided(lse.shape, strides).copy_(lse)
+
+
 class Fused:
     name = "cudnn"
     backend = "fused"
-    needs = Needs(
-        dim_multiple=16, aligned=True, stores_scores=True, tapes_itself=True, pack_form=_pack_form
-    )
+    needs = Needs(dim_multiple=16, aligned=True, stores_scores=True)
 
     @property
     def version(self) -> str:
@@ -163,23 +163,21 @@ class Fused:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         batch, traits = q.size(1), call.traits
         if _should_pack(q, k, call):
-            packed = call._replace(tile=batch_as_pack(call.tile, batch))
-            q, k, v = (rowops.end_to_end(x, batch) for x in (q, k, v))
-            part = self.forward(q, k, v, packed)
+            q, k, v = (rowops.end_to_end(x) for x in (q, k, v))
+            part = self.forward(q, k, v, call._replace(tile=batch_as_pack(call.tile, batch)))
             out, lse = rowops.as_batch(part.out, batch), rowops.as_batch(part.lse, batch)
-            return part._replace(out=out, lse=lse)
+            return part._replace(out=out, lse=lse, shortcut=None)
         if call.tile.segments is not None:
             q, k, v = _token_major(q), _token_major(k), _token_major(v)
-        out, lse, greatest = _output(q, v.size(3), call), _statistic(q, call), None
-        matrices = {"q": q, "k": k, "v": v, "out": out}
-        bias = _additive(call, q.dtype)
+        out, lse = _output(q, v.size(3), call), _statistic(q, call)
+        tensors = {"q": q, "k": k, "v": v, "out": out, "bias": _additive(call, q.dtype)}
         if traits.max_logit:
             peak, mass = lse, torch.zeros_like(lse)
-            _run(matrices | {"peak": peak, "mass": mass}, call, bias=bias)
-            lse, greatest = peak + mass.log_(), peak.amax((0, 1))
-        else:
-            _run(matrices | {"lse": lse}, call, bias=bias)
-        return Partial(out, lse, None, greatest)
+            _run(tensors | {"peak": peak, "mass": mass}, call)
+            return Partial(out, peak + mass.log_(), max_logit=peak.amax((0, 1)))
+        launch = _run({"lse": lse} | tensors, call)
+        shortcut = Shortcut(lambda call, lse, *x: launch(call, lse.data_ptr(), *x), (q, k, v, out))
+        return Partial(out, lse, shortcut=None if is_pairwise(traits) else shortcut)
 
     def backward(
         self,
@@ -194,12 +192,10 @@ class Fused:
     ) -> Gradients:
         batch, traits = q.size(1), call.traits
         if _should_pack(q, k, call):
-            dout, q, k, v, out, lse = (
-                rowops.end_to_end(x, batch) for x in (dout, q, k, v, out, lse)
-            )
+            dout, q, k, v, out, lse = (rowops.end_to_end(x) for x in (dout, q, k, v, out, lse))
             packed = call._replace(tile=batch_as_pack(call.tile, batch))
-            dq, dk, dv, _ = self.backward(dout, q, k, v, out, lse, packed, state)
-            dq, dk, dv = (rowops.as_batch(grad, batch) for grad in (dq, dk, dv))
+            grads = self.backward(dout, q, k, v, out, lse, packed, state)
+            dq, dk, dv = (rowops.as_batch(grad, batch) for grad in grads[:3])
             return Gradients(dq, dk, dv)
         if (fold := _backward_fold(q, k, call)) > 1:
             shape, call = q.shape, call._replace(tile=with_heads_as_rows(call.tile, fold))
@@ -207,7 +203,7 @@ class Fused:
                 x.reshape(call.tile.rows, 1, -1, *x.shape[3:]) for x in (dout, q, out, lse)
             )
             grads = self.backward(dout, q, k, v, out, lse, call, state)
-            return grads._replace(dq=grads.dq.view(shape))
+            return Gradients(grads.dq.view(shape), grads.dk, grads.dv)
         bias, dbias = _additive(call, q.dtype), None
         if bias is not None:
             lse = lse.masked_fill(lse == -torch.inf, 0)
@@ -217,17 +213,20 @@ class Fused:
             # The ragged backward writes dQ with the strides of Q, whatever it is told (cuDNN 9.19).
             q = q.contiguous()
             dout, k, v, out = map(_token_major, (dout, k, v, out))
-        wanted = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
-        if lse.stride() != wanted or lse.data_ptr() % 16:
-            given, lse = lse, lse.new_empty_strided(lse.shape, wanted)
-            rowops.put(lse, Rows(0, rows), given)
+        strides = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
         dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
-        matrices = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
-        matrices |= {"dq": dq, "dk": dk, "dv": dv}
-        _run(matrices, call, bias=bias, dbias=dbias)
+        matrices = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "dq": dq, "dk": dk, "dv": dv}
+        pairs = {"bias": bias, "dbias": dbias}
+        launch = _run({"lse": _as_statistic(lse, strides)} | matrices | pairs, call)
         if dbias is not None and call.bias is not None:
             dbias = dbias.permute(2, 0, 1, 3).sum_to_size(call.bias.shape)
-        return Gradients(dq, dk, dv, dbias)
+
+        def again(call: Call, lse: Tensor, *addresses: int) -> None:
+            lse = _as_statistic(lse, strides)
+            launch(call, lse.data_ptr(), *addresses)
+
+        shortcut = Shortcut(again, tuple(matrices.values())) if bias is None else None
+        return Gradients(dq, dk, dv, dbias, shortcut)
 
 
 CUDNN = Fused()

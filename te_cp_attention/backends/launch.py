@@ -1,26 +1,16 @@
 """Call a kernel, giving it its input in the form that it needs."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import rowops, tape
-from ..indexing import Rows
+from .. import rowops
+from ..plan.tile import Tile
 from ..randomness import default_generator_at
 from . import splitting
-from .protocol import Call, Gradients, Kernel, Needs, Partial, Request
-from .tile import Tile
-
-Result = TypeVar("Result")
-
-STATE_NOT_KEPT = object()
-
-
-def _invoke(kernel: Kernel, method: Callable[..., Result], *arguments: Any) -> Result:
-    return method(*arguments) if kernel.needs.tapes_itself else tape.call(method, *arguments)
+from .protocol import Call, Gradients, Kernel, Needs, Partial
 
 
 def padded_dims(needs: Needs, qk_dim: int, v_dim: int) -> tuple[int, int]:
@@ -47,21 +37,6 @@ def _trim(x: Tensor, dim: int) -> Tensor:
     return x if x.size(3) == dim else x[..., :dim].contiguous()
 
 
-def _scatter(x: Tensor, rows: Rows, count: int, fill: float) -> Tensor:
-    whole = x.new_full((count, *x.shape[1:]), fill)
-    rowops.put(whole, rows, x)
-    return whole
-
-
-def form_of(kernel: Kernel, request: Request, tile: Tile) -> Hashable | None:
-    """All of a packed tile that decides the steps below. None if its documents do too."""
-    needs, (traits, shape, batch, heads, _) = kernel.needs, request
-    is_whole = splitting.runs_whole(max(tile.rows, tile.keys), batch, heads, shape, traits, needs)
-    if needs.pack_form is None or not is_whole or (needs.no_gaps and tile.has_gaps):
-        return None
-    return kernel.name, tile.rows, tile.keys, tile.has_gaps, needs.pack_form(tile, traits)
-
-
 def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
     needs, tile = kernel.needs, call.tile
     if needs.no_gaps and tile.has_gaps:
@@ -69,28 +44,42 @@ def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Part
         q, k, v = rowops.take(q, rows), rowops.take(k, keys), rowops.take(v, keys)
         part = forward(kernel, q, k, v, call._replace(tile=tight))
         out, lse = (
-            _scatter(part.out, rows, tile.rows, 0),
-            _scatter(part.lse, rows, tile.rows, -torch.inf),
+            rowops.scattered(part.out, rows, tile.rows, 0),
+            rowops.scattered(part.lse, rows, tile.rows, -torch.inf),
         )
         return part._replace(out=out, lse=lse)
     if halves := splitting.halves(q, v, call, needs):
         parts = [
             forward(kernel, h.of_queries(q), h.of_keys(k), h.of_keys(v), h.call) for h in halves
         ]
-        outs, lses, states, logits = zip(*parts, strict=True)
+        outs, lses, _, logits, _ = zip(*parts, strict=True)
         axis, greatest = halves[0].axis, None
         if call.traits.max_logit:
             greatest = torch.cat(logits) if axis == splitting.HEADS else torch.maximum(*logits)
-        return Partial(torch.cat(outs, axis), torch.cat(lses, axis), states, greatest)
-    own_v_dim = v.size(3)
-    qk_dim, v_dim = padded_dims(needs, q.size(3), own_v_dim)
-    q, k, v = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
-    if call.dropout and needs.default_generator:
-        with default_generator_at(q.device, int(call.seed)):
-            part = _invoke(kernel, kernel.forward, q, k, v, call)
-    else:
-        part = _invoke(kernel, kernel.forward, q, k, v, call)
-    return part if v_dim == own_v_dim else part._replace(out=_trim(part.out, own_v_dim))
+        return Partial(torch.cat(outs, axis), torch.cat(lses, axis), None, greatest)
+    qk_dim, v_dim = padded_dims(needs, q.size(3), v.size(3))
+    fitted = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
+    part = _seeded_forward(kernel, *fitted, call)
+    return part._replace(out=_trim(part.out, v.size(3)))
+
+
+def _seeded_forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+    if not (call.dropout and kernel.needs.default_generator):
+        return kernel.forward(q, k, v, call)
+    with default_generator_at(q.device, int(call.seed)):
+        return kernel.forward(q, k, v, call)
+
+
+def _dropout_state(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Any:
+    """A kernel's record of its dropout is only where the generator stood, whatever the sizes.
+
+    So one query and one key remake it from the seed, and a forward need not save it.
+    """
+    if not (call.dropout and kernel.needs.default_generator):
+        return None
+    tiny = call._replace(tile=Tile(1, 1), slopes=None)
+    q, k, v = (x[:1, :1].contiguous() for x in (q, k, v))
+    return _seeded_forward(kernel, q, k, v, tiny).state
 
 
 def _joined_gradient(of: Tensor, parts: tuple[Tensor, ...], axis: int) -> Tensor:
@@ -107,35 +96,33 @@ def backward(
     out: Tensor,
     lse: Tensor,
     call: Call,
-    state: Any,
 ) -> Gradients:
     needs, tile = kernel.needs, call.tile
-    if state is STATE_NOT_KEPT:
-        # A compiled graph cannot carry a kernel's own record of its dropout; the seed remakes it.
-        remake = call.dropout and needs.default_generator
-        state = forward(kernel, q, k, v, call).state if remake else None
     if needs.no_gaps and tile.has_gaps:
         tight, rows, keys = tile.compacted
         dout, q, out, lse = (rowops.take(x, rows) for x in (dout, q, out, lse))
         k, v = rowops.take(k, keys), rowops.take(v, keys)
-        grads = backward(kernel, dout, q, k, v, out, lse, call._replace(tile=tight), state)
-        dk, dv = _scatter(grads.dk, keys, tile.keys, 0), _scatter(grads.dv, keys, tile.keys, 0)
-        return Gradients(_scatter(grads.dq, rows, tile.rows, 0), dk, dv)
+        grads = backward(kernel, dout, q, k, v, out, lse, call._replace(tile=tight))
+        dk, dv = (
+            rowops.scattered(grads.dk, keys, tile.keys, 0),
+            rowops.scattered(grads.dv, keys, tile.keys, 0),
+        )
+        return Gradients(rowops.scattered(grads.dq, rows, tile.rows, 0), dk, dv)
     if halves := splitting.halves(q, v, call, needs):
         parts = []
-        for half, kept in zip(halves, state or (None, None), strict=True):
+        for half in halves:
             grad, rows_q, *merged = map(half.of_queries, (dout, q, out, lse))
             inputs = grad, rows_q, half.of_keys(k), half.of_keys(v), merged[0], merged[1]
-            parts.append(backward(kernel, *inputs, half.call, kept))
-        dqs, dks, dvs, dbiases = zip(*parts, strict=True)
+            parts.append(backward(kernel, *inputs, half.call))
+        dqs, dks, dvs, dbiases, _ = zip(*parts, strict=True)
         axis, dbias = halves[0].axis, None
         if call.bias is not None and call.traits.bias_needs_grad:
             dbias = _joined_gradient(call.bias, dbiases, axis)
         dk, dv = _joined_gradient(k, dks, axis), _joined_gradient(v, dvs, axis)
         return Gradients(torch.cat(dqs, axis), dk, dv, dbias)
-    own_qk_dim, own_v_dim = q.size(3), v.size(3)
-    qk_dim, v_dim = padded_dims(needs, own_qk_dim, own_v_dim)
-    q, k, v = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
-    dout, out = _fit(dout, needs, v_dim), _fit(out, needs, v_dim)
-    dq, dk, dv, dbias = _invoke(kernel, kernel.backward, dout, q, k, v, out, lse, call, state)
-    return Gradients(_trim(dq, own_qk_dim), _trim(dk, own_qk_dim), _trim(dv, own_v_dim), dbias)
+    qk_dim, v_dim = padded_dims(needs, q.size(3), v.size(3))
+    qkv = _fit(q, needs, qk_dim), _fit(k, needs, qk_dim), _fit(v, needs, v_dim)
+    fitted = _fit(dout, needs, v_dim), *qkv, _fit(out, needs, v_dim)
+    found = kernel.backward(*fitted, lse, call, _dropout_state(kernel, *qkv, call))
+    dq, dk, dv = (_trim(grad, x.size(3)) for grad, x in zip(found[:3], (q, k, v), strict=True))
+    return Gradients(dq, dk, dv, found.dbias, found.shortcut)

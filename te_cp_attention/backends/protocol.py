@@ -1,18 +1,18 @@
-"""What the executor asks of a kernel, and what it gets back.
+"""What a step asks of a kernel, and what it gets back.
 
 Tensors are strided `[tokens, batch, heads, dim]` views. LSE is a strided `[tokens, batch, heads]`
 view in fp32 (fp64 for fp64 input), natural log, and `-inf` for a row that sees nothing.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ..plan.tile import Shape, Tile
 from .hardware import Hardware
-from .tile import Shape, Tile
 
 
 class Traits(NamedTuple):
@@ -92,6 +92,17 @@ def hiding_bias(bias: Tensor) -> Tensor:
     return bias if bias.dtype == torch.float16 else torch.threshold(bias, -1e5, -torch.inf)
 
 
+class Shortcut(NamedTuple):
+    """How to repeat a call with little more than its launch, on tensors of the same layouts.
+
+    `run(call, lse, *addresses)` takes the LSE, and the addresses of tensors like `matrices`: the
+    other inputs, then the results. The caller fills the results' gaps.
+    """
+
+    run: Callable[..., None]
+    matrices: tuple[Tensor, ...]
+
+
 class Partial(NamedTuple):
     """Attention over the keys of one call. Rows in no segment hold 0 and `-inf`."""
 
@@ -99,6 +110,7 @@ class Partial(NamedTuple):
     lse: Tensor
     state: Any = None  # handed back to `backward`
     max_logit: Tensor | None = None  # [heads], if `traits.max_logit`
+    shortcut: Shortcut | None = None
 
 
 class Gradients(NamedTuple):
@@ -108,6 +120,7 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None  # shaped like `Call.bias`, if `traits.bias_needs_grad`
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)
@@ -120,10 +133,6 @@ class Needs:
     aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
-    tapes_itself: bool = False  # it launches through `tape`; else a tape calls it as a whole
-    # What else packs of one size must share, for the kernel's steps and results to be laid out
-    # alike. None: that is not known, so no two packs share a tape.
-    pack_form: Callable[[Tile, Traits], Hashable] | None = None
 
 
 class Kernel(Protocol):

@@ -9,7 +9,7 @@ from .protocol import Call
 def _scores(q: Tensor, k: Tensor, bias: Tensor | None, call: Call) -> Tensor:
     """`[rows, batch, heads, keys]`, with -inf where a key is hidden."""
     tile = call.tile
-    first, stop, sequence = torch.from_numpy(tile.row_ranges.host)
+    first, stop, sequence = torch.from_numpy(tile.row_ranges)
     scores = torch.einsum("qbhd,kbhd->qbhk", q, k)
     if bias is not None and call.traits.bias == "pre_scale_bias":
         scores = scores + bias
@@ -19,7 +19,7 @@ def _scores(q: Tensor, k: Tensor, bias: Tensor | None, call: Call) -> Tensor:
     if bias is not None and call.traits.bias == "post_scale_bias":
         scores = scores + bias
     if call.slopes is not None and tile.positions is not None:
-        distance = abs(tile.positions.rows.host[:, None] - tile.positions.keys.host)
+        distance = abs(tile.positions.rows[:, None] - tile.positions.keys)
         slopes = call.slopes[None] if tile.segments is None else call.slopes[sequence, None]
         scores = scores - slopes[..., None] * torch.from_numpy(distance)[:, None, None]
     key = torch.arange(tile.keys)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from .. import tape
 from . import trial
 from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
@@ -31,20 +30,27 @@ class NoKernelError(ValueError):
     """No allowed kernel can run a call. The message has each one's reasons."""
 
 
+def switches_now(backend: str, follow_nvte: bool = True) -> str:
+    """An explicit backend wins; otherwise TransformerEngine's variables restrict the choice."""
+    if backend != "auto" or not follow_nvte:
+        return ""
+    return " ".join(
+        [name for name, variable in _SWITCHES.items() if os.environ.get(variable) == "0"]
+    )
+
+
 @lru_cache(maxsize=64)
-def _allowed(backend: str, switches: tuple[str | None, ...]) -> Allowed:
+def allowed_under(backend: str, switched_off: str) -> Allowed:
     if backend != "auto":
         return Allowed(frozenset([backend]), f"backend={backend!r}")
-    off = [name for name, value in zip(_SWITCHES, switches, strict=False) if value == "0"]
+    off = switched_off.split()
     # Megatron switches all three off for attention_backend=local, which is plain torch.
     left = frozenset(_SWITCHES).difference(off) or frozenset(["sdpa"])
     return Allowed(left, " ".join(f"{_SWITCHES[name]}=0" for name in off))
 
 
 def allowed_by(backend: str, follow_nvte: bool = True) -> Allowed:
-    """An explicit backend wins; otherwise TransformerEngine's variables restrict the choice."""
-    follows = follow_nvte and backend == "auto"
-    return _allowed(backend, tuple(map(os.environ.get, _SWITCHES.values())) if follows else ())
+    return allowed_under(backend, switches_now(backend, follow_nvte))
 
 
 def _has_a_poor_cudnn_backward(request: Request) -> bool:
@@ -164,4 +170,3 @@ def forget_choices() -> None:
     select.cache_clear()
     _announced.clear()
     trial.verdicts.clear()
-    tape.forget()

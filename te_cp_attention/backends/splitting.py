@@ -1,14 +1,13 @@
-"""Halve a call that is too large for a fast kernel."""
+"""Halve a call that is too large for a fast kernel, or that is a batch of packs."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..indexing import DeviceArray
+from ..plan.tile import Positions, Segments, Shape, Tile
 from ..randomness import seed_of_call
 from .protocol import Call, Needs, Request, Traits
-from .tile import Positions, Segments, Shape, Tile
 
 # Kernels compute some offsets in 32 bits: into their inputs, and into scratch buffers that hold a
 # vector per query head for every query or key, and for one more block per sequence.
@@ -49,20 +48,21 @@ def _tile_halves(tile: Tile) -> list[tuple[slice, slice, slice, Tile]]:
         segments = Segments(q_start, parts.q_len[which], k_start, parts.k_len[which])
         at = tile.positions
         if at is not None:
-            at_row, at_key = DeviceArray(at.rows.host[rows]), DeviceArray(at.keys.host[keys])
+            at_row, at_key = at.rows[rows], at.keys[keys]
             at = Positions(at_row, at_key, at.natural)
         sizes = rows.stop - rows.start, keys.stop - keys.start
         halves.append((which, rows, keys, Tile(*sizes, tile.left, tile.right, segments, at)))
     return halves
 
 
-def _narrowed(call: Call, axis: int, part: slice) -> Call:
+def _narrowed(call: Call, axis: int, part: slice, of_sequences: bool = False) -> Call:
     """`call` for some batch entries or sequences, or for some heads."""
 
     def narrow(x: Tensor | None, dim: int) -> Tensor | None:
         return x if x is None or x.size(dim) == 1 else x[(*[slice(None)] * dim, part)]
 
-    slopes = narrow(call.slopes, axis - 1)
+    is_shared = axis == BATCH and call.tile.segments is not None and not of_sequences
+    slopes = call.slopes if is_shared else narrow(call.slopes, axis - 1)
     return call._replace(
         bias=narrow(call.bias, axis),
         mask=narrow(call.mask, axis),
@@ -107,29 +107,30 @@ def cannot_be_split(request: Request, needs: Needs) -> list[str]:
     return [f"one head of {shape.rows} queries and {shape.keys} keys needs a buffer past 32 bits"]
 
 
-def runs_whole(
+def _runs_whole(
     tokens: int, batch: int, heads: int, shape: Shape, traits: Traits, needs: Needs
 ) -> bool:
-    if not needs.aligned:
-        return True
     extent = _extent(tokens, shape, traits, needs) * batch * heads
-    return extent < REACH and batch <= MOST_BATCH_ENTRIES and shape.sequences <= MOST_SEQUENCES
+    fits = extent < REACH and batch <= MOST_BATCH_ENTRIES and shape.sequences <= MOST_SEQUENCES
+    return (fits or not needs.aligned) and not (shape.varlen and batch > 1)
 
 
 def halves(q: Tensor, v: Tensor, call: Call, needs: Needs) -> list[Half]:
     """Two halves, or none if the call can run whole. Heads of one K/V head share all its keys."""
     (rows, batch, heads, _), (keys, _, kv_heads, _), shape = q.shape, v.shape, call.tile.shape
-    if runs_whole(max(rows, keys), batch, heads, shape, call.traits, needs):
+    if _runs_whole(max(rows, keys), batch, heads, shape, call.traits, needs):
         return []
-    sequences = shape.sequences
-    if sequences > MOST_SEQUENCES or (sequences > 1 and heads == 1):
-        return [
-            Half(TOKENS, row_part, key_part, _narrowed(call, BATCH, which)._replace(tile=tile))
-            for which, row_part, key_part, tile in _tile_halves(call.tile)
-        ]
     if batch > 1:
         parts = _in_two(batch, batch // 2)
         return [Half(BATCH, part, part, _narrowed(call, BATCH, part)) for part in parts]
+    sequences = shape.sequences
+    if sequences > MOST_SEQUENCES or (sequences > 1 and heads == 1):
+        return [
+            Half(
+                TOKENS, row_part, key_part, _narrowed(call, BATCH, which, True)._replace(tile=tile)
+            )
+            for which, row_part, key_part, tile in _tile_halves(call.tile)
+        ]
     if kv_heads == 1:
         parts, key_parts = _in_two(heads, heads // 2), (slice(0, 1), slice(0, 1))
     else:

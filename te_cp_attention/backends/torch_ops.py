@@ -13,11 +13,12 @@ from torch import Tensor
 
 from .. import rowops
 from ..adapters.flash_attn.packing import pack_lse, unpack_lse
-from ..indexing import expand_runs
+from ..plan.runs import expand_runs
+from ..plan.tile import Shape, Tile
+from ..uploads import on_device
 from .hardware import Hardware
 from .objections import beyond_head_size, lacking, unless_16_bit, unless_16_bit_on_ampere
 from .protocol import Call, Gradients, Needs, Partial, Request
-from .tile import Shape, Tile
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def _sum_heads(grad: Tensor, like: Tensor) -> Tensor:
 def _running_totals(tile: Tile, device: torch.device) -> tuple[Any, Any, int, int]:
     if tile.segments is None:
         return None, None, tile.rows, tile.keys
-    cu_q, cu_k = tile.segments.cu_q.on(device), tile.segments.cu_k.on(device)
+    cu_q, cu_k = on_device(tile.segments.cu_q, device), on_device(tile.segments.cu_k, device)
     return cu_q, cu_k, tile.shape.rows, tile.shape.keys
 
 
@@ -226,7 +227,7 @@ class TorchEfficient:
         parts = tile.segments
         assert parts is not None
         within = torch.from_numpy(expand_runs(0 * parts.q_len, parts.q_len))
-        return tile.row_ranges.on(device)[2], within.to(device, non_blocking=True)
+        return on_device(tile.row_ranges, device)[2], within.to(device, non_blocking=True)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         tile = call.tile

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..capture import require_warm_up
-from ..indexing import DeviceArray, exclusive_sum, expand_runs
+from ..plan.runs import exclusive_sum, expand_runs
+from ..plan.tile import Positions, Segments, Shape, Tile
 from . import launch, reference
 from .protocol import Call, Kernel, Request, Traits
-from .tile import Positions, Segments, Shape, Tile
 
 # Relative errors. Sound bf16 kernels stay under a fifth of these, and a key too many or too few
 # exceeds them. One pair serves all dtypes, as torch may be set to round fp32 products.
@@ -94,7 +94,7 @@ def _tile(shape: Shape, traits: Traits) -> Tile:
     keys = rows + np.array([13 * unit, 0, 6, 3])[: len(rows)]
     if shape.square and (shape.causal or shape.windowed):
         keys = rows
-    left = 10 * unit if shape.windowed else None
+    left = 10 * unit + int(keys[0] - rows[0]) if shape.windowed else None  # Every key is seen.
     right = 0 if shape.causal else 3 * unit if shape.windowed else None
     segments = positions = None
     if shape.varlen:
@@ -102,7 +102,7 @@ def _tile(shape: Shape, traits: Traits) -> Tile:
     if traits.bias is not None or traits.mask:
         at_row = expand_runs(keys - rows + (0 if shape.natural else 5), rows)
         at_key = expand_runs(0 * keys, keys)
-        positions = Positions(DeviceArray(at_row), DeviceArray(at_key), shape.natural)
+        positions = Positions(at_row, at_key, shape.natural)
     return Tile(int(rows.sum()), int(keys.sum()), left, right, segments, positions)
 
 
@@ -158,7 +158,7 @@ def _measures(
     if call.traits.needs_grad:
         # Under CP a backward gets results that were merged with other keys', so here it does too.
         merged = wanted["merged output"].to(part.out), wanted["merged LSE"].to(part.lse)
-        grads = launch.backward(kernel, dout, q, k, v, *merged, call, part.state)
+        grads = launch.backward(kernel, dout, q, k, v, *merged, call)
         found |= {"dQ": grads.dq, "dK": grads.dk, "dV": grads.dv}
         if call.traits.bias_needs_grad:
             found["the bias's gradient"] = grads.dbias

@@ -1,17 +1,23 @@
 """Copy, sum and merge rows of `[tokens, batch, heads, dim]` tensors.
 
-Each operation has a Triton kernel and a torch twin with the same result.
+Each operation has a Triton kernel and a torch twin with the same result. A twin returns None, and a
+kernel a `Repeat`, which runs it again on the addresses of other tensors of the same layouts.
 """
 
 import warnings
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ..indexing import HeadSplit, Rows
+from ..plan.program import Deal
+from ..plan.runs import Rows
+from ..uploads import on_device
 from . import in_torch
+
+Repeat = Callable[..., None]
 
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_TRITON_ROW = 1024  # Wider rows are biases, and each width would compile a kernel.
@@ -24,7 +30,7 @@ def _on_gpu(device: int) -> ModuleType:
 
         rows = torch.zeros(2, 1, 1, 16, device=device)
         for _ in range(2):  # The second launch takes another route.
-            in_triton.gather(rows[:1], None, rows[1:], None, accumulate=False)
+            in_triton.gather(rows[:1], rows[1:], None, None, accumulate=False)
     except Exception as error:  # Triton needs a C compiler at run time, which images often lack.
         warnings.warn(f"Triton cannot run ({error!r}); rows move with slower ops.", stacklevel=2)
         return in_torch
@@ -45,6 +51,16 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def allocator(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """On a GPU, which must be the current one, it allocates as compiled graphs do, undispatched."""
+    if device.type == "cuda":
+        allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return partial(allocate, tuple(shape), tuple(strides), dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
 def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Allocate with tokens and batch in the memory order of `like`, so bshd needs no transpose."""
     tokens, batch, heads, dim = shape
@@ -53,12 +69,32 @@ def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None =
     return like.new_empty_strided(shape, (heads * dim, tokens * heads * dim, dim, 1), dtype=dtype)
 
 
-def _gather(
-    target: Tensor, where: Tensor | None, source: Tensor, table: Tensor | None, accumulate: bool
-) -> None:
-    if source.dim() == 3:  # an LSE
-        target, source = target.unsqueeze(3), source.unsqueeze(3)
-    implementation_for(target, source).gather(target, where, source, table, accumulate)
+def gather(
+    target: Tensor, source: Tensor, where: Tensor | None, table: Tensor | None, accumulate: bool
+) -> Repeat | None:
+    """`target[where[i]] (+)= sum of source[table[i, :]]`. None is the identity; -1 adds nothing."""
+    return implementation_for(target, source).gather(target, source, where, table, accumulate)
+
+
+def spread(
+    message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
+) -> Repeat | None:
+    """Fill `[ranks * rows, batch, width, dim]` with each rank's slots from `first_slot` on."""
+    return implementation_for(message, x).spread(message, x, where, deal, first_slot)
+
+
+def collect(
+    message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
+) -> Repeat | None:
+    """The transpose of `spread`. Unless the deal is exact, the message must hold all slots."""
+    return implementation_for(x, message).collect(message, x, where, deal, first_slot)
+
+
+def merge(
+    out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, where: Tensor | None
+) -> Repeat | None:
+    """Fold attention over further keys into `out[where]` and `lse[where]`, whose `dim` is 1."""
+    return implementation_for(out, other).merge(out, other, lse, other_lse, where)
 
 
 def as_batch(x: Tensor, batch: int) -> Tensor:
@@ -66,72 +102,29 @@ def as_batch(x: Tensor, batch: int) -> Tensor:
     return x.view(batch, -1, *x.shape[2:]).transpose(0, 1)
 
 
-def end_to_end(x: Tensor, batch: int) -> Tensor:
+def end_to_end(x: Tensor) -> Tensor:
     """Undo `as_batch`, with a copy unless the sequences already lie that way."""
-    if batch == 1:
-        return x
-    shape = (batch * x.size(0), 1, *x.shape[2:])
-    if x.stride(1) == x.size(0) * x.stride(0):
-        return x.transpose(0, 1).view(shape)
-    joined = x.new_empty(shape)
-    _gather(as_batch(joined, batch), None, x, None, accumulate=False)
-    return joined
+    (tokens, batch, *rest), strides = x.shape, x.stride()
+    if batch == 1 or strides[1] == tokens * strides[0]:
+        return x.as_strided((batch * tokens, 1, *rest), strides)
+    return x.transpose(0, 1).reshape(batch * tokens, 1, *rest)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x if x.dim() == 4 else x.unsqueeze(3)  # an LSE
 
 
 def take(x: Tensor, rows: Rows) -> Tensor:
-    """`x[rows]`: a view for ranges, else a copy. Several `rows.copies` become a batch."""
-    if rows.index is not None:
-        taken = x.new_empty((len(rows), *x.shape[1:]))
-        take_into(taken, x, rows)
-        return taken if rows.copies == 1 else as_batch(taken, rows.copies)
-    length = rows.stop - rows.start
-    if rows.copies == 1:
-        return x if length == x.shape[0] else x[rows.start : rows.stop]
-    token, _, *inner = x.stride()
-    shape, strides = (length, rows.copies, *x.shape[2:]), (token, rows.step * token, *inner)
-    return x.as_strided(shape, strides, x.storage_offset() + rows.start * token)
+    """`x[rows]`: a view for a range, else a copy."""
+    if not rows.runs:
+        return x[rows.start : rows.start + rows.count]
+    taken = x.new_empty((rows.count, *x.shape[1:]))
+    gather(_as_rows(taken), _as_rows(x), None, on_device(rows.index, x.device), False)
+    return taken
 
 
-def _located(x: Tensor, rows: Rows) -> tuple[Tensor, Tensor | None]:
-    """A view of `rows`, or else all of `x` and their index."""
-    return (take(x, rows), None) if rows.index is None else (x, rows.index.on(x.device))
-
-
-def _matching(x: Tensor, rows: Rows) -> Tensor:
-    """`x`, which is shaped as `take` gives `rows`, as `_located` addresses them."""
-    return x if rows.index is None else end_to_end(x, rows.copies)
-
-
-def take_into(target: Tensor, x: Tensor, rows: Rows) -> None:
-    _gather(target, None, *_located(x, rows), accumulate=False)
-
-
-def put(target: Tensor, rows: Rows, x: Tensor) -> None:
-    """`target[rows] = x`, for distinct rows."""
-    _gather(*_located(target, rows), _matching(x, rows), None, accumulate=False)
-
-
-def add(target: Tensor, rows: Rows, x: Tensor) -> None:
-    """`target[rows] += x`. Repeated rows are summed in fp32, in order, and rounded once."""
-    if rows.index is None:
-        _gather(take(target, rows), None, x, None, accumulate=True)
-    else:
-        where, table = (None if each is None else each.on(x.device) for each in rows.transposed)
-        _gather(target, where, end_to_end(x, rows.copies), table, accumulate=True)
-
-
-def spread(message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int) -> None:
-    """Fill `[ranks * rows, batch, width, dim]` with each rank's slots from `first_slot` on."""
-    implementation_for(message, x).spread(message, *_located(x, rows), split, first_slot)
-
-
-def collect(message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int) -> None:
-    """The transpose of `spread`. Unless the split is exact, the message must hold all slots."""
-    implementation_for(x, message).collect(message, *_located(x, rows), split, first_slot)
-
-
-def merge(out: Tensor, lse: Tensor, rows: Rows, other_out: Tensor, other_lse: Tensor) -> None:
-    """Fold attention over further keys into `out[rows]` and `lse[rows]`, computing in fp32."""
-    (out, where), (lse, _) = _located(out, rows), _located(lse, rows)
-    other_out, other_lse = _matching(other_out, rows), _matching(other_lse, rows)
-    implementation_for(out, other_out).merge(out, lse, where, other_out, other_lse)
+def scattered(x: Tensor, rows: Rows, count: int, fill: float) -> Tensor:
+    """Undo `take`, with `fill` in the other of `count` rows."""
+    whole = x.new_full((count, *x.shape[1:]), fill)
+    gather(_as_rows(whole), _as_rows(x), on_device(rows.index, x.device), None, False)
+    return whole

@@ -1,4 +1,4 @@
-"""The row operations as Triton kernels. `in_torch` states what they compute.
+"""The row operations as Triton kernels. The package's `__init__` states what they compute.
 
 A program handles several *cells*, each the vector of one token, batch entry and head. Lengths are
 run-time values and offsets are 64-bit, so a new pack compiles nothing and a long one cannot wrap.
@@ -15,8 +15,8 @@ import triton.language as tl
 from packaging.version import Version
 from torch import Tensor
 
-from .. import tape
-from ..indexing import HeadSplit
+from ..plan.program import Deal
+from . import Repeat
 
 _ELEMENTS_PER_PROGRAM = 4096
 _SIZES = ["count", "batch", "heads"]
@@ -132,73 +132,78 @@ _MOST_COMPILED = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def _run(compiled: Any, programs: int, device: int, *arguments: Any) -> None:
+def _repeat(compiled: Any, programs: int, device: int, indices: Any, *constants: Any) -> Repeat:
     """As compiled graphs launch a kernel: without Triton's lookups, and its profiler's hooks."""
-    stream, metadata = torch._C._cuda_getCurrentRawStream(device), compiled.packed_metadata
-    compiled.run(programs, 1, 1, stream, compiled.function, metadata, None, None, None, *arguments)
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    rest = *[None if x is None else x.data_ptr() for x in indices], *constants
+
+    def again(*addresses: int, _alive: Any = indices) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *rest)
+
+    return again
 
 
 def _launch(
     kernel: Any,
-    tensors: tuple[Tensor | None, ...],
+    matrices: tuple[Tensor, ...],
+    indices: tuple[Tensor | None, ...],
     cells: tuple[int, int, int],
     sizes: tuple[int, ...],
     *flags: bool,
-) -> None:
-    """The first two tensors are matrices, whose strides are passed after the run-time `sizes`."""
-    first, second = tensors[:2]
-    assert first is not None and second is not None
+) -> Repeat | None:
+    """The strides of the first two matrices are passed after the run-time `sizes`."""
+    first, second = matrices[:2]
     (rows, batch, heads), dim = cells, first.shape[3]
     (a0, a1, a2, _), (b0, b1, b2, _) = first.stride(), second.stride()
     padded_dim = 1 << (dim - 1).bit_length()
     count, block = rows * batch * heads, min(_ELEMENTS_PER_PROGRAM // padded_dim, 256)
     if count == 0:
-        return
+        return lambda *_: None
     many = batch > 1
     fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block, *flags
     # All that a kernel is compiled for. Sizes are not in it, and LSE and index dtypes do not vary.
-    kinds = [None if x is None else x.data_ptr() % 16 == 0 for x in tensors]
+    kinds = [None if x is None else x.data_ptr() % 16 == 0 for x in (*matrices, *indices)]
     key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
-    grid, compiled = (-(-count // block), 1, 1), _compiled.get(key)
+    programs, compiled = -(-count // block), _compiled.get(key)
+    constants = count, batch, heads, *sizes, *fixed
     if compiled is not None:
-        run = partial(_run, compiled, grid[0], first.get_device())
-        tape.launch(run, tensors, count, batch, heads, *sizes, *fixed)
-        return
-    compiled = tape.call(kernel[grid], *tensors, count, batch, heads, *sizes, *fixed)
-    if _CAN_LAUNCH_DIRECTLY and len(_compiled) < _MOST_COMPILED:
+        again = _repeat(compiled, programs, first.get_device(), indices, *constants)
+        again(*[x.data_ptr() for x in matrices])
+        return again
+    compiled = kernel[programs, 1, 1](*matrices, *indices, *constants)
+    if not _CAN_LAUNCH_DIRECTLY:
+        return None
+    if len(_compiled) < _MOST_COMPILED:
         _compiled[key] = compiled
+    return _repeat(compiled, programs, first.get_device(), indices, *constants)
 
 
 def gather(
-    target: Tensor, where: Tensor | None, source: Tensor, table: Tensor | None, accumulate: bool
-) -> None:
+    target: Tensor, source: Tensor, where: Tensor | None, table: Tensor | None, accumulate: bool
+) -> Repeat | None:
     (rows, batch, heads, _), width = source.shape, 1
     if table is not None:
         rows, width = table.shape[0], table.shape[1] if table.dim() == 2 else 1
-    _launch(_gather, (target, source, where, table), (rows, batch, heads), (width,), accumulate)
+    cells = rows, batch, heads
+    return _launch(_gather, (target, source), (where, table), cells, (width,), accumulate)
 
 
-def spread(
-    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
-) -> None:
-    rows, (_, batch, width, _) = message.shape[0] // split.ranks, message.shape
-    sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
-    _launch(_spread, (message, x, where), (rows, batch, split.ranks * width), sizes)
+def _dealt(
+    kernel: Any, message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
+) -> Repeat | None:
+    rows, (_, batch, width, _) = message.shape[0] // deal.ranks, message.shape
+    sizes = rows, deal.heads, deal.repeat, deal.slots, first_slot, width
+    heads = deal.ranks * width // (deal.repeat if kernel is _collect else 1)
+    return _launch(kernel, (message, x), (where,), (rows, batch, heads), sizes)
 
 
-def collect(
-    message: Tensor, x: Tensor, where: Tensor | None, split: HeadSplit, first_slot: int
-) -> None:
-    rows, (_, batch, width, _) = message.shape[0] // split.ranks, message.shape
-    sizes = rows, split.heads, split.repeat, split.slots, first_slot, width
-    _launch(
-        _collect, (message, x, where), (rows, batch, split.ranks * width // split.repeat), sizes
-    )
+spread, collect = partial(_dealt, _spread), partial(_dealt, _collect)
 
 
 def merge(
-    out: Tensor, lse: Tensor, where: Tensor | None, other_out: Tensor, other_lse: Tensor
-) -> None:
-    rows, batch, heads, _ = other_out.shape
-    strides = *lse.stride(), *other_lse.stride()
-    _launch(_merge, (out, other_out, lse, other_lse, where), (rows, batch, heads), strides)
+    out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, where: Tensor | None
+) -> Repeat | None:
+    rows, batch, heads, _ = other.shape
+    strides = *lse.stride()[:3], *other_lse.stride()[:3]
+    return _launch(_merge, (out, other, lse, other_lse), (where,), (rows, batch, heads), strides)

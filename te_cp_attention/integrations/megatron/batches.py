@@ -7,15 +7,9 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import choose, instance, integer, optional_tensor, refusal
-from te_cp_attention.sharding import (
-    CONTIGUOUS,
-    MOST_TOKENS,
-    ZIGZAG,
-    check_offsets,
-    pad_packed,
-    preview,
-    shard,
-)
+from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
+from te_cp_attention.offsets import MOST_TOKENS, check_offsets, preview
+from te_cp_attention.sharding import pad_packed, shard
 
 _UNUSED = -1  # Megatron-Bridge fills its offsets up to a fixed count with this.
 

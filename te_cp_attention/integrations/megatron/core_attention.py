@@ -9,10 +9,10 @@ from torch import Tensor
 from te_cp_attention.arguments import integer, refusal
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
-from te_cp_attention.frontend.agreement import sharing_errors
-from te_cp_attention.frontend.ranks import ranks_of
-from te_cp_attention.frontend.settings import is_contiguous
 from te_cp_attention.integrations.megatron import groups, masks, options
+from te_cp_attention.runtime.agreement import sharing_errors
+from te_cp_attention.runtime.groups import ranks_of
+from te_cp_attention.te.settings import is_contiguous
 
 _PACKED_MASK_TYPE = {
     "no_mask": "padding",

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import DotProductAttention
+from ... import functional
 from ...config import Config
-from .batches import Batch, whole_batch
+from .batches import Batch, batch_after_history, whole_batch
 from .documents import counted
 from .forwards import NAME, comparing, group_of, running
 from .masks import CausalMask
-from .moving import move
 from .shards import shards_of
 
 # A model hands all its keyword arguments to attention. These tensors do not change the scores.
@@ -49,12 +48,7 @@ def _after_history(mask: CausalMask, tokens: int, position_ids: Tensor | None) -
                 "position_ids start a document after the cache's first token, and a cache does not "
                 "keep documents apart. Give each document a row of its own."
             )
-    arguments: dict[str, Any] = {"qkv_format": "bshd", "attn_mask_type": "causal_bottom_right"}
-    if real is not None and not real.all():
-        hidden = ~real[:, None, None]
-        arguments["attention_mask"] = hidden[..., -tokens:], hidden
-        arguments["attn_mask_type"] = "padding_causal_bottom_right"
-    return Batch(arguments)
+    return batch_after_history(real, tokens, mask.key_count)
 
 
 def _whole_batch(
@@ -117,36 +111,24 @@ def attend(
             facts["queries"] = f"{tuple(q.shape)} of {q.dtype}"
         elif attention_mask.batch is None:
             attention_mask.batch = _whole_batch(attention_mask, q, position_ids, cu_seq_lens_q)
-        attention = DotProductAttention(
-            q.size(2),
-            (q.size(3), v.size(3)),
-            num_gqa_groups=k.size(2),
-            attention_dropout=dropout,
-            window_size=None if attention_mask.window is None else (attention_mask.window - 1, 0),
-            softcap=softcap or 0.0,
-            cp_group=group,
-            cp_comm_type=comm_type,
-            softmax_scale=scaling,
-            softmax_type="vanilla" if s_aux is None else "learnable",
-            backend=settings.backend,
-            follow_nvte=settings.backend is None,
-            deterministic=settings.deterministic,
-            check_ranks=settings.check_ranks,
-            link_gb_per_s=settings.link_gb_per_s,
-        )
     for forward in running():
         forward.attention_calls += 1
-    batch = attention_mask.batch
-    out_shape = *q.shape[:3], v.size(3)
-    if batch.arguments["qkv_format"] == "thd":
+    batch, out_shape = attention_mask.batch, (*q.shape[:3], v.size(3))
+    if batch.packed:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    if batch.route is not None:
-        q, k, v = (move(x, batch.route) for x in (q, k, v))
-    if s_aux is None:
-        out = attention(q, k, v, **batch.arguments)
-    else:
-        sinks = {"softmax_offset": s_aux}
-        out = torch.func.functional_call(attention, sinks, (q, k, v), batch.arguments)
-    if batch.route is not None:
-        out = move(out, batch.route.reversed())
+    out = functional.attend(
+        *(q, k, v, batch.mask(attention_mask.window)),
+        group=group,
+        layout=batch.layout,
+        cp_comm_type=comm_type,
+        scale=scaling,
+        softcap=softcap or 0.0,
+        dropout=dropout,
+        sinks=s_aux,
+        backend=settings.backend or "auto",
+        follow_nvte=settings.backend is None,
+        deterministic=settings.deterministic,
+        check_ranks=settings.check_ranks,
+        link_gb_per_s=settings.link_gb_per_s,
+    )
     return out.reshape(out_shape), None

@@ -1,21 +1,61 @@
-"""Turn one forward's positions and padding into the arguments that all its layers share."""
+"""Turn one forward's positions and padding into the masks and the layout of all its layers."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
 
-from ...indexing import Ints, exclusive_sum, expand_runs
-from ...sharding import CONTIGUOUS, gather, preview
-from .moving import Route, route_of
-from .rows import Row, read_row, token_order
+from ...encoding import of_any_length
+from ...layout import CONTIGUOUS, ZIGZAG, Layout, stripes_named
+from ...mask import Documents, Mask, banded
+from ...offsets import preview
+from ...plan.runs import Ints
+from ...sharding import gather
+from .rows import Row, read_row
 from .shards import WHOLE, Shards, check_digests, check_seams, message_of
 
 
-class Batch(NamedTuple):
-    arguments: dict[str, Any]  # for `DotProductAttention.forward`
-    route: Route | None = None  # to a pack in which each document is sharded on its own
+@dataclass(eq=False)
+class Batch:
+    queries: Documents
+    keys: Documents
+    packed: bool  # The rows run end to end as one pack. Otherwise each is one whole document.
+    layout: Layout | str = ZIGZAG
+    _masks: dict[int | None, Mask] = field(default_factory=dict)
+
+    @torch.compiler.disable
+    def mask(self, window: int | None) -> Mask:
+        """`window` counts the query's own key."""
+        if window not in self._masks:
+            sides = -1 if window is None else window - 1, 0
+            contents = banded(self.queries, self.keys, sides, True, self.packed)
+            self._masks[window] = Mask(of_any_length(contents.encoded()))
+        return self._masks[window]
+
+
+def _one_document(tokens: int) -> Documents:
+    return Documents(np.array([0, tokens]), np.array([0]), np.array([tokens]))
+
+
+@torch.compiler.disable
+def batch_after_history(real: Tensor | None, tokens: int, keys: int) -> Batch:
+    """`real` is a `[batch, keys]` padding mask, whose last `tokens` are the queries."""
+    if real is None or (host := real.cpu().numpy()).all():
+        return Batch(_one_document(tokens), _one_document(keys), packed=False)
+
+    def documents(x: NDArray[np.bool_]) -> Documents:
+        offsets, first, lengths = np.arange(len(x) + 1) * x.shape[1], x.argmax(1), x.sum(1)
+        if (x.shape[1] - x[:, ::-1].argmax(1) - first != lengths)[lengths > 0].any():
+            raise ValueError(
+                "attention_mask hides tokens in the middle of a row. Pad only its two ends."
+            )
+        return Documents(offsets, offsets[:-1] + first, lengths)
+
+    return Batch(documents(host[:, -tokens:]), documents(host), packed=True)
 
 
 @torch.compiler.disable  # Tracing this NumPy work only breaks the graph many more times.
@@ -39,18 +79,17 @@ def gather_batch(shards: Shards, group: dist.ProcessGroup) -> Batch:
 
 
 def _batch_of(rows: list[Row], shards: Shards, group: dist.ProcessGroup | None) -> Batch:
-    whole, device = (len(rows), int(rows[0].cuts[-1])), shards.positions.device
-    pack = _end_to_end(rows, whole[1])
+    tokens = int(rows[0].cuts[-1])
+    pack = _end_to_end(rows, tokens)
     if shards.cu_seq_lens is not None:
         _check_boundaries(shards.cu_seq_lens.cpu().numpy(), pack)
-    if all(len(row.cuts) == 2 and len(row.starts) <= 1 for row in rows):
-        return _unpacked(pack, whole, device)
-    if group is not None and not np.isin(pack.starts, pack.cuts).all():
-        return _moved(pack, group, device)
-    cuts = np.union1d(pack.cuts, pack.starts)  # Without CP, a pack can be cut anywhere.
-    lengths = np.zeros(len(cuts) - 1, np.int64)
-    lengths[cuts.searchsorted(pack.starts)] = pack.lengths
-    return Batch(_thd_arguments(lengths, cuts))
+    if len(pack.starts) == len(rows) and (pack.lengths == tokens).all():
+        return Batch(_one_document(tokens), _one_document(tokens), packed=False)
+    # An empty document holds the padding before the first real one.
+    starts, lengths = np.append(0, pack.starts), np.append(0, pack.lengths)
+    documents = Documents(np.append(starts, pack.cuts[-1]), starts, lengths)
+    stripes = stripes_named(ZIGZAG, "position_ids", pack.cuts, group.size() if group else 1)
+    return Batch(documents, documents, packed=True, layout=Layout.of(stripes))
 
 
 def _end_to_end(rows: list[Row], tokens: int) -> Row:
@@ -70,35 +109,3 @@ def _check_boundaries(given: Ints, pack: Row) -> None:
             f"{preview(pack.starts)} of the whole batch. Restart position_ids at 0 with each "
             "document; cu_seq_lens_q can then be left out."
         )
-
-
-def _unpacked(pack: Row, shape: tuple[int, int], device: torch.device) -> Batch:
-    if pack.lengths.sum() == pack.cuts[-1]:
-        return Batch({"qkv_format": "bshd", "attn_mask_type": "causal"})
-    hidden = np.ones(pack.cuts[-1], bool)
-    hidden[expand_runs(pack.starts, pack.lengths)] = False
-    mask = torch.from_numpy(hidden).to(device).view(shape[0], 1, 1, shape[1])
-    return Batch({"qkv_format": "bshd", "attn_mask_type": "padding_causal", "attention_mask": mask})
-
-
-def _thd_arguments(lengths: Ints, offsets: Ints) -> dict[str, Any]:
-    real, padded = (torch.from_numpy(x).int() for x in (exclusive_sum(lengths), offsets))
-    return {
-        "qkv_format": "thd",
-        "attn_mask_type": "padding_causal",
-        "cu_seqlens_q": real,
-        "cu_seqlens_kv": real,
-        "cu_seqlens_q_padded": padded,
-        "cu_seqlens_kv_padded": padded,
-    }
-
-
-def _moved(pack: Row, group: dist.ProcessGroup, device: torch.device) -> Batch:
-    size = group.size()
-    offsets = exclusive_sum(pack.lengths + -pack.lengths % (2 * size))
-    sources = np.argsort(token_order(pack.cuts, size))[expand_runs(pack.starts, pack.lengths)]
-    targets = np.argsort(token_order(offsets, size))[expand_runs(offsets[:-1], pack.lengths)]
-    rows = int(pack.cuts[-1]) // size, int(offsets[-1]) // size
-    return Batch(
-        _thd_arguments(pack.lengths, offsets), route_of(sources, targets, rows, group, device)
-    )

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ...frontend.agreement import (
+from ...runtime.agreement import (
     PATH,
     Facts,
     RankMismatchError,
@@ -17,7 +17,7 @@ from ...frontend.agreement import (
     checks_ranks,
     sharing_errors,
 )
-from ...frontend.ranks import ranks_of
+from ...runtime.groups import ranks_of
 from .batches import Batch
 
 NAME = "te_cp"

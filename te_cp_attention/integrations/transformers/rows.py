@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...indexing import Ints, expand_runs
-from ...sharding import ZIGZAG, chunks_of, preview
+from ...layout import ZIGZAG, stripes_named
+from ...offsets import preview
+from ...plan.runs import Ints, expand_runs
 
 PADDING = -1  # in place of the position of a token that the attention mask hides
 
@@ -23,8 +24,7 @@ class Row(NamedTuple):
 
 def token_order(cuts: Ints, size: int) -> Ints:
     """For the shards laid end to end in rank order, each token's place in the whole."""
-    chunks = chunks_of(cuts, size, ZIGZAG)
-    return expand_runs(chunks.start, chunks.length)
+    return stripes_named(ZIGZAG, "position_ids", cuts, size).order()
 
 
 def _whole(shards: Ints, cuts: Ints, real: NDArray[np.bool_] | None) -> Ints:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...arguments import optional_tensor, tensor
-from ...indexing import Ints, expand_runs
-from ...sharding import ZIGZAG, check_divisible
+from ...layout import ZIGZAG, check_divisible
+from ...plan.runs import Ints, expand_runs
 from .rows import PADDING, Row, token_order
 
 WHOLE = "attention_mask", "cu_seq_lens_q", "num_items_in_batch"  # alike on all ranks

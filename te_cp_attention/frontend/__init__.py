@@ -1,1 +1,0 @@
-"""TransformerEngine's arguments in, a job for the executor out. Its spellings end here."""

@@ -1,0 +1,143 @@
+"""`attend`: exact attention under any mask, alone or over a context-parallel (CP) group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import arguments as check
+from .backends.selection import switches_now
+from .choices import BACKENDS
+from .layout import NAMES, Layout
+from .mask import Mask
+from .operands import Operands, autocast, by_row, check_qkv, per_head, slopes_of
+from .randomness import SEEDS, draw_seed
+from .runtime import operator
+from .runtime.agreement import checks_ranks, sharing_refusals
+from .runtime.groups import Ranks, check_group, comm_type_for, group_of, name_of, ranks_of
+from .runtime.jobs import Options
+from .runtime.tracing import traced_where_possible
+from .runtime.trackers import NO_TRACKER, Numbered
+
+_AXES = {3: "tokens", 4: "batch, tokens"}
+
+
+@traced_where_possible
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    *,
+    group: Any = None,
+    layout: Layout | str = "zigzag",
+    cp_comm_type: str = "auto",
+    return_lse: bool = False,
+    return_max_logit: bool = False,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    bias_before_scale: bool = False,
+    alibi_slopes: Tensor | None = None,
+    hidden: Tensor | None = None,
+    backend: str = "auto",
+    follow_nvte: bool = True,
+    deterministic: bool | None = None,
+    checkpoint: bool = False,
+    check_ranks: bool | None = None,
+    link_gb_per_s: float | None = None,
+) -> Any:
+    """Attention of this rank's rows, `[tokens, heads, dim]` or `[batch, tokens, heads, dim]`.
+
+    Returns that shape with V's width; then, if asked for, a differentiable LSE of `q.shape[:-1]`
+    and each head's greatest score. `docs/attend.md` explains the keywords.
+    """
+    group = group_of("group", group)
+    check_group("group", group)
+    ranks, compares = ranks_of(group), checks_ranks(check_ranks)
+
+    def arranged() -> tuple[Operands, Options]:
+        x = [autocast(check.tensor(name, each)) for name, each in (("q", q), ("k", k), ("v", v))]
+        if x[0].dim() not in _AXES:
+            raise check.refusal("q", q, "[tokens, heads, size] or [batch, tokens, heads, size]")
+        check_qkv(("q", "k", "v"), x[0], x[1], x[2], _AXES[x[0].dim()], ranks.size)
+        check.instance("mask", mask, Mask, "a Mask, such as Mask.documents([0, tokens])")
+        rows, keys, values = (t.unsqueeze(1) if t.dim() == 3 else t.transpose(0, 1) for t in x)
+        if bias is not None and alibi_slopes is not None:
+            raise ValueError("bias and alibi_slopes are both given. Add the slopes into the bias.")
+        if check.flag("bias_before_scale", bias_before_scale) and bias is None:
+            raise ValueError("bias_before_scale=True, but bias is None. Pass one, or leave it out.")
+        all_keys = keys.size(0) * ranks.size
+        kind = "pre_scale_bias" if bias_before_scale else "post_scale_bias"
+        operands = Operands(
+            rows,
+            keys,
+            values,
+            None if bias is None else by_row("bias", bias, rows, all_keys, floating=True),
+            None if sinks is None else per_head("sinks", sinks, rows),
+            None if hidden is None else by_row("hidden", hidden, rows, all_keys, floating=False),
+            None if alibi_slopes is None else slopes_of(alibi_slopes, rows),
+        )
+        options = Options(
+            scale=check.optional_positive("scale", scale) or rows.size(3) ** -0.5,
+            softcap=check.softcap(softcap),
+            dropout=check.probability("dropout", dropout),
+            link_gb_per_s=check.optional_positive("link_gb_per_s", link_gb_per_s),
+            bias_type="alibi" if alibi_slopes is not None else "no_bias" if bias is None else kind,
+            layout="" if isinstance(layout, Layout) else check.choose("layout", layout, NAMES),
+            comm_type=comm_type_for(group, cp_comm_type, "group"),
+            backend=check.choose("backend", backend, BACKENDS),
+            switches=switches_now(backend, check.flag("follow_nvte", follow_nvte)),
+            deterministic=is_deterministic(deterministic_default(deterministic)),
+            return_lse=check.flag("return_lse", return_lse),
+            max_logit=check.flag("return_max_logit", return_max_logit),
+            recompute=check.flag("checkpoint", checkpoint),
+            check_ranks=compares,
+        )
+        return operands, options
+
+    x, options = sharing_refusals(arranged, ranks, compares)
+    placed = layout.encoded if isinstance(layout, Layout) else None
+    out, lse, max_logit = attend_rows(x, mask.encoded, placed, ranks, options)
+    results = [
+        t.squeeze(1) if q.dim() == 3 else t.transpose(0, 1) for t in (out, lse) if t is not None
+    ]
+    results += [] if max_logit is None else [max_logit]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def deterministic_default(deterministic: Any) -> bool | None:
+    """The argument, or else True if TransformerEngine's variable asks for it."""
+    given = check.optional_flag("deterministic", deterministic)
+    is_asked = given is None and not check.switch("NVTE_ALLOW_NONDETERMINISTIC_ALGO", default=True)
+    return True if is_asked else given
+
+
+def is_deterministic(deterministic: bool | None) -> bool:
+    return torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic
+
+
+def attend_rows(
+    x: Operands,
+    mask: Tensor,
+    layout: Tensor | None,
+    ranks: Ranks,
+    options: Options,
+    tracker: Numbered = NO_TRACKER,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`attend` on checked operands: the output, the LSE and the greatest scores."""
+    is_traced, seed = torch.compiler.is_compiling(), None
+    if options.dropout and is_traced:  # A draw that the compiler sees, so its recompute replays it.
+        seed = torch.randint(SEEDS, (), device="cpu")
+    elif options.dropout:
+        seed = draw_seed(x.q.device, tracker.getter)
+    wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in x[:5]]
+    context = name_of(ranks), tracker.number if is_traced else 0, any(wanted), wanted[3], is_traced
+    out, *others = operator.attend(*x, seed, mask, layout, *operator.constants(options, *context))
+    lse = None
+    if options.return_lse:
+        lse = others[0].view(out.size(1), out.size(2), out.size(0)).permute(2, 0, 1)
+    at = int(options.return_lse or ranks.size == 1)
+    return out, lse, others[at] if options.max_logit else None

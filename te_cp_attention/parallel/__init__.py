@@ -1,1 +1,0 @@
-"""Context parallelism: the planner, and the executor that runs its plans."""

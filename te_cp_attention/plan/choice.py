@@ -1,0 +1,183 @@
+"""The candidates of `auto`, each priced by the steps of a *sketch*.
+
+To plan every candidate in full would take longer than a layer runs. A sketch has the same waves and
+stages, but one plain call in each, with rounded sizes. So it is written once for many packs.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from . import cost
+from .cost import Estimate
+from .heads import SECOND_WAVE_SHARE, Trade, Wave, cuts_by_heads, deal_heads, longest_first
+from .keys import SAVED_HALO_SHARE, Route, Schedule, Stage
+from .passes import write_program
+from .problem import Placement, Problem, Strategy, Tensors
+from .runs import Ints, Rows
+from .slices import Slices
+from .survey import KERNEL_BLOCK, Survey, work_of
+from .teams import halved
+from .tile import Shape, Tile
+from .tiling import Call
+
+STAGE_BYTES = 1 << 30  # of fetched keys, their gradients and the kernel's workspace
+WAVES = (1, 2, 4)
+LONGEST_IN_A_TEAM = 1.1  # One document's work over an even share, beyond which no deal is sought.
+BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
+# cuDNN's windowed backward skips no block when a sequence has more keys than queries.
+SLOW_WINDOW_FACTOR = 2.0
+# On the host's time, for a pack that eight layers share. Fetched keys need the most indices.
+NEW_PACK_FACTOR, FETCHING_FACTOR = 1.5, 2.5
+_SKETCHED_STAGES = 8
+
+
+class Candidate(NamedTuple):
+    strategy: Strategy
+    estimate: Estimate
+    teams: list[Ints] | None = None
+
+
+class _Sizes(NamedTuple):
+    tensors: Tensors
+    rows: int  # of one rank
+    keys: int
+    size: int
+    packed: bool
+    link_gb_per_s: float
+
+
+def _rounded(value: float, steps: int = 2) -> float:
+    """To `steps` values in each doubling."""
+    return 2 ** (round(steps * math.log2(value)) / steps) if value > 0 else 0
+
+
+def _call(rows: int, keys: int, pairs: float) -> Call:
+    """A band whose blocks hold about `pairs`."""
+    rows, reach = (
+        max(rows, 1),
+        max(1, round(pairs / (rows + -rows % KERNEL_BLOCK or 1)) - KERNEL_BLOCK),
+    )
+    return Call(Rows(rows), Rows(keys), Tile(rows, rows + reach - 1, reach - 1, 0))
+
+
+def _priced(of: _Sizes, strategy: Strategy, waves: list[Wave]) -> Estimate:
+    program = write_program(strategy, of.tensors, waves, of.rows, of.keys, of.size)
+    found = cost.estimate(program, of.link_gb_per_s)
+    factor = NEW_PACK_FACTOR if strategy.head_ranks > 1 else FETCHING_FACTOR
+    return found._replace(host=found.host * (factor if of.packed else 1))
+
+
+@lru_cache(maxsize=1024)
+def _fetching(of: _Sizes, stages: int, fetched: int, work: float, own: float) -> Estimate:
+    each, drawn = -(-fetched // stages), min(stages, _SKETCHED_STAGES)
+    route = Route(Rows(each, distinct=each <= of.keys), [0, each], [0, each])
+    is_halo = fetched * of.tensors.kv_heads <= SAVED_HALO_SHARE * of.rows * of.tensors.heads
+    call = _call(min(of.rows, fetched), each, work * (1 - own) / stages)
+    plan = [Stage(None, [_call(of.rows, of.keys, work * own * drawn / stages)])]
+    plan += [Stage(route, [call], True, is_halo and stages == 1)] * drawn
+    wave = Wave(Schedule(plan, [Shape(of.rows, of.keys, varlen=of.packed)]))
+    return Estimate(*(part * stages / drawn for part in _priced(of, Strategy(1, 1), [wave])))
+
+
+@lru_cache(maxsize=1024)
+def _trading(of: _Sizes, strategy: Strategy, work: float) -> Estimate:
+    ranks, _, count, teams = strategy
+    deals = deal_heads(of.tensors.heads, of.tensors.kv_heads, ranks // teams)
+    by_heads = count if cuts_by_heads(of.tensors, deals[1], count) else 1
+    routes = {}
+    for tokens in of.rows, of.keys:
+        each = max(1, tokens * by_heads // count // teams)
+        routes[tokens] = Route(
+            Rows(each * teams), [each] * ranks, [each] * ranks, Rows(each * ranks)
+        )
+    queries, keys = routes[of.rows], routes[of.keys]
+    call = _call(sum(queries.sent), sum(keys.sent), work * by_heads / count)
+    trades = [
+        Trade(r, d, range(d.slots // by_heads)) for r, d in zip((queries, keys), deals, strict=True)
+    ]
+    wave = Wave(Schedule([Stage(None, [call])], [call.tile.shape]), 0, (trades[0], trades[1]))
+    return _priced(of, strategy, [wave] * count)
+
+
+def _exactly(
+    found: Estimate, tensors: Tensors, heads: int, work: float, more: float = 0
+) -> Estimate:
+    """A sketch's estimate, with the work that rounding took away."""
+    flops = 2 * (4 * tensors.qk_dim + 3 * tensors.v_dim) * heads * tensors.batch
+    return Estimate(found.compute + (work - _rounded(work)) * flops / cost.FLOPS + more, *found[1:])
+
+
+def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candidate]:
+    tensors, (work, own, needed), x = of.tensors, survey.share, problem.slices
+    if problem.packed and (x.shared_keys[0] > x.k0).any():
+        work *= SLOW_WINDOW_FACTOR
+    row_bytes = (tensors.qk_dim + tensors.v_dim) * tensors.batch * tensors.element_size
+    held = of.keys * (3 * tensors.kv_heads + tensors.heads) * row_bytes
+    most = max(1, min(of.size - 1, STAGE_BYTES // max(1, held)))
+    fetched = round(_rounded(max(needed, 1), 4))
+    rounded = _rounded(work), min(_rounded(own / max(work, 1)), 1)
+    for peers in sorted({1, min(2, most), most}):
+        is_one = survey.is_exact and needed <= peers * of.keys
+        stages = 1 if is_one else -(-(of.size - 1) // peers)
+        found = _fetching(of, stages, fetched, *rounded)
+        yield Candidate(Strategy(1, peers), _exactly(found, tensors, tensors.heads, work))
+
+
+def _longest_of_later_waves(x: Slices) -> int:
+    """The first wave of documents takes the long ones."""
+    rows = np.sort(x.q1 - x.q0)
+    totals = rows.cumsum()
+    return int(rows[totals.searchsorted(totals[-1] * SECOND_WAVE_SHARE)]) if x.size else 0
+
+
+def moving_heads(problem: Problem, placement: Placement, ranks: int) -> Iterator[Candidate]:
+    of, tensors, x = _sizes(problem, placement), problem.tensors, problem.slices
+    q_deal, kv_deal = deal_heads(tensors.heads, tensors.kv_heads, ranks)
+    work = float(work_of(x).sum()) * ranks / of.size
+    for waves in WAVES:
+        tails = 0.0
+        if not cuts_by_heads(tensors, kv_deal, waves) and waves > 1:
+            if len(problem.diagonals) < waves or ranks < of.size:
+                continue
+            tails = (waves - 1) * _longest_of_later_waves(x) / KERNEL_BLOCK * BLOCK_SECONDS
+        strategy = Strategy(ranks, 1, waves)
+        found = _trading(of, strategy, _rounded(work))
+        yield Candidate(strategy, _exactly(found, tensors, q_deal.slots, work, tails))
+
+
+def _moving_documents(problem: Problem, of: _Sizes) -> Iterator[Candidate]:
+    """Halve the teams while heads must be repeated or padded, and no document is too long."""
+    tensors, offsets, x = of.tensors, problem.queries.offsets, problem.slices
+    deals = deal_heads(tensors.heads, tensors.kv_heads, of.size)
+    if problem.keys is not problem.queries or all(deal.is_exact for deal in deals):
+        return
+    rooms, work = np.diff(offsets), np.bincount(x.document, work_of(x), len(offsets) - 1)
+    teams: list[Ints] | None = [longest_first(offsets)]
+    while teams and not all(deal.is_exact for deal in deals):
+        count = 2 * len(teams)
+        if of.size % count or not 0 < work.max() * count <= LONGEST_IN_A_TEAM * work.sum():
+            return
+        if teams := halved(teams, rooms, work):
+            deals = deal_heads(tensors.heads, tensors.kv_heads, of.size // count)
+            strategy, most = Strategy(of.size, 1, 1, count), max(work[t].sum() for t in teams)
+            found = _trading(of, strategy, _rounded(most))
+            yield Candidate(strategy, _exactly(found, tensors, deals[0].slots, most), teams)
+
+
+def _sizes(problem: Problem, placement: Placement) -> _Sizes:
+    shares = problem.queries.share, problem.keys.share
+    if problem.packed:
+        shares = round(_rounded(shares[0], 8)), round(_rounded(shares[1], 8))
+    return _Sizes(problem.tensors, *shares, problem.size, problem.packed, placement.link_gb_per_s)
+
+
+def candidates(problem: Problem, placement: Placement, survey: Survey) -> list[Candidate]:
+    """Cheapest first."""
+    of = _sizes(problem, placement)
+    found = [*_moving_keys(problem, of, survey), *moving_heads(problem, placement, problem.size)]
+    found += _moving_documents(problem, of)
+    return sorted(found, key=lambda candidate: candidate.estimate.seconds)

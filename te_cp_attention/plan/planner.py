@@ -1,0 +1,42 @@
+"""Choose a strategy, and write this rank's program for it."""
+
+from .choice import candidates, moving_heads
+from .heads import Wave, trading_waves, whole_documents
+from .keys import schedule_for
+from .passes import write_program
+from .problem import Placement, Problem, Strategy
+from .program import Program
+from .runs import Ints
+from .survey import Survey
+
+Choice = tuple[Strategy, list[Ints] | None]  # with each team's documents
+
+
+def choose(problem: Problem, placement: Placement, survey: Survey) -> Choice:
+    """It reads only the global problem and the link speed, so every rank chooses alike."""
+    size, comm_type = problem.size, placement.comm_type
+    ranks = placement.a2a_size if comm_type == "a2a+p2p" else size
+    if ranks == 1 or comm_type == "p2p":
+        return Strategy(1, 1), None
+    if comm_type == "all_gather":
+        return Strategy(1, size - 1), None
+    if comm_type != "auto":
+        best = min(moving_heads(problem, placement, ranks), key=lambda x: x.estimate.seconds)
+    elif survey.share.fetched or survey.distances:
+        best = candidates(problem, placement, survey)[0]
+    else:  # Every rank has all that it needs.
+        return Strategy(1, 1), None
+    return best.strategy, best.teams
+
+
+def plan(problem: Problem, placement: Placement, choice: Choice | None = None) -> Program:
+    survey = Survey(problem)
+    strategy, teams = choice or choose(problem, placement, survey)
+    if problem.size == 1:
+        waves = [Wave(whole_documents(problem))]
+    elif strategy.head_ranks == 1:
+        waves = [Wave(schedule_for(problem, placement.rank, strategy.peers_per_stage, survey))]
+    else:
+        waves = trading_waves(problem, placement.rank, strategy, teams)
+    shares = problem.queries.share, problem.keys.share
+    return write_program(strategy, problem.tensors, waves, *shares, problem.size)

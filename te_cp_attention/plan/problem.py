@@ -1,0 +1,72 @@
+"""What the planner is asked. All of it but `Placement.rank` is equal on all ranks."""
+
+from typing import NamedTuple
+
+from .runs import Ints
+from .slices import Slices
+from .stripes import Stripes
+
+
+class Side(NamedTuple):
+    """The queries or the keys."""
+
+    offsets: Ints  # [documents + 1]; no slice leaves its document
+    layout: Stripes
+
+    @property
+    def share(self) -> int:
+        """The rows of each rank."""
+        return self.layout.tokens // self.layout.size
+
+
+class Tensors(NamedTuple):
+    """What the call's tensors and options mean for its steps."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    element_size: int = 2
+    bias: tuple[int, int] | None = None  # its batch and its heads
+    hidden: tuple[int, int] | None = None  # the same of a dense mask
+    bias_gradient: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    dropout: bool = False
+    return_lse: bool = False
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.bias is not None or self.hidden is not None
+
+    @property
+    def is_positional(self) -> bool:
+        return self.alibi or self.is_pairwise
+
+
+class Problem(NamedTuple):
+    slices: Slices
+    queries: Side
+    keys: Side  # the same object, for self attention
+    diagonals: Ints  # per document, the `key - query` from which ALiBi measures
+    packed: bool  # The lengths change from step to step, so kernels take them as data.
+    tensors: Tensors
+
+    @property
+    def size(self) -> int:
+        return self.queries.layout.size
+
+
+class Placement(NamedTuple):
+    rank: int = 0
+    comm_type: str = "auto"
+    a2a_size: int = 1  # of the inner group, for "a2a+p2p"
+    link_gb_per_s: float = 350.0
+
+
+class Strategy(NamedTuple):
+    head_ranks: int  # ranks that trade tokens for heads; 1 is no trade
+    peers_per_stage: int  # ranks whose keys are held at one time
+    waves: int = 1  # parts of the trade, so that one travels while another is computed
+    teams: int = 1  # of the head ranks; each takes whole documents, and deals only their heads

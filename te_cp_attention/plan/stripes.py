@@ -1,0 +1,114 @@
+"""Who holds what: the integers behind a `Layout`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from .runs import Ints, Runs, exclusive_sum, expand_runs
+from .slices import Slices
+
+
+@dataclass(frozen=True, eq=False)
+class Stripes:
+    """Stretches of tokens, each dealt in equal chunks to some neighbouring ranks.
+
+    A stretch has one pass over its ranks, or two, of which the second goes back. With one rank it
+    is a plain run, so any layout can be written. A rank keeps its tokens in ascending order.
+    """
+
+    size: int
+    bounds: Ints  # [n + 1]; no stretch is empty
+    first: Ints  # rank
+    ranks: Ints
+    passes: Ints
+
+    @staticmethod
+    def over_all(bounds: Ints, size: int, passes: int) -> "Stripes":
+        bounds = np.concatenate([bounds[:1], bounds[1:][bounds[1:] > bounds[:-1]]])
+        ones = np.ones(len(bounds) - 1, np.int64)
+        return Stripes(size, bounds, 0 * ones, size * ones, passes * ones)
+
+    @staticmethod
+    def of_runs(runs: Runs, owners: Ints, size: int) -> "Stripes":
+        """`runs` cover every token."""
+        return Stripes(size, runs.row, owners, np.ones_like(owners), np.ones_like(owners))
+
+    @property
+    def tokens(self) -> int:
+        return int(self.bounds[-1])
+
+    @cached_property
+    def chunk(self) -> Ints:
+        return (self.bounds[1:] - self.bounds[:-1]) // (self.ranks * self.passes)
+
+    @cached_property
+    def is_zigzag(self) -> bool:
+        return bool((self.ranks * self.passes == 2 * self.size).all())
+
+    def runs(self, rank: int) -> Runs:
+        place = rank - self.first
+        inset, start = place * self.chunk, np.empty((len(place), 2), np.int64)
+        start[:, 0], start[:, 1] = self.bounds[:-1] + inset, self.bounds[1:] - inset - self.chunk
+        starts, lengths = start.ravel(), self.chunk.repeat(2)
+        if not self.is_zigzag:
+            passes = self.passes * ((place >= 0) & (place < self.ranks))
+            held = (passes[:, None] > (0, 1)).ravel()
+            starts, lengths = starts[held], lengths[held]
+        return Runs(starts, starts + lengths)
+
+    def chunks(self) -> tuple[Runs, Ints]:
+        """All ranks' runs, and the owner of each."""
+        counts = self.ranks * self.passes
+        bounds, number = exclusive_sum(self.chunk.repeat(counts)), expand_runs(0 * counts, counts)
+        place = np.minimum(number, 2 * self.ranks.repeat(counts) - 1 - number)
+        return Runs(bounds[:-1], bounds[1:]), self.first.repeat(counts) + place
+
+    def order(self) -> Ints:
+        """For all ranks' rows, end to end, the position of each."""
+        runs, owners = self.chunks()
+        by_rank = owners.argsort(kind="stable")
+        return expand_runs(runs.start[by_rank], runs.length[by_rank])
+
+    def owners(self, start: Ints, stop: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each interval's part in each stretch: which interval, its least and greatest rank."""
+        which, at, start, stop = Runs(self.bounds[:-1], self.bounds[1:]).meeting(start, stop)
+        begin, chunk, turn = self.bounds[at], self.chunk[at], self.ranks[at]
+        low, high = (start - begin) // chunk, (stop - 1 - begin) // chunk
+        least = np.minimum(low, 2 * turn - 1 - high)
+        greatest = np.minimum(np.minimum(high, 2 * turn - 1 - low), turn - 1)
+        return which, self.first[at] + least, self.first[at] + greatest
+
+    def merged(self, ranks: int) -> "Stripes":
+        """With each `ranks` neighbours as one."""
+        if not (self.first % ranks).any() and not (self.ranks % ranks).any():
+            fewer = self.first // ranks, self.ranks // ranks
+            return Stripes(self.size // ranks, self.bounds, *fewer, self.passes)
+        runs, owners = self.chunks()
+        return Stripes.of_runs(runs, owners // ranks, self.size // ranks)
+
+    def kinds(self, points: Ints, at: Ints | None = None) -> Ints:
+        """A number for each rank, equal for neighbours that hold as much before every point.
+
+        One of them can be planned for all. `at` is the stretch of each point, if it is known.
+        """
+        at = self.bounds[1:-1].searchsorted(points, "right") if at is None else at
+        differs = np.zeros(self.size + 1, bool)  # from the rank before
+        differs[self.first] = differs[self.first + self.ranks] = True
+        if len(self.first):
+            # In floats, which divide far faster, and here without any rounding that matters.
+            chunks = (points - self.bounds[at]) / self.chunk[at]
+            for edge in np.floor(chunks), np.ceil(chunks):
+                place = np.minimum(edge, 2.0 * self.ranks[at] - edge).astype(np.int64)
+                differs[self.first[at] + place] = True
+        return differs[:-1].cumsum()
+
+    def kinds_as_keys(self, pieces: Slices) -> Ints:
+        """`kinds`, for ranks of which `pieces` see the same rows in the same way."""
+        at, (first, stop) = self.bounds[1:-1].searchsorted(pieces.k0, "right"), pieces.shared_keys
+        fringe = np.maximum(first - pieces.k0, pieces.k1 - stop)
+        if (pieces.k1 > self.bounds[at + 1]).any() or (fringe > self.chunk[at]).any():
+            return np.arange(self.size)  # An edge may sweep over chunks that hold no point.
+        edges = (pieces.k0, first), (pieces.k1, stop)
+        points = [x for outer, inner in edges for x in (outer, inner)[: 1 + (outer != inner).any()]]
+        return self.kinds(np.array(points), at)

@@ -1,0 +1,179 @@
+"""Turn slices of a rank's rows and of one buffer of keys into the few calls that every kernel has.
+
+Every call is unmasked, or has a band aligned bottom right, with no more rows than keys and no empty
+row. Fast kernels agree on those.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .problem import Problem
+from .runs import Ints, Rows, Runs, Strided, ascend_apart, exclusive_sum, expand_runs
+from .slices import Slices
+from .tile import Positions, Segments, Tile
+
+# A window's trailing triangle can run in place, but cuDNN then computes its whole square. Up to
+# this many pairs that is cheaper than the launches that reverse it into a causal one.
+SMALL_TRIANGLE_PAIRS = 1 << 25
+
+Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
+
+
+class Call(NamedTuple):
+    rows: Rows  # of the queries; several copies are equal tiles, and run as a batch
+    keys: Rows  # of the stage's keys
+    tile: Tile
+    documents: Ints | None = None  # of each sequence, in a pack
+    locate: tuple[Locate, Locate] | None = None  # the buffers that `rows` and `keys` select from
+
+
+class Keys(NamedTuple):
+    """Where the keys that slices number `0:size` lie in a stage's buffer."""
+
+    size: int
+    offset: int = 0
+    senders: int = 1  # alike ones, end to end; a sequence takes the same rows of each
+    scattered: tuple[Runs, Ints] | None = None  # else: runs of those numbers, and the row of each
+
+
+class _Band(NamedTuple):
+    left: int | None = None
+    right: int | None = None
+    backwards: bool = False
+
+
+def _by_left_edge(x: Slices, right: int) -> Iterator[tuple[Slices, _Band]]:
+    """A sequence that is too short to meet the left edge fits any that is far enough."""
+    while x.size:
+        left, most = x.k1 - x.q1 - x.lo, x.k1 - x.k0 - 1
+        edges = left[left < most]
+        if not len(edges):
+            yield x, _Band(None, right)
+            return
+        fits = np.minimum(edges.max(), most) == left
+        yield x.where(fits), _Band(int(edges.max()), right)
+        x = x.where(~fits)
+
+
+def _by_band(x: Slices) -> Iterator[tuple[Slices, _Band]]:
+    rows, right = x.q1 - x.q0, x.hi - x.k1 + x.q1
+    is_cut_right, is_cut_left = right < rows - 1, x.q1 - 1 + x.lo > x.k0
+    if is_cut_right.any():
+        edge = right[is_cut_right].max()
+        fits = (np.minimum(edge, rows - 1) == right).all() and (rows <= x.k1 - x.k0).all()
+        # To a kernel an edge off the diagonal is a window, which is slow unless it is square.
+        if fits and (edge == 0 or is_cut_left.any() or (rows == x.k1 - x.k0).all()):
+            yield from _by_left_edge(x, int(edge))
+            return
+    elif not is_cut_left.any():
+        yield x, _Band()
+        return
+    # No one band fits, but each of three stretches of rows has one. Those cut on the right end on
+    # the diagonal; those cut only on the left do too, once reversed; the rest see every key.
+    cut_until = np.where(is_cut_right, np.minimum(x.k1 - x.hi, x.q1), x.q0)
+    free_until = np.where(is_cut_left, np.maximum(x.k0 - x.lo, cut_until), x.q1)
+    yield from _by_left_edge(x.with_rows(x.q0, cut_until), 0)
+    yield x.with_rows(cut_until, free_until), _Band()
+    yield x.with_rows(free_until, x.q1), _Band(None, 0, backwards=True)
+
+
+def _layers(x: Slices) -> Iterator[Slices]:
+    """As few as can be, each with ascending and distinct rows."""
+    if ascend_apart(x.q0, x.q1):
+        yield x
+        return
+    x, busy, layer_of = x.take(x.q0.argsort(kind="stable")), list[tuple[int, int]](), []
+    for q0, q1 in zip(x.q0.tolist(), x.q1.tolist(), strict=True):
+        layer_of.append(heapq.heappop(busy)[1] if busy and busy[0][0] <= q0 else len(busy))
+        heapq.heappush(busy, (q1, layer_of[-1]))
+    layers = np.array(layer_of)
+    yield from (x.where(layers == layer) for layer in range(len(busy)))
+
+
+@dataclass(frozen=True)
+class Tiler:
+    problem: Problem
+    rows: int
+    locate: tuple[Locate, Locate]
+
+    @property
+    def is_ragged(self) -> bool:
+        """A bias is indexed by row and key, which no ragged kernel does."""
+        return self.problem.packed and not self.problem.tensors.is_pairwise
+
+    def calls(self, slices: Slices, keys: Keys) -> list[Call]:
+        """They compute each pair of `slices` once."""
+        parts = self._ragged if self.is_ragged else self._dense
+        found = (part for layer in _layers(slices) for part in parts(layer, keys))
+        return [self._call(x, band, keys) for x, band in found if x.size]
+
+    def _ragged(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
+        return _by_band(x)
+
+    def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
+        """A call for each slice, or for each batch of equal ones."""
+        tensors, batches = self.problem.tensors, dict[object, tuple[list[Slices], _Band]]()
+        may_batch = tensors.batch == keys.senders == 1 and not tensors.is_positional
+        for single in (x.take(slice(at, at + 1)) for at in range(x.size)):
+            for part, band in _by_band(single):
+                if not part.size:
+                    continue
+                rows, width = int((part.q1 - part.q0)[0]), int((part.k1 - part.k0)[0])
+                is_small = rows * rows * tensors.heads * tensors.batch <= SMALL_TRIANGLE_PAIRS
+                if band.backwards and rows == width and is_small:
+                    band = _Band(0, rows - 1)
+                kind = (rows, width, band) if may_batch else len(batches)
+                batches.setdefault(kind, ([], band))[0].append(part)
+        for parts, band in batches.values():
+            yield Slices(*np.concatenate(parts, 1)), band
+
+    def _call(self, x: Slices, band: _Band, keys: Keys) -> Call:
+        rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band.backwards)
+        columns, k_start, k_len = self._select(x.k0, x.k1, keys, band.backwards)
+        segments = Segments(q_start, q_len, k_start, k_len)
+        tile = Tile(rows.count // rows.copies, columns.count // rows.copies, *band[:2])
+        documents = x.document[::-1] if band.backwards else x.document
+        if self.is_ragged:
+            tile = replace(tile, segments=segments)
+        if self.problem.tensors.is_positional:
+            tile = replace(tile, positions=self._positions(rows, columns, segments, documents))
+        return Call(rows, columns, tile, documents if self.problem.packed else None, self.locate)
+
+    def _select(
+        self, start: Ints, stop: Ints, source: Keys, backwards: bool
+    ) -> tuple[Rows, Ints, Ints]:
+        """The rows that a call takes, and each sequence's start and length among them."""
+        count, offset, senders, scattered = source
+        length, copies = stop - start, 1 if self.is_ragged else len(start)
+        if senders > 1 and length[0] == count and len(length) == 1:
+            rows = Rows(count * senders, offset)
+        elif senders > 1:
+            runs = Strided(offset + start[:, None], length[:, None], count, np.arange(senders))
+            distinct = Rows.of(start, length).distinct
+            rows = Rows(int(length.sum()) * senders, runs=(runs,), distinct=distinct)
+        elif scattered is not None:
+            numbers, row = scattered
+            _, run, first, last = numbers.meeting(start, stop)
+            rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
+        elif self.is_ragged and not backwards and ascend_apart(start, stop):
+            return Rows(count, offset), start, length  # The kernel skips the gaps.
+        else:
+            rows = Rows.of(offset + start, length, copies, backwards)
+        length = senders * (length[::-1] if backwards else length)
+        return rows, exclusive_sum(length)[:-1], length
+
+    def _positions(self, rows: Rows, keys: Rows, parts: Segments, documents: Ints) -> Positions:
+        at_row, at_key = self.locate[0]()[rows.index], self.locate[1]()[keys.index]
+        real_rows = expand_runs(parts.q_start, parts.q_len)
+        at_row[real_rows] += self.problem.diagonals[documents].repeat(parts.q_len)
+        stop = at_key[parts.k_start + parts.k_len - 1] + 1
+        sides = (at_row, parts.q_start, parts.q_len), (at_key, parts.k_start, parts.k_len)
+        natural = all(
+            (at[expand_runs(start, length)] == expand_runs(stop - length, length)).all()
+            for at, start, length in sides
+        )
+        return Positions(at_row, at_key, natural)

@@ -1,0 +1,1 @@
+"""The torch operator, and the interpreter that runs a program behind it."""

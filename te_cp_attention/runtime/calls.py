@@ -1,0 +1,194 @@
+"""The two steps that call an attention kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import rowops
+from ..backends import launch
+from ..backends.protocol import Call, Gradients, Kernel, Request, Shortcut, Traits
+from ..backends.selection import Allowed, note_use, select
+from ..plan import program
+from ..plan.program import (
+    Attend,
+    AttendBackward,
+    Place,
+)
+from ..randomness import seed_of_call
+from ..uploads import on_device
+from .views import Action, Setting, Slots, View, address_of, view_of
+
+
+def of_heads(per_head: Tensor, first: int, count: int) -> Tensor:
+    """With zeros for the heads that only fill a deal."""
+    part = per_head[..., first : first + count]
+    return part if part.size(-1) == count else F.pad(part, (0, count - part.size(-1)))
+
+
+def request_for(step: Attend | AttendBackward, traits: Traits) -> Request:
+    batch = step.q.batch * step.call.rows.copies
+    return Request(traits, step.call.tile.shape, batch, step.q.heads, step.k.heads)
+
+
+def _kernel_call(
+    step: Attend | AttendBackward, setting: Setting, slots: Slots
+) -> tuple[Kernel, Request, Callable[[Slots], Call]]:
+    """The kernel, and what completes its call from the slots."""
+    (_, _, tile, documents, _), device, heads = step.call, setting.device, step.q.heads
+    request = request_for(step, setting.traits)
+    kernel = select(request, setting.allowed)
+    call = Call(tile, setting.traits, setting.scale, setting.softcap, setting.dropout)
+    if tile.positions is None and not setting.dropout:
+        return kernel, request, lambda _: call
+    pairwise = [place and view_of(place, slots) for place in (step.bias, step.hidden)]
+
+    def of_keys(x: Tensor) -> Tensor:
+        assert tile.positions is not None
+        keys = tile.positions.key_columns
+        if keys.runs:
+            return x.index_select(3, on_device(keys.index, device))
+        return x[..., keys.start : keys.start + keys.count]
+
+    def completed(slots: Slots) -> Call:
+        bias, mask = (None if view is None else of_keys(view.of(slots)) for view in pairwise)
+        if (slopes := slots[program.SLOPES]) is not None:
+            if slopes.size(0) > 1 and documents is not None:
+                slopes = slopes[on_device(documents, device)]
+            slopes = of_heads(slopes, step.first_head, heads).contiguous()
+        seed = seed_of_call(slots[program.SEED], step.number) if setting.dropout else 0
+        return call._replace(seed=seed, bias=bias, mask=mask, slopes=slopes)
+
+    return kernel, request, completed
+
+
+def _keeper(place: Place, step: Attend | AttendBackward) -> Callable[[Slots, Tensor], None]:
+    """Stores a kernel's result end to end, and with the strides that later steps were bound to."""
+    buffer, is_batch, strides = place.buffer, step.call.rows.copies > 1, None
+
+    def keep(slots: Slots, x: Tensor) -> None:
+        nonlocal strides
+        x = rowops.end_to_end(x) if is_batch else x
+        strides = strides or x.stride()
+        if x.stride() != strides or x.data_ptr() % 16:
+            x = x.new_empty_strided(x.shape, strides).copy_(x)
+        slots[buffer] = x
+
+    return keep
+
+
+def _allocator_like(x: Tensor) -> Callable[[], Tensor]:
+    return rowops.allocator(x.shape, x.stride(), x.dtype, x.device)
+
+
+class _Repeat:
+    """A kernel's shortcut, with the addresses and the new tensors that it needs."""
+
+    def __init__(self, run: Any, inputs: list[View], made: list[Place], slots: Slots) -> None:
+        self.run, self.inputs = run, [address_of(view, slots) for view in inputs]
+        self.made = [(place.buffer, _allocator_like(slots[place.buffer])) for place in made]
+
+    def __call__(self, slots: Slots, call: Call, lse: Tensor) -> None:
+        addresses = [slots[buffer].data_ptr() + start for buffer, start in self.inputs]
+        for buffer, allocate in self.made:
+            x = slots[buffer] = allocate().zero_() if call.tile.has_gaps else allocate()
+            addresses.append(x.data_ptr())
+        self.run(call, lse, *addresses)
+
+
+def _repeat_of(
+    shortcut: Shortcut | None, inputs: list[View], made: list[Place], slots: Slots
+) -> _Repeat | None:
+    """None if anything was copied on its way to the kernel, or back."""
+    if shortcut is None:
+        return None
+    repeat = _Repeat(shortcut.run, inputs, made, slots)
+    addresses = [slots[buffer].data_ptr() + start for buffer, start in repeat.inputs]
+    addresses += [slots[place.buffer].data_ptr() for place in made]
+    return repeat if addresses == [x.data_ptr() for x in shortcut.matrices] else None
+
+
+def bind_attend(step: Attend, setting: Setting, slots: Slots) -> Action:
+    kernel, _, call_for = _kernel_call(step, setting, slots)
+    q, k, v = views = [view_of(place, slots) for place in (step.q, step.k, step.v)]
+    keep_out, keep_lse = (_keeper(place, step) for place in (step.out, step.lse))
+    repeat, new_lse = None, None
+
+    def action(slots: Slots) -> None:
+        nonlocal repeat, new_lse
+        note_use(kernel.name)
+        call = call_for(slots)
+        if repeat is not None and new_lse is not None:
+            lse = new_lse()
+            repeat(slots, call, lse.fill_(-torch.inf) if call.tile.has_gaps else lse)
+            return keep_lse(slots, lse)
+        part = launch.forward(kernel, q.of(slots), k.of(slots), v.of(slots), call)
+        keep_out(slots, part.out)
+        keep_lse(slots, part.lse)
+        if part.max_logit is not None:
+            so_far = slots[program.MAX_LOGIT][step.first_head : step.first_head + step.q.heads]
+            torch.maximum(so_far, part.max_logit[: len(so_far)], out=so_far)
+        repeat = _repeat_of(part.shortcut, views, [step.out], slots)
+        new_lse = repeat and _allocator_like(part.lse)
+
+    return action
+
+
+def _through_the_lse(
+    request: Request, allowed: Allowed, inputs: list[Tensor], dlse: Tensor, call: Call
+) -> Gradients:
+    """The LSE's gradient gives each score `weight * dlse`, and no kernel takes it.
+
+    A backward gives just that if the output is 0, V is all ones and dO sums to `dlse`.
+    """
+    dout, q, k, v, _, lse = inputs
+    traits = request.traits._replace(dropout=False, seed_on_device=False)
+    kernel, out = select(request._replace(traits=traits), allowed), torch.zeros_like(dout)
+    dout = torch.zeros_like(out)
+    dout[..., 0] = dlse.masked_fill(lse == -torch.inf, 0)
+    call = call._replace(traits=traits, dropout=0.0)
+    return launch.backward(kernel, dout, q, k, torch.ones_like(v), out, lse, call)
+
+
+def _add_pairs(total: Tensor, step: AttendBackward, term: Tensor) -> None:
+    """Tiles may share hidden pairs, where the gradient is zero, so this rounds nothing."""
+    assert step.call.tile.positions is not None
+    row, key = (
+        on_device(x.index, total.device) if x.runs else slice(x.start, x.start + x.count)
+        for x in (step.call.rows, step.call.tile.positions.key_columns)
+    )
+    if isinstance(row, Tensor) and isinstance(key, Tensor):
+        total[row[:, None], :, :, key] += term.permute(0, 3, 1, 2)
+    else:
+        total[row, :, :, key] += term
+
+
+def bind_attend_backward(step: AttendBackward, setting: Setting, slots: Slots) -> Action:
+    kernel, request, call_for = _kernel_call(step, setting, slots)
+    views = [view_of(x, slots) for x in (step.dout, step.q, step.k, step.v, step.out, step.lse)]
+    made, dlse = [step.dq, step.dk, step.dv], step.dlse and view_of(step.dlse, slots)
+    keepers, repeat = [_keeper(place, step) for place in made], None
+
+    def action(slots: Slots) -> None:
+        nonlocal repeat
+        note_use(kernel.name)
+        call = call_for(slots)
+        if repeat is not None:
+            return repeat(slots, call, views[5].of(slots))
+        dout, q, k, v, out, lse = inputs = [view.of(slots) for view in views]
+        terms = [launch.backward(kernel, dout, q, k, v, out, lse, call)]
+        if dlse is not None:
+            terms.append(_through_the_lse(request, setting.allowed, inputs, dlse.of(slots), call))
+            terms[0].dq.add_(terms[1].dq)
+            terms[0].dk.add_(terms[1].dk)
+        for keep, gradient in zip(keepers, terms[0][:3], strict=True):
+            keep(slots, gradient)
+        for term in terms:
+            if step.dbias is not None and term.dbias is not None:
+                _add_pairs(slots[step.dbias.buffer], step, term.dbias)
+        if dlse is None:
+            repeat = _repeat_of(terms[0].shortcut, views[:5], made, slots)
+
+    return action

@@ -1,0 +1,167 @@
+"""From the operator's arguments to a program and its passes, which all layers of a step share."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.hardware import hardware_of
+from ..backends.protocol import Request, Traits
+from ..backends.selection import allowed_under, require_kernel
+from ..layout import check_fit, stripes_in, stripes_named
+from ..mask import Contents
+from ..plan.planner import plan
+from ..plan.problem import Placement, Problem, Side, Tensors
+from ..plan.program import Program
+from .interpreter import Pass
+from .views import Setting, Slots
+
+# Packs change with every microbatch. Their jobs must last until the recompute of each microbatch
+# in flight, and must not push out the dense ones, which are used for the whole run.
+PACKED_JOBS_KEPT = 64
+DENSE_JOBS_KEPT = 256
+
+
+class Options(NamedTuple):
+    """All of a call that is no tensor. Only literals, so that a compiled graph can carry them."""
+
+    scale: float
+    softcap: float
+    dropout: float
+    link_gb_per_s: float | None
+    bias_type: str
+    layout: str  # a name; empty if a `Layout` is given
+    comm_type: str
+    backend: str
+    switches: str  # TransformerEngine's variables, if they restrict the backend
+    deterministic: bool
+    return_lse: bool
+    max_logit: bool
+    recompute: bool  # save only the inputs, and run the forward again in backward
+    check_ranks: bool
+    # The rest is not the caller's to say.
+    groups: str = ""
+    tracker: int = 0
+    needs_grad: bool = False
+    bias_needs_grad: bool = False
+    is_traced: bool = False  # so what is saved must have sizes that no mask changes
+
+
+class Order(NamedTuple):
+    """Everything that a job depends on."""
+
+    mask: bytes
+    layout: bytes | str
+    size: int
+    rows: int  # of this rank's queries
+    keys: int
+    tensors: Tensors
+    placement: Placement
+    options: Options
+    device: torch.device
+    dtype: torch.dtype
+    bias_dtype: torch.dtype | None
+    slope_rows: int
+    batch_major: bool
+    seed_on_device: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Program
+    setting: Setting
+    passes: tuple[Pass, Pass]
+
+    def forward(self, slots: Slots) -> None:
+        program = self.program
+        results = [program.out, program.lse or program.out, *program.saved]
+        self.passes[0].run(program.forward, results, slots)
+
+    def backward(self, slots: Slots) -> list[Tensor]:
+        self.passes[1].run(self.program.backward, self.program.gradients, slots)
+        return [slots[place.buffer] for place in self.program.gradients]
+
+
+def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors) -> Problem:
+    def side(offsets: np.ndarray) -> Side:
+        if isinstance(layout, str):
+            return Side(offsets, stripes_named(layout, "mask", offsets, size))
+        return Side(offsets, check_fit(stripes_in(layout), size, int(offsets[-1])))
+
+    queries = side(mask.query_offsets)
+    keys = queries if np.array_equal(*mask[1:3]) else side(mask.key_offsets)
+    return Problem(mask.slices, queries, keys, mask.diagonals, mask.packed, tensors)
+
+
+def _check_sizes(mask: Contents, order: Order) -> None:
+    tokens, size = (int(mask.query_offsets[-1]), int(mask.key_offsets[-1])), order.size
+    if tokens != (order.rows * size, order.keys * size):
+        ranks = f" on each of {size} ranks. The mask is global" if size > 1 else ". The mask"
+        raise ValueError(
+            f"mask covers {tokens[0]} tokens, but q has {order.rows} and k has {order.keys}{ranks}"
+            f"{', and' * (size > 1)} must cover every token; count padding in cu_seqlens_padded."
+        )
+    # Rows past a pack's last offset are one more document, which is empty and has no slopes.
+    documents = len(mask.diagonals)
+    has_tail = not mask.slices.size or mask.slices.document[-1] < documents - 1
+    sequences = (documents, documents - has_tail) if mask.packed else (order.tensors.batch,)
+    if order.slope_rows not in (0, 1, *sequences):
+        raise ValueError(
+            f"alibi_slopes has {order.slope_rows} rows, for {sequences[0]} sequences. Pass "
+            f"[{order.tensors.heads}], or [{sequences[0]}, {order.tensors.heads}]."
+        )
+
+
+_programs: WeakValueDictionary[tuple[object, ...], Program] = WeakValueDictionary()
+
+
+def _new_job(order: Order) -> Job:
+    """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
+    mask, tensors, options = Contents.of(order.mask), order.tensors, order.options
+    _check_sizes(mask, order)
+    program = _programs.get(order[:7])
+    if program is None:
+        problem = problem_of(mask, order.layout, order.size, tensors)
+        program = _programs[order[:7]] = plan(problem, order.placement)
+    traits = Traits(
+        hardware_of(order.device),
+        order.dtype,
+        tensors.qk_dim,
+        tensors.v_dim,
+        # A recomputed forward first runs without gradients. With dropout, both runs must use the
+        # same kernel, or they would drop different weights.
+        needs_grad=options.needs_grad or tensors.dropout,
+        deterministic=options.deterministic,
+        dropout=tensors.dropout,
+        softcap=options.softcap > 0,
+        bias=None if options.bias_type == "no_bias" else options.bias_type,
+        bias_needs_grad=options.bias_needs_grad,
+        mask=tensors.hidden is not None,
+        max_logit=options.max_logit,
+        seed_on_device=order.seed_on_device,
+        bias_dtype=order.bias_dtype,
+    )
+    allowed = allowed_under(options.backend, options.switches)
+    for shape, heads, kv_heads in program.demands:
+        require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
+    lse_by_token = mask.packed and not options.return_lse
+    setting = Setting(order.device, traits, allowed, *options[:3], order.batch_major, lse_by_token)
+    return Job(program, setting, (Pass(setting), Pass(setting)))
+
+
+_packed_job = lru_cache(PACKED_JOBS_KEPT)(_new_job)
+_dense_job = lru_cache(DENSE_JOBS_KEPT)(_new_job)
+
+
+def job_for(order: Order) -> Job:
+    return (_packed_job if Contents.is_packed(order.mask) else _dense_job)(order)
+
+
+def forget_plans() -> None:
+    _packed_job.cache_clear()
+    _dense_job.cache_clear()
+    _programs.clear()

@@ -1,0 +1,1 @@
+"""TransformerEngine's spellings, which end here as the arguments of `attend`."""

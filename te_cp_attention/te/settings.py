@@ -1,0 +1,113 @@
+"""Everything about one call that is not a tensor, with TransformerEngine's defaults applied."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from ..arguments import choose, integer, number, window
+from ..choices import MASK_TYPES
+
+
+class Settings(NamedTuple):
+    """What says how to read the tensors of one call."""
+
+    qkv_format: str
+    mask_type: str
+    window: tuple[int, int]
+    bottom_right: bool
+    attention_type: str
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int | None  # None: whatever V has
+    bias_type: str
+    contiguous: bool
+
+
+def warn(message: str) -> None:
+    if not torch.compiler.is_compiling():  # A compiled graph cannot hold a warning.
+        warnings.warn(message, stacklevel=2)
+
+
+def mask_type_of(name: Any) -> str:
+    if isinstance(name, str):
+        name = name.replace(",", "_").replace("causal_padding", "padding_causal")
+    return choose("attn_mask_type", name, MASK_TYPES)
+
+
+def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
+    """The window that TransformerEngine would use with this mask type."""
+    causal = "causal" in mask_type
+    if window_size is None:
+        return -1, 0 if causal else -1
+    left, right = window("window_size", window_size)
+    if causal and left == -1 and right > 0:
+        raise ValueError(
+            f"window_size={window_size!r} looks ahead, but attn_mask_type={mask_type!r} is causal. "
+            "Use (-1, 0), or a mask type without 'causal'."
+        )
+    used = (left, 0) if causal else (-1, -1) if (left, right) == (-1, 0) else (left, right)
+    if used != (left, right):
+        warn(f"window_size={window_size!r} becomes {used} with attn_mask_type={mask_type!r}.")
+    return used
+
+
+def is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
+    """A causal mask names its own corner; otherwise the argument does, by default bottom right."""
+    if "causal" not in mask_type:
+        return bottom_right_diagonal is None or bool(bottom_right_diagonal)
+    corner = mask_type.endswith("bottom_right")
+    if bottom_right_diagonal is not None and bottom_right_diagonal != corner:
+        warn(
+            f"attn_mask_type={mask_type!r} overrides bottom_right_diagonal={bottom_right_diagonal}."
+        )
+    return corner
+
+
+def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
+    heads, groups = integer("num_attention_heads", heads), integer("num_gqa_groups", groups)
+    if heads % groups:
+        raise ValueError(f"num_gqa_groups={groups} must divide num_attention_heads={heads}.")
+    if groups % integer("tp_size", tp_size):
+        raise ValueError(
+            f"tp_size={tp_size} must divide num_gqa_groups={groups}. If K/V heads are replicated "
+            f"across tensor-parallel ranks, pass num_gqa_groups={tp_size}."
+        )
+    return int(heads // tp_size), int(groups // tp_size)
+
+
+def head_sizes(kv_channels: Any) -> tuple[int, int]:
+    is_pair = isinstance(kv_channels, Sequence) and len(kv_channels) == 2
+    qk_dim, v_dim = kv_channels if is_pair else (kv_channels, kv_channels)
+    return integer("kv_channels", qk_dim), integer("kv_channels", v_dim)
+
+
+def is_contiguous(load_balancing_strategy: Any) -> bool:
+    """Takes TransformerEngine's `CPLoadBalancingStrategy`, or its value."""
+    name = load_balancing_strategy
+    name = name.value if isinstance(name, Enum) else name
+    choices = "dual_chunk_swap", "no_load_balance"
+    return choose("load_balancing_strategy", name, choices) == "no_load_balance"
+
+
+def check_hint(name: str, hint: Any) -> Any:
+    """A tensor is left unread, as reading it would wait for the device."""
+    if torch.compiler.is_compiling():  # Any look at it would recompile for each new length.
+        return None
+    if hint is None or type(hint) is int or isinstance(hint, torch.Tensor):
+        return hint
+    return math.ceil(number(name, hint, "the length of the longest document, or None"))
+
+
+def refuse_unsupported(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            shown = value if isinstance(value, int) else f"<{type(value).__name__}>"
+            raise NotImplementedError(
+                f"{name}={shown} is not supported. Leave it at its default, or use "
+                "TransformerEngine's own DotProductAttention for this layer."
+            )

@@ -1,0 +1,95 @@
+"""Time context-parallel attention, beside TransformerEngine if it is installed.
+
+Started alone, it replays one rank at a time on one GPU, over an emulated link. Under torchrun it
+runs the same cases on the real GPUs, and first checks each against attention without CP.
+"""
+
+import argparse
+import json
+import os
+import sys
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from ...adapters import transformer_engine
+from ...choices import BACKENDS
+from ..ranks import RankFailedError, launched_world, run_on_ranks
+from ..workload import Workload
+from . import report, tables
+from .measure import AUTO, MODES, measure
+from .steps import OURS, TE, Contender
+from .verify import compare_at_full_size
+
+TIMEOUT_SECONDS = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--case", action="append", help="only cases whose name contains this")
+    parser.add_argument("--other-shapes", action="store_true", help="the cases outside the table")
+    parser.add_argument("--link-gb-per-s", type=float, help="a replay's default is 350")
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
+    parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
+    parser.add_argument("--one-rank", action="store_true", help="replay only the middle rank")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def _fail(message: str) -> int:
+    print(f"te-cp-attention bench: {message}", file=sys.stderr)
+    return 2
+
+
+def run(options: argparse.Namespace) -> int:
+    # As Megatron sets it. It is read when CUDA starts.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    known = tables.OTHER_SHAPES if options.other_shapes else tables.TABLE
+    chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
+    if not chosen:
+        return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
+    if options.link_gb_per_s is not None and not options.link_gb_per_s > 0:
+        return _fail(f"--link-gb-per-s {options.link_gb_per_s} must be above 0.")
+    if not torch.cuda.is_available():
+        return _fail("it needs a CUDA GPU, and torch sees none.")
+    world = launched_world() or 1
+    if world == 1:
+        return _measure(chosen, options, on_cluster=False)
+    if options.one_rank:
+        return _fail(f"--one-rank is for a replay, but this run has {world} real ranks.")
+    chosen = [each.for_cp_size(world) for each in chosen]
+    try:
+        return run_on_ranks(
+            partial(_measure, chosen, options, True), world, "cuda", TIMEOUT_SECONDS
+        )
+    except RankFailedError as error:
+        return _fail(str(error))
+
+
+def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bool) -> int:
+    cluster = dist.group.WORLD if on_cluster else None
+    speaks, link, rows = cluster is None or cluster.rank() == 0, options.link_gb_per_s, []
+
+    def progress(message: str) -> None:
+        if speaks:
+            print(message, file=sys.stderr, flush=True)
+
+    ours = [AUTO, *(Contender(OURS, mode) for mode in MODES if not options.auto_only)]
+    theirs = [Contender(TE, mode) for mode in MODES if not transformer_engine.why_unavailable()]
+    for workload in chosen:
+        for contender in ours if cluster else ():
+            assert cluster is not None
+            settings = {"link_gb_per_s": link, "backend": options.backend}
+            found = compare_at_full_size(workload, contender.mode, cluster, "cuda", **settings)
+            if wrong := [error for error in found.errors if not error.passed]:
+                progress(f"{workload.name}, {contender}: {wrong[0]}")
+                return 1
+        how = link, cluster, ours + theirs, options.backend, options.one_rank
+        rows.append(measure(workload, *how, progress))
+    method = report.method(link, cluster)
+    if speaks and options.json:
+        print(
+            json.dumps({"method": method, "cases": [report.as_json(row) for row in rows]}, indent=1)
+        )
+    elif speaks:
+        print(f"{method}\n\n{report.table(rows)}")
+    return 0

@@ -1,0 +1,279 @@
+"""`attend`, and the operator behind it."""
+
+import random
+from functools import partial
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from te_cp_attention import Layout, Mask, attend, gather, shard, unshard
+from te_cp_attention.runtime import jobs, operator
+from tests.support import oracle
+from tests.support.cases import COMM_TYPES, PACK, dirty_memory, fresh_plans, functions_called
+from tests.support.shapes import random_layout, random_mask
+
+EXTRAS = {
+    "plain": {},
+    "sinks": {"sinks": True},
+    "softcap": {"softcap": 3.0, "scale": 0.2},
+    "bias": {"bias": True},
+    "recompute": {"checkpoint": True, "sinks": True},
+}
+
+
+class Task(NamedTuple):
+    mask: Mask
+    seen: torch.Tensor  # [queries, keys]
+    layout: Layout
+    held: list  # each rank's positions
+    batch: int = 1
+    heads: tuple = (4, 2)
+    extras: str = "plain"
+
+
+def packed(target, size, pack=PACK, window=(-1, 0), contiguous=False, **more):
+    pack = [[n * target.stretch for n in entry] for entry in pack]
+    _, real, rooms = torch.tensor([(0, 0, 0), *pack]).cumsum(0).T
+    mask = Mask.documents(real, cu_seqlens_padded=rooms, causal=not window[1], window_size=window)
+    tokens = oracle.tokens_of([pack])
+    layout = (Layout.contiguous if contiguous else Layout.zigzag)(mask, size)
+    held = [oracle.held_by(rooms.diff().tolist(), size, rank, contiguous) for rank in range(size)]
+    return Task(mask, oracle.visible(tokens, tokens, window, False)[0], layout, held, **more)
+
+
+def whole_tensors(task, target):
+    generator, tokens = torch.Generator().manual_seed(0), len(task.seen)
+    (heads, kv_heads), rows = task.heads, (task.batch, tokens)
+    shapes = dict.fromkeys(("q", "dout"), (*rows, heads, target.dim))
+    shapes |= dict.fromkeys("kv", (*rows, kv_heads, target.dim))
+    shapes |= {"dlse": (*rows, heads), "sinks": (heads,), "bias": (1, heads, tokens, tokens)}
+    return {
+        name: torch.randn(shape, generator=generator).to(target.device, target.dtype)
+        for name, shape in shapes.items()
+        if name not in ("sinks", "bias") or name in EXTRAS[task.extras]
+    }
+
+
+def with_gradients(function, x):
+    leaves = {n: t.clone().requires_grad_() for n, t in x.items() if n not in ("dout", "dlse")}
+    out, lse = function(**leaves)
+    gradients = torch.autograd.grad((out, lse), list(leaves.values()), (x["dout"], x["dlse"]))
+    found = {"out": out, "lse": lse} | dict(zip(leaves, gradients, strict=True))
+    return {name: value.detach().double().cpu() for name, value in found.items()}
+
+
+def by_the_oracle(task, target):
+    options = {n: x for n, x in EXTRAS[task.extras].items() if n in ("softcap", "scale")}
+    seen = task.seen.to(target.device)
+
+    def function(q, k, v, bias=0, sinks=None):
+        out, _ = oracle.attention(q, k, v, seen, post=bias, sinks=sinks, **options)
+        return out, oracle.log_sum_exp(oracle.scores_of(q, k, seen, post=bias, **options), sinks)
+
+    return with_gradients(function, {n: x.double() for n, x in whole_tensors(task, target).items()})
+
+
+def group_for(place, comm_type):
+    return place and (place.pair if comm_type == "a2a+p2p" else place.group)
+
+
+def on_rank(place, task, target, comm_type, function=attend):
+    rows = task.held[place.rank if place else 0]
+    x = {
+        name: t if name == "sinks" else t[:, :, rows] if name == "bias" else t[:, rows]
+        for name, t in whole_tensors(task, target).items()
+    }
+    options = {n: value for n, value in EXTRAS[task.extras].items() if n not in x}
+    options |= {"group": group_for(place, comm_type), "cp_comm_type": comm_type}
+    options |= {"layout": task.layout, "link_gb_per_s": 350, "backend": target.backend}
+    with dirty_memory(target.device):
+        return with_gradients(partial(function, mask=task.mask, return_lse=True, **options), x)
+
+
+def assert_right(parts, task, target):
+    order = np.concatenate(task.held).argsort()
+    for name, wanted in by_the_oracle(task, target).items():
+        values, axis = [part[name] for part in parts], 2 if name == "bias" else 1
+        if name != "sinks":
+            values = [torch.cat(values, axis).index_select(axis, torch.from_numpy(order))]
+        found, is_empty = sum(values), wanted == -torch.inf
+        assert torch.equal(found == -torch.inf, is_empty), name
+        error, size = ((x.masked_fill(is_empty, 0)).norm() for x in (found - wanted, wanted))
+        allowed = max(2 * torch.finfo(target.dtype).eps, 1e-5)
+        assert error <= allowed * size.clamp(min=1), f"{name}: {error} of {size}"
+
+
+@pytest.mark.parametrize("extras", EXTRAS)
+def test_the_output_and_the_lse_are_differentiable_without_cp(target, extras):
+    task = packed(target, 1, extras=extras)
+    assert_right([on_rank(None, task, target, "auto")], task, target)
+
+
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extras": "sinks"},
+        {"extras": "softcap", "window": (9, 4), "contiguous": True},
+        {"extras": "bias", "heads": (3, 1)},
+        {"extras": "recompute", "batch": 2},
+        {"pack": ((0, 48, 48),), "batch": 2},
+    ],
+    ids=str,
+)
+def test_and_on_real_ranks(ranks, target, comm_type, options):
+    task = packed(target, 4, **options)
+    assert_right(ranks.run(4, on_rank, task, target, comm_type), task, target)
+
+
+def test_any_slices_over_any_runs_match_the_oracle(threads, target, request):
+    for seed in range(request.config.getoption("--trials") // 2):
+        rng = random.Random(seed)
+        size = rng.choice([1, 2, 3, 4, 6])
+        layout, held = random_layout(rng, size)
+        mask, seen = random_mask(rng, size * len(held[0]))
+        heads, extras = rng.choice([(4, 2), (3, 1), (6, 6)]), rng.choice(list(EXTRAS))
+        task = Task(
+            mask, torch.from_numpy(seen), layout, held, rng.choice([1, 1, 2]), heads, extras
+        )
+        assert_right(threads.run(size, on_rank, task, target, rng.choice(COMM_TYPES)), task, target)
+
+
+def test_dropout_changes_neither_the_lse_nor_its_gradient(target):
+    task = packed(target, 1)
+    x = whole_tensors(task, target)
+    x["dout"].zero_()
+    plain, dropped = (
+        with_gradients(partial(attend, mask=task.mask, return_lse=True, dropout=p), x)
+        for p in (0.0, 0.5)
+    )
+    assert not torch.equal(plain.pop("out"), dropped.pop("out"))
+    tolerance = max(8 * torch.finfo(target.dtype).eps, 1e-5)
+    torch.testing.assert_close(dropped, plain, atol=tolerance, rtol=tolerance)
+
+
+def through_a_mesh(place, task, target):
+    mesh = DeviceMesh.from_group(place.group, target.device)
+    x = whole_tensors(task, target)
+    q, k, v = (shard(x[name][0], 2, place.rank, layout=task.layout) for name in "qkv")
+    out = attend(q, k, v, task.mask, group=mesh, layout="contiguous")
+    return out.cpu(), gather(out, mesh, layout=task.layout).cpu()
+
+
+def test_a_mesh_and_rows_without_a_batch(ranks, target):
+    task = packed(target, 2, contiguous=True)
+    parts, (gathered, _) = zip(*ranks.run(2, through_a_mesh, task, target), strict=True)
+    assert torch.equal(unshard(parts, layout=task.layout), gathered)
+    wanted = by_the_oracle(task, target)["out"][0]
+    assert (gathered - wanted).norm() < max(torch.finfo(target.dtype).eps, 1e-5) * wanted.norm()
+
+
+def without_messages(place, *arguments):
+    with patch.object(dist, "all_to_all_single", side_effect=AssertionError("a message")):
+        return on_rank(place, *arguments)
+
+
+@pytest.mark.parametrize("comm_type", ["auto", "p2p", "all_gather"])
+def test_whole_documents_on_each_rank_need_no_message(ranks, target, comm_type):
+    task = packed(target, 2, ((0, 9, 16), (0, 8, 8), (0, 24, 24)), contiguous=True)
+    assert_right(ranks.run(2, without_messages, task, target, comm_type), task, target)
+
+
+def work_of_layers(place, target, comm_type, dropout):
+    """The functions that each layer calls, given its own copy of the mask."""
+    options = {"group": group_for(place, comm_type), "cp_comm_type": comm_type, "dropout": dropout}
+    x, layers = whole_tensors(packed(target, 4), target), []
+    with fresh_plans(), torch.autograd.set_multithreading_enabled(False):
+        for _ in range(3):
+            task = packed(target, 4, window=(20, 0))
+            q, k, v = (x[name][0, task.held[place.rank]].requires_grad_() for name in "qkv")
+            with functions_called() as called:
+                attend(q, k, v, task.mask, backend=target.backend, **options).sum().backward()
+            layers.append(called)
+    return layers
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
+def test_only_the_first_layer_of_a_pack_plans_and_binds(ranks, target, comm_type, dropout):
+    once = {"plan", "write_backward", "_bind_and_run", "view_of", "expand_runs", "objections"}
+    for first, *later in ranks.run(4, work_of_layers, target, comm_type, dropout):
+        assert once - {"objections"} <= first and not once & set().union(*later)
+
+
+def test_old_packs_are_forgotten_and_dense_calls_are_not():
+    q = torch.randn(jobs.PACKED_JOBS_KEPT + 9, 1, 8)
+    with fresh_plans():
+        attend(q, q, q, dense := Mask.documents([0, len(q)]))
+        for cut in range(1, len(q)):
+            attend(q, q, q, Mask.documents([0, cut, len(q)]))
+        assert len(jobs._programs) == jobs.PACKED_JOBS_KEPT + 1
+        with functions_called() as called:
+            attend(q, q, q, dense)
+    assert "plan" not in called
+
+
+def compiled_on(compiling, place, tasks, target, comm_type):
+    torch._dynamo.reset()
+    function = attend
+    if (place.rank if place else 0) in compiling:
+        function = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        return [on_rank(place, task, target, comm_type, function) for task in tasks]
+
+
+OTHER_PACKS = ((0, 90, 96), (0, 96, 96)), ((0, 7, 8),) * 24, ((0, 192, 192),)
+
+
+@pytest.mark.fullgraph
+def test_new_masks_and_layouts_do_not_recompile(target):
+    tasks = [packed(target, 1, pack, extras="sinks") for pack in (PACK, *OTHER_PACKS)]
+    for task, found in zip(tasks, compiled_on({0}, None, tasks, target, "auto"), strict=True):
+        assert_right([found], task, target)
+
+
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
+def test_compiled_and_eager_ranks_work_together(ranks, target, comm_type):
+    tasks = [packed(target, 4, pack) for pack in (PACK, *OTHER_PACKS)]
+    tasks.append(packed(target, 4, window=(2, 0), contiguous=True))
+    by_rank = ranks.run(4, partial(compiled_on, {0, 3}), tasks, target, comm_type)
+    for task, *parts in zip(tasks, *by_rank, strict=True):
+        assert_right(parts, task, target)
+
+
+def checked_by_torch(place, task, target, comm_type, is_traced, **more):
+    """`opcheck` on the arguments of an eager call, or of one as a compiled graph makes it."""
+    with patch.object(operator, "attend", wraps=operator.attend) as spy:
+        on_rank(place, task, target, comm_type, partial(attend, **more))
+    *arguments, options = spy.call_args.args
+    arguments = [
+        x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in arguments
+    ]
+    options = options.removesuffix("False") + str(is_traced)
+    return torch.library.opcheck(torch.ops.te_cp_attention.attend, (*arguments, options))
+
+
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(
+    ("extras", "more"),
+    [("plain", {}), ("recompute", {}), ("bias", {}), ("sinks", {"dropout": 0.1})],
+)
+def test_opcheck(target, extras, more, is_traced):
+    task = packed(target, 1, extras=extras, batch=2)
+    assert set(checked_by_torch(None, task, target, "auto", is_traced, **more).values()) == {
+        "SUCCESS"
+    }
+
+
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+def test_opcheck_under_cp(ranks, target, comm_type):
+    for found in ranks.run(2, checked_by_torch, packed(target, 2), target, comm_type, True):
+        assert set(found.values()) == {"SUCCESS"}

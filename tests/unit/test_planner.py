@@ -1,0 +1,277 @@
+"""The planner alone, against a dense mask: no tensors and no process group."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from te_cp_attention import Layout, Mask
+from te_cp_attention.encoding import content_of
+from te_cp_attention.mask import Documents, banded
+from te_cp_attention.plan import survey
+from te_cp_attention.plan.heads import deal_heads, document_waves, longest_first
+from te_cp_attention.plan.planner import plan
+from te_cp_attention.plan.problem import Placement, Strategy, Tensors
+from te_cp_attention.plan.program import Attend, Copy, K, New, Post, Q, Spread
+from te_cp_attention.plan.teams import halved
+from te_cp_attention.runtime.jobs import problem_of
+from tests.support import oracle
+from tests.support.shapes import random_layout, random_mask
+
+
+def documents(entries):
+    left, real, room = np.array(entries).T
+    offsets = np.concatenate([[0], room.cumsum()])
+    return Documents(offsets, offsets[:-1] + left, real)
+
+
+def programs(mask, layout, size, comm_type="auto", heads=(1, 1), choice=None, ranks=None):
+    layout = layout if isinstance(layout, str) else content_of(layout.encoded)
+    problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128))
+    inner = next((n for n in range(2, size) if size % n == 0), size)
+    return [plan(problem, Placement(r, comm_type, inner), choice) for r in ranks or range(size)]
+
+
+def steps(program, kind):
+    return [step for step in program.forward if isinstance(step, kind)]
+
+
+def pairs_of_call(call):
+    """(row, key) among the call's own rows and keys, read from `Tile`'s documented meaning."""
+    tile, parts = call.tile, call.tile.segments
+    sequences = [
+        (n * tile.rows, tile.rows, n * tile.keys, tile.keys) for n in range(call.rows.copies)
+    ]
+    if parts is not None:
+        sequences = zip(parts.q_start, parts.q_len, parts.k_start, parts.k_len, strict=True)
+    for row, rows, key, keys in sequences:
+        assert rows > 0 and keys > 0
+        assert tile.left is None if tile.right is None else rows <= keys and tile.right >= 0
+        distance = np.arange(keys) - np.arange(rows)[:, None] - (keys - rows)
+        left, right = (np.inf if side is None else side for side in (tile.left, tile.right))
+        i, j = ((-left <= distance) & (distance <= right)).nonzero()
+        yield row + i, key + j
+
+
+def follow_positions(programs, held_q, held_k, shape):
+    """Run the forwards on global positions. Returns how often each pair is computed."""
+    size, computed = len(programs), np.zeros(shape, int)
+    held = [{(Q, None): q, (K, None): k} for q, k in zip(held_q, held_k, strict=True)]
+
+    def read(rank, place):
+        x = held[rank].get((place.buffer, place.column))
+        return x if x is None or place.rows is None else x[place.rows.index]
+
+    def until_a_post(rank):
+        for step in programs[rank].forward:
+            if isinstance(step, Copy) and (x := read(rank, step.source)) is not None:
+                key, rows = (step.target.buffer, step.target.column), step.target.rows
+                target = held[rank].setdefault(key, np.full(step.target.tokens, -1))
+                target[slice(None) if rows is None else rows.index] = x
+            elif isinstance(step, Spread) and (x := read(rank, step.x)) is not None:
+                held[rank][step.message.buffer, step.message.column] = np.tile(x, step.deal.ranks)
+            elif isinstance(step, Post):
+                yield step
+            elif isinstance(step, Attend):
+                rows, keys, call = read(rank, step.q), read(rank, step.k), step.call
+                assert (rows == call.locate[0]()[call.rows.index]).all()
+                assert (keys == call.locate[1]()[call.keys.index]).all()
+                assert len(set(call.rows.index)) == call.rows.count
+                assert not call.keys.distinct or len(set(call.keys.index)) == call.keys.count
+                for i, j in pairs_of_call(call):
+                    np.add.at(computed, (rows[i], keys[j]), 1)
+
+    for posts in zip(*map(until_a_post, range(size)), strict=True):
+        width = len(posts[0].sent)
+        assert posts[0].by_heads or any(sum(post.sent) for post in posts), "an empty exchange"
+        for rank, post in enumerate(posts):
+            apart = 1 if post.by_heads else size // width
+            own = rank // apart % width
+            peers = [rank + (other - own) * apart for other in range(width)]
+            assert post.received == [posts[peer].sent[own] for peer in peers]
+            for column in {c for b, c in held[rank] if b == post.message.buffer}:
+                messages = (held[peer][posts[peer].message.buffer, column] for peer in peers)
+                ends = (np.cumsum(posts[peer].sent) for peer in peers)
+                parts = [np.split(x, end)[own] for x, end in zip(messages, ends, strict=True)]
+                held[rank][post.arrived.buffer, column] = np.concatenate(parts)
+    return computed
+
+
+def assert_exact(found, held_q, held_k, visible):
+    """With one query head, all ranks that trade heads go through the same pairs."""
+    strategy = found[0].strategy
+    copies = strategy.head_ranks // strategy.teams
+    assert (follow_positions(found, held_q, held_k, visible.shape) == copies * visible).all()
+    for program, rows, keys in zip(found, held_q, held_k, strict=True):
+        if strategy.head_ranks == 1 and survey.MOST_CHUNKS > 0:  # Only seen keys travel, once.
+            posts, seen = steps(program, Post), visible[rows].any(0)
+            arrived = sum(sum(post.received) for post in posts)
+            assert arrived in (seen.sum() - seen[keys].sum(), seen.sum())
+
+
+def assert_band_is_exact(queries, keys, window, bottom_right, packed, size, peers, layout):
+    mask = banded(documents(queries), documents(keys), window, bottom_right, packed)
+    held_q, held_k = (
+        [
+            oracle.held_by([e[2] for e in side], size, r, layout == "contiguous").numpy()
+            for r in range(size)
+        ]
+        for side in (queries, keys)
+    )
+    tokens = oracle.tokens_of([queries]), oracle.tokens_of([keys])
+    found = programs(mask, layout, size, choice=(Strategy(1, peers), None))
+    assert_exact(found, held_q, held_k, oracle.visible(*tokens, window, bottom_right)[0].numpy())
+
+
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
+@pytest.mark.parametrize(("size", "peers"), [(1, 1), (2, 1), (3, 1), (3, 2)])
+def test_every_small_band_computes_each_visible_pair_once(size, peers, layout):
+    lengths, sides = [2 * size * n for n in (1, 3)], [-1, 0, 1, 5]
+    for rows, keys, *window, corner in itertools.product(lengths, lengths, sides, sides, [0, 1]):
+        if rows != keys or not corner:
+            sequences = [(0, rows, rows)], [(0, keys, keys)]
+            assert_band_is_exact(*sequences, window, corner, False, size, peers, layout)
+
+
+@pytest.fixture
+def rngs(request, monkeypatch):
+    def each():
+        for seed in range(2 * request.config.getoption("--trials")):
+            print("seed", seed)
+            monkeypatch.setattr(survey, "MOST_CHUNKS", 2048 if seed % 3 else -999)
+            yield random.Random(seed)
+
+    return each()
+
+
+def test_random_packs_compute_each_visible_pair_once(rngs):
+    for rng in rngs:
+        size, count = rng.randint(1, 8), rng.randint(1, 4)
+
+        def entry(rng=rng, size=size):
+            room = 2 * size * rng.randint(0, 3)
+            real = rng.choice([room, rng.randint(0, room)])
+            return rng.randint(0, room - real), real, room
+
+        queries, keys = ([entry() for _ in range(count)] + [(0, 1, 2 * size)] for _ in range(2))
+        window = rng.choice([-1, -1, 0, 3, 9]), rng.choice([-1, 0, 0, 2, 7])
+        how = size, rng.randint(1, size), rng.choice(["zigzag", "contiguous"])
+        sides = queries, rng.choice([queries, keys])
+        assert_band_is_exact(*sides, window, rng.random() < 0.5, True, *how)
+
+
+def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs):
+    for rng in rngs:
+        size = rng.randint(1, 8)
+        layout, held = random_layout(rng, size)
+        assert all((layout.indices(rank).numpy() == held[rank]).all() for rank in range(size))
+        mask, dense = random_mask(rng, size * len(held[0]))
+        comm_type = rng.choice(["p2p", "p2p", "all_gather", "all_gather", "a2a", "a2a+p2p", "auto"])
+        assert_exact(programs(mask.contents, layout, size, comm_type), held, held, dense)
+
+
+@pytest.mark.parametrize("comm_type", ["auto", "p2p", "all_gather"])
+@pytest.mark.parametrize("count", [8, 8000])
+def test_whole_documents_on_each_rank_need_no_exchange(comm_type, count):
+    lengths = [count * 100, *[100] * count, *[50] * (2 * count)]  # The first has far more work.
+    mask = Mask.documents(np.cumsum([0, *lengths]))
+    for program in programs(mask.contents, Layout.contiguous(mask, 3), 3, comm_type, (6, 6)):
+        assert not any(isinstance(step, Post) for step in program.forward + program.backward)
+
+
+def whole(tokens, **options):
+    return Mask.documents([0, tokens], **options).contents
+
+
+@pytest.mark.parametrize("size", [2, 8, 64])
+def test_dense_causal_all_gather_needs_at_most_three_calls_and_copies_no_keys(size):
+    for program in programs(whole(128 * size), "zigzag", size, "all_gather"):
+        calls = [step.call for step in steps(program, Attend)]
+        assert len(calls) <= 3 and not any(call.keys.runs or call.rows.runs for call in calls)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "auto"])
+def test_a_window_fetches_only_its_halo_and_takes_two_calls(comm_type):
+    mask = whole(65536, window_size=(127, 0))
+    (program,) = programs(mask, "zigzag", 8, comm_type, (32, 8), ranks=[3])
+    assert [sum(post.received) for post in steps(program, Post)] == [2 * 127]
+    assert len(steps(program, Attend)) == 2
+
+
+@pytest.mark.parametrize(("window", "posts"), [(127, 1), (4095, 2)])
+def test_only_a_small_halo_is_saved_and_all_ranks_agree(window, posts):
+    for program in programs(whole(65536, window_size=(window, 0)), "zigzag", 8, "p2p", (32, 8)):
+        assert sum(isinstance(step, Post) for step in program.backward) == posts
+
+
+@pytest.mark.parametrize("padding", [0, 9])
+def test_a_plan_for_512_ranks_is_no_larger_than_its_documents(padding):
+    rooms = np.arange(101) * 2048
+    real = rooms - (padding * np.arange(101)).cumsum()
+    mask = Mask.documents(real, cu_seqlens_padded=rooms).contents
+    for comm_type in "p2p", "all_gather", "a2a":
+        (program,) = programs(mask, "zigzag", 512, comm_type, ranks=[200])
+        places = [x for step in steps(program, Copy) for x in step[:2] if x.rows]
+        runs = {id(each.start): each.start.size for x in places for each in x.rows.runs}
+        assert sum(runs.values()) <= 10 * 100
+
+
+@pytest.mark.parametrize("waves", [1, 2, 4])
+def test_waves_hold_each_document_once_and_longest_first(waves):
+    for seed in range(200):
+        rng = random.Random(seed)
+        rooms = np.array(
+            [16 * rng.choice([0, 1, 2, 7, 40]) for _ in range(rng.choice([1, 5, 300]))]
+        )
+        groups = document_waves(np.append(0, rooms.cumsum()), waves)
+        assert sorted(np.concatenate(groups)) == list(range(len(rooms))) and len(groups) <= waves
+        for group in groups:
+            assert (np.diff(rooms[group]) <= 0).all() and (rooms[group].sum() or not rooms.sum())
+
+
+def test_teams_get_each_document_once_with_equal_tokens_and_about_equal_work():
+    for seed, median in itertools.product(range(10), [40, 150]):
+        drawn = np.random.default_rng(seed).lognormal(np.log(median / 16), 1.2, 100_000 // median)
+        lengths = 16 * np.clip(drawn.astype(int), 1, 64)
+        lengths = np.append(lengths, -lengths.sum() % 128)
+        teams = [longest_first(np.append(0, lengths.cumsum()))]
+        for count in 2, 4, 8:
+            teams = halved(teams, lengths, lengths**2)
+            assert (
+                sorted(np.concatenate(teams)) == list(range(len(lengths))) and len(teams) == count
+            )
+            assert len({lengths[team].sum() for team in teams}) == 1
+            work = [(lengths[team] ** 2).sum() for team in teams]
+            assert max(work) < 1.1 * np.mean(work)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "teams"),
+    [
+        ([1024] * 128, (8, 1), 8),
+        ([1024] * 128, (32, 8), 1),
+        ([65536] + [1024] * 64, (8, 1), 1),
+        ([1024] * 127, (8, 1), 1),
+    ],
+    ids=["short", "no head is repeated", "one is too long", "no equal halves"],
+)
+def test_auto_moves_whole_documents_only_where_that_saves_repeats(lengths, heads, teams):
+    mask = Mask.documents(np.cumsum([0, *lengths])).contents
+    assert programs(mask, "zigzag", 8, heads=heads, ranks=[3])[0].strategy.teams == teams
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (6000, 0), (-1, -1)], ids=str)
+def test_p2p_holds_one_shard_of_keys_at_a_time(window):
+    mask = whole(16 * 512, causal=False, window_size=window)
+    (program,) = programs(mask, "zigzag", 16, "p2p", ranks=[5])
+    assert max(step.target.tokens for step in steps(program, New)) <= 512
+
+
+@pytest.mark.parametrize("ranks", range(1, 10))
+def test_deals_keep_each_query_head_with_its_kv_head(ranks):
+    for kv_heads, group in itertools.product(range(1, 9), repeat=2):
+        queries, keys = deal_heads(kv_heads * group, kv_heads, ranks)
+        assert queries.slots == -(-kv_heads * group // ranks)
+        unit = queries.slots // keys.slots
+        assert all(head // unit // keys.repeat == head // group for head in range(queries.heads))
