@@ -234,11 +234,10 @@ class DotProductAttention(torch.nn.Module):
             )
             overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal
             settings = self._settings(*overrides, core_attention_bias_type)
-            hints = Hints(
-                check_hint("max_seqlen_q", max_seqlen_q),
-                check_hint("max_seqlen_kv", max_seqlen_kv),
-                check.optional_flag("pad_between_seqs", pad_between_seqs),
-            )
+            hints = Hints(None, None, check.optional_flag("pad_between_seqs", pad_between_seqs))
+            if not torch.compiler.is_compiling():  # Any look would recompile for each new length.
+                longest = check_hint("max_seqlen_q", max_seqlen_q)
+                hints = Hints(longest, check_hint("max_seqlen_kv", max_seqlen_kv), hints[2])
             arranged = arrange(arguments, settings, ranks)
             spelling = spelling_of(arranged, ranks.size)
             options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)

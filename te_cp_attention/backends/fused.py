@@ -1,6 +1,5 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,8 +60,7 @@ def _spec(
     )  # fmt: skip
 
 
-def _run(tensors: dict[str, Tensor | None], call: Call) -> Callable[..., None]:
-    """Returns a function of a call and of addresses, for other tensors that lie like these."""
+def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
     given = {name: x for name, x in tensors.items() if x is not None}
     q, tile, traits, device = given["q"], call.tile, call.traits, given["q"].device
     matrices = {name: x for name, x in given.items() if name in cudnn.MATRICES}
@@ -91,7 +89,7 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> Callable[..., None]:
         keep_for_replay(graph)
         keep_for_replay(geometry)
     launch(call, *[x.data_ptr() for x in given.values()])
-    return launch
+    return Shortcut(launch, tuple(given.values()))
 
 
 def _token_major(x: Tensor) -> Tensor:
@@ -138,12 +136,6 @@ def _statistic(q: Tensor, call: Call) -> Tensor:
     return x.fill_(-torch.inf) if call.tile.has_gaps else x
 
 
-def _as_statistic(lse: Tensor, strides: tuple[int, int, int]) -> Tensor:
-    """The backward takes an LSE only in the layout that the forward gives it."""
-    is_right = lse.stride() == strides and not lse.data_ptr() % 16
-    return lse if is_right else lse.new_empty_strided(lse.shape, strides).copy_(lse)
-
-
 class Fused:
     name = "cudnn"
     backend = "fused"
@@ -175,8 +167,7 @@ class Fused:
             peak, mass = lse, torch.zeros_like(lse)
             _run(tensors | {"peak": peak, "mass": mass}, call)
             return Partial(out, peak + mass.log_(), max_logit=peak.amax((0, 1)))
-        launch = _run({"lse": lse} | tensors, call)
-        shortcut = Shortcut(lambda call, lse, *x: launch(call, lse.data_ptr(), *x), (q, k, v, out))
+        shortcut = _run(tensors | {"lse": lse}, call)
         return Partial(out, lse, shortcut=None if is_pairwise(traits) else shortcut)
 
     def backward(
@@ -214,19 +205,14 @@ class Fused:
             q = q.contiguous()
             dout, k, v, out = map(_token_major, (dout, k, v, out))
         strides = (1, heads * rows, rows) if call.tile.segments is None else (heads, heads, 1)
+        if lse.stride() != strides or lse.data_ptr() % 16:
+            lse = lse.new_empty_strided(lse.shape, strides).copy_(lse)
         dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
-        matrices = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "dq": dq, "dk": dk, "dv": dv}
-        pairs = {"bias": bias, "dbias": dbias}
-        launch = _run({"lse": _as_statistic(lse, strides)} | matrices | pairs, call)
+        inputs = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "bias": bias}
+        shortcut = _run(inputs | {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias}, call)
         if dbias is not None and call.bias is not None:
             dbias = dbias.permute(2, 0, 1, 3).sum_to_size(call.bias.shape)
-
-        def again(call: Call, lse: Tensor, *addresses: int) -> None:
-            lse = _as_statistic(lse, strides)
-            launch(call, lse.data_ptr(), *addresses)
-
-        shortcut = Shortcut(again, tuple(matrices.values())) if bias is None else None
-        return Gradients(dq, dk, dv, dbias, shortcut)
+        return Gradients(dq, dk, dv, dbias, shortcut if bias is None else None)
 
 
 CUDNN = Fused()

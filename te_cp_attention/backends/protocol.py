@@ -95,12 +95,13 @@ def hiding_bias(bias: Tensor) -> Tensor:
 class Shortcut(NamedTuple):
     """How to repeat a call with little more than its launch, on tensors of the same layouts.
 
-    `run(call, lse, *addresses)` takes the LSE, and the addresses of tensors like `matrices`: the
-    other inputs, then the results. The caller fills the results' gaps.
+    `run(call, *addresses)` takes those of tensors that lie like `tensors`: the inputs and then the
+    results, in their usual order. Each is the one that was given or returned, or a plain copy.
+    The caller fills the results' gaps.
     """
 
     run: Callable[..., None]
-    matrices: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...]
 
 
 class Partial(NamedTuple):

@@ -1,6 +1,7 @@
 """The two steps that call an attention kernel."""
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..plan.program import (
 )
 from ..randomness import seed_of_call
 from ..uploads import on_device
-from .views import Action, Setting, Slots, View, address_of, view_of
+from .views import Action, Setting, Slots, View, allocation, row_action, view_of
 
 
 def of_heads(per_head: Tensor, first: int, count: int) -> Tensor:
@@ -64,74 +65,82 @@ def _kernel_call(
     return kernel, request, completed
 
 
-def _keeper(place: Place, step: Attend | AttendBackward) -> Callable[[Slots, Tensor], None]:
-    """Stores a kernel's result end to end, and with the strides that later steps were bound to."""
-    buffer, is_batch, strides = place.buffer, step.call.rows.copies > 1, None
+def _keeper(made: list[Place], step: Attend | AttendBackward) -> Callable[[Slots, Any], None]:
+    """Stores a kernel's results end to end, and with the strides that later steps were bound to."""
+    known: dict[int, tuple[int, ...]] = {}
 
-    def keep(slots: Slots, x: Tensor) -> None:
-        nonlocal strides
-        x = rowops.end_to_end(x) if is_batch else x
-        strides = strides or x.stride()
-        if x.stride() != strides or x.data_ptr() % 16:
-            x = x.new_empty_strided(x.shape, strides).copy_(x)
-        slots[buffer] = x
+    def keep(slots: Slots, results: tuple[Tensor, ...]) -> None:
+        for place, x in zip(made, results, strict=True):
+            x = rowops.end_to_end(x) if step.call.rows.copies > 1 else x
+            strides = known.setdefault(place.buffer, x.stride())
+            if x.stride() != strides or x.data_ptr() % 16:
+                x = x.new_empty_strided(x.shape, strides).copy_(x)
+            slots[place.buffer] = x
 
     return keep
 
 
-def _allocator_like(x: Tensor) -> Callable[[], Tensor]:
-    return rowops.allocator(x.shape, x.stride(), x.dtype, x.device)
-
-
-class _Repeat:
-    """A kernel's shortcut, with the addresses and the new tensors that it needs."""
-
-    def __init__(self, run: Any, inputs: list[View], made: list[Place], slots: Slots) -> None:
-        self.run, self.inputs = run, [address_of(view, slots) for view in inputs]
-        self.made = [(place.buffer, _allocator_like(slots[place.buffer])) for place in made]
-
-    def __call__(self, slots: Slots, call: Call, lse: Tensor) -> None:
-        addresses = [slots[buffer].data_ptr() + start for buffer, start in self.inputs]
-        for buffer, allocate in self.made:
-            x = slots[buffer] = allocate().zero_() if call.tile.has_gaps else allocate()
-            addresses.append(x.data_ptr())
-        self.run(call, lse, *addresses)
+def _allocation_like(buffer: int, x: Tensor) -> Action:
+    return allocation(buffer, x.shape, x.stride(), x.dtype, x.device)
 
 
 def _repeat_of(
-    shortcut: Shortcut | None, inputs: list[View], made: list[Place], slots: Slots
-) -> _Repeat | None:
-    """None if anything was copied on its way to the kernel, or back."""
+    shortcut: Shortcut | None,
+    step: Attend | AttendBackward,
+    inputs: list[View],
+    made: list[Place],
+    slots: Slots,
+) -> Callable[[Slots, Call], None] | None:
+    """What the step has just done, as allocations, copies and a launch on bare addresses."""
     if shortcut is None:
         return None
-    repeat = _Repeat(shortcut.run, inputs, made, slots)
-    addresses = [slots[buffer].data_ptr() + start for buffer, start in repeat.inputs]
-    addresses += [slots[place.buffer].data_ptr() for place in made]
-    return repeat if addresses == [x.data_ptr() for x in shortcut.matrices] else None
+    views = inputs + [view_of(place, slots, step.call.rows.copies) for place in made]
+    before, after = [_allocation_like(x.buffer, slots[x.buffer]) for x in made], []
+    for at, (view, x) in enumerate(zip(list(views), shortcut.tensors, strict=True)):
+        if slots[view.buffer].data_ptr() + view.start == x.data_ptr():
+            continue
+        copy = views[at] = View(-1 - at, (*x.shape, 1)[:4], (*x.stride(), 1)[:4])
+        if copy.shape != view.shape:  # It was padded.
+            return None
+        before.append(_allocation_like(copy.buffer, x))
+        if at < len(inputs):
+            before.append(row_action(rowops.gather, [copy, view], None, None, False))
+        else:
+            after.append(row_action(rowops.gather, [view, copy], None, None, False))
+        after.append(methodcaller("pop", copy.buffer))
+    results = zip(views[len(inputs) :], made, strict=True) if step.call.tile.has_gaps else ()
+    blanks = [(x.buffer, 0 if place.dim else -torch.inf) for x, place in results]
+    run = shortcut.run
+
+    def repeat(slots: Slots, call: Call) -> None:
+        for action in before:
+            action(slots)
+        for buffer, value in blanks:
+            slots[buffer].fill_(value)
+        run(call, *[slots[x[0]].data_ptr() + x[4] for x in views])
+        for action in after:
+            action(slots)
+
+    return repeat
 
 
 def bind_attend(step: Attend, setting: Setting, slots: Slots) -> Action:
     kernel, _, call_for = _kernel_call(step, setting, slots)
     q, k, v = views = [view_of(place, slots) for place in (step.q, step.k, step.v)]
-    keep_out, keep_lse = (_keeper(place, step) for place in (step.out, step.lse))
-    repeat, new_lse = None, None
+    made, repeat = [step.out, step.lse], None
+    keep = _keeper(made, step)
 
     def action(slots: Slots) -> None:
-        nonlocal repeat, new_lse
+        nonlocal repeat
         note_use(kernel.name)
-        call = call_for(slots)
-        if repeat is not None and new_lse is not None:
-            lse = new_lse()
-            repeat(slots, call, lse.fill_(-torch.inf) if call.tile.has_gaps else lse)
-            return keep_lse(slots, lse)
-        part = launch.forward(kernel, q.of(slots), k.of(slots), v.of(slots), call)
-        keep_out(slots, part.out)
-        keep_lse(slots, part.lse)
+        if repeat is not None:
+            return repeat(slots, call_for(slots))
+        part = launch.forward(kernel, q.of(slots), k.of(slots), v.of(slots), call_for(slots))
+        keep(slots, part[:2])
         if part.max_logit is not None:
             so_far = slots[program.MAX_LOGIT][step.first_head : step.first_head + step.q.heads]
             torch.maximum(so_far, part.max_logit[: len(so_far)], out=so_far)
-        repeat = _repeat_of(part.shortcut, views, [step.out], slots)
-        new_lse = repeat and _allocator_like(part.lse)
+        repeat = _repeat_of(part.shortcut, step, views, made, slots)
 
     return action
 
@@ -147,7 +156,7 @@ def _through_the_lse(
     traits = request.traits._replace(dropout=False, seed_on_device=False)
     kernel, out = select(request._replace(traits=traits), allowed), torch.zeros_like(dout)
     dout = torch.zeros_like(out)
-    dout[..., 0] = dlse.masked_fill(lse == -torch.inf, 0)
+    dout[..., 0] = dlse.squeeze(3).masked_fill(lse == -torch.inf, 0)
     call = call._replace(traits=traits, dropout=0.0)
     return launch.backward(kernel, dout, q, k, torch.ones_like(v), out, lse, call)
 
@@ -169,26 +178,26 @@ def bind_attend_backward(step: AttendBackward, setting: Setting, slots: Slots) -
     kernel, request, call_for = _kernel_call(step, setting, slots)
     views = [view_of(x, slots) for x in (step.dout, step.q, step.k, step.v, step.out, step.lse)]
     made, dlse = [step.dq, step.dk, step.dv], step.dlse and view_of(step.dlse, slots)
-    keepers, repeat = [_keeper(place, step) for place in made], None
+    keep, repeat = _keeper(made, step), None
 
     def action(slots: Slots) -> None:
         nonlocal repeat
         note_use(kernel.name)
         call = call_for(slots)
         if repeat is not None:
-            return repeat(slots, call, views[5].of(slots))
-        dout, q, k, v, out, lse = inputs = [view.of(slots) for view in views]
+            return repeat(slots, call)
+        dout, q, k, v, out, lse = [view.of(slots) for view in views]
+        inputs = [dout, q, k, v, out, lse := lse.squeeze(3)]
         terms = [launch.backward(kernel, dout, q, k, v, out, lse, call)]
         if dlse is not None:
             terms.append(_through_the_lse(request, setting.allowed, inputs, dlse.of(slots), call))
             terms[0].dq.add_(terms[1].dq)
             terms[0].dk.add_(terms[1].dk)
-        for keep, gradient in zip(keepers, terms[0][:3], strict=True):
-            keep(slots, gradient)
+        keep(slots, terms[0][:3])
         for term in terms:
             if step.dbias is not None and term.dbias is not None:
                 _add_pairs(slots[step.dbias.buffer], step, term.dbias)
         if dlse is None:
-            repeat = _repeat_of(terms[0].shortcut, views[:5], made, slots)
+            repeat = _repeat_of(terms[0].shortcut, step, views, made, slots)
 
     return action

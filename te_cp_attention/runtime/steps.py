@@ -28,39 +28,17 @@ from ..plan.program import (
 from ..plan.runs import Rows
 from ..uploads import on_device
 from .calls import bind_attend, bind_attend_backward, of_heads
-from .views import Action, Setting, Slots, View, address_of, view_of
+from .views import Action, Setting, Slots, View, allocation, row_action, view_of
 
 
 def _new(step: New, setting: Setting, _: Slots) -> Action:
-    (target,), buffer = step, step.target.buffer
-    allocate = rowops.allocator(*setting.geometry(target), setting.dtype(target), setting.device)
-
-    def action(slots: Slots) -> None:
-        slots[buffer] = allocate()
-
-    return action
+    (x,) = step
+    return allocation(x.buffer, *setting.geometry(x), setting.dtype(x), setting.device)
 
 
 def _fill(step: Fill, _: Setting, slots: Slots) -> Action:
     target = view_of(step.target, slots)
     return lambda slots: target.of(slots).fill_(step.value)
-
-
-def _row_action(
-    operation: Callable[..., Any], views: list[View], slots: Slots, *more: Any
-) -> Action:
-    """Once a row kernel has run, it needs only the addresses, so no view is made again."""
-    starts = [address_of(x, slots) for x in views]
-    again: rowops.Repeat | None = None
-
-    def action(slots: Slots) -> None:
-        nonlocal again
-        if again is None:
-            again = operation(*[x.of(slots) for x in views], *more)
-        else:
-            again(*[slots[buffer].data_ptr() + start for buffer, start in starts])
-
-    return action
 
 
 def _index(rows: Rows | None, device: torch.device) -> Tensor | None:
@@ -69,30 +47,28 @@ def _index(rows: Rows | None, device: torch.device) -> Tensor | None:
 
 def _row_views(places: tuple[Place, ...], slots: Slots) -> list[View]:
     """If one of them is a batch of ranges, the whole ones are cut to match."""
-    copies = max(1 if x.rows is None or x.rows.runs else x.rows.copies for x in places)
-    return [view_of(x, slots, copies, with_last_axis=True) for x in places]
+    copies = max([1 if x.rows is None or x.rows.runs else x.rows.copies for x in places])
+    return [view_of(x, slots, copies) for x in places]
 
 
 def _copy(step: Copy, setting: Setting, slots: Slots) -> Action:
     (target, source, add), device = step, setting.device
     if add and target.rows is not None and not target.rows.distinct:
-        where, table = (on_device(each, device) for each in target.rows.transposed)
-        return _row_action(rowops.gather, _row_views(step[:2], slots), slots, where, table, True)
-    indices = _index(target.rows, device), _index(source.rows, device)
-    return _row_action(rowops.gather, _row_views(step[:2], slots), slots, *indices, add)
+        indices: list[Any] = [on_device(each, device) for each in target.rows.transposed]
+    else:
+        indices = [_index(target.rows, device), _index(source.rows, device)]
+    return row_action(rowops.gather, _row_views(step[:2], slots), *indices, add)
 
 
 def _spread(step: Spread, setting: Setting, slots: Slots) -> Action:
     operation = rowops.collect if step.back else rowops.spread
     where = _index(step.x.rows, setting.device)
-    return _row_action(
-        operation, _row_views(step[:2], slots), slots, where, step.deal, step.first_slot
-    )
+    return row_action(operation, _row_views(step[:2], slots), where, step.deal, step.first_slot)
 
 
 def _merge(step: Merge, setting: Setting, slots: Slots) -> Action:
     views = _row_views((step.out, step.other_out, step.lse, step.other_lse), slots)
-    return _row_action(rowops.merge, views, slots, _index(step.out.rows, setting.device))
+    return row_action(rowops.merge, views, _index(step.out.rows, setting.device))
 
 
 def _post(step: Post, *_: Any) -> Action:
@@ -121,13 +97,13 @@ def _sink(step: Sink, _: Setting, slots: Slots) -> Action:
 
     def action(slots: Slots) -> None:
         out, lse, *gradients = (view.of(slots) for view in views)
-        sinks, is_empty = of_heads(slots[program.SINKS], first, count), lse == -torch.inf
+        sinks, is_empty = of_heads(slots[program.SINKS], first, count)[:, None], lse == -torch.inf
         if not gradients:  # Empty rows stay 0 and -inf, whatever the sinks hold.
-            out.mul_(torch.sigmoid(lse - sinks).masked_fill_(is_empty, 0).unsqueeze(-1))
+            out.mul_(torch.sigmoid(lse - sinks).masked_fill_(is_empty, 0))
             lse.copy_(torch.where(is_empty, lse, torch.logaddexp(lse, sinks)))
             return
-        pull = sum(gradients[1:]) - (out.to(lse.dtype) * gradients[0]).sum(-1)
-        terms = (torch.exp(sinks - lse) * pull).masked_fill_(lse.isinf(), 0).sum((0, 1))
+        pull = sum(gradients[1:]) - (out.to(lse.dtype) * gradients[0]).sum(-1, keepdim=True)
+        terms = (torch.exp(sinks - lse) * pull).masked_fill_(lse.isinf(), 0).sum((0, 1, 3))
         total = slots[program.DSINKS][first : first + count]
         total += terms[: len(total)]
 

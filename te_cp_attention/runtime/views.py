@@ -45,41 +45,59 @@ class Setting(NamedTuple):
 
 
 class View(NamedTuple):
+    """Always of four axes; that of an LSE ends in one of length 1."""
+
     buffer: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
-    is_whole: bool
+    offset: int = 0
+    start: int = 0  # the offset in bytes
+    is_whole: bool = False
 
     def of(self, slots: Slots) -> Tensor:
-        buffer, shape, strides, offset, is_whole = self
+        buffer, shape, strides, offset, _, is_whole = self
         x = slots[buffer]
         return x if is_whole else x.as_strided(shape, strides, x.storage_offset() + offset)
 
 
-def address_of(view: View, slots: Slots) -> tuple[int, int]:
-    """Its buffer, and the bytes by which it starts after that buffer."""
-    return view.buffer, view.offset * slots[view.buffer].element_size()
-
-
-def view_of(place: Place, slots: Slots, copies: int = 1, with_last_axis: bool = False) -> View:
+def view_of(place: Place, slots: Slots, copies: int = 1) -> View:
     """Rows that need an index are left to the caller. A whole place is cut into `copies`."""
     buffer, tokens, batch, heads, dim, _, rows, first_head, column = place
     base = slots[buffer]
-    token, entry, head, last = (*base.stride(), 1)[:4]
+    own = base.stride()
+    token, entry, head, last = own if len(own) == 4 else (*own, 1)
     if column is not None:
         head = dim or 1
     offset, step = (column or 0) + first_head * head, tokens // copies
     if rows is not None and not rows.runs:
-        tokens, copies, step, offset = (
-            rows.count,
-            rows.copies,
-            rows.step,
-            offset + rows.start * token,
-        )
+        tokens, copies, step = rows.count, rows.copies, rows.step
+        offset += rows.start * token
     if copies > 1:
         tokens, batch, entry = tokens // copies, copies, step * token
-    axes = 4 if dim or with_last_axis else 3
-    shape, strides = (tokens, batch, heads, dim or 1)[:axes], (token, entry, head, last)[:axes]
-    is_whole = offset == 0 and shape == base.shape and strides == base.stride()
-    return View(buffer, shape, strides, offset, is_whole)
+    shape, strides = (tokens, batch, heads, dim or 1), (token, entry, head, last)
+    is_whole = offset == 0 and strides == own and shape == base.shape
+    return View(buffer, shape, strides, offset, offset and offset * base.itemsize, is_whole)
+
+
+def allocation(buffer: int, *layout: Any) -> Action:
+    """`layout` is a shape, strides, a dtype and a device."""
+    allocate = rowops.allocator(*layout)
+
+    def action(slots: Slots) -> None:
+        slots[buffer] = allocate()
+
+    return action
+
+
+def row_action(operation: Callable[..., Any], views: list[View], *more: Any) -> Action:
+    """Once a row kernel has run, it needs only the addresses, so no view is made again."""
+    again: rowops.Repeat | None = None
+
+    def action(slots: Slots) -> None:
+        nonlocal again
+        if again is None:
+            again = operation(*[x.of(slots) for x in views], *more)
+        else:
+            again(*[slots[x[0]].data_ptr() + x[4] for x in views])
+
+    return action

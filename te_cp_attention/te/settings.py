@@ -96,8 +96,6 @@ def is_contiguous(load_balancing_strategy: Any) -> bool:
 
 def check_hint(name: str, hint: Any) -> Any:
     """A tensor is left unread, as reading it would wait for the device."""
-    if torch.compiler.is_compiling():  # Any look at it would recompile for each new length.
-        return None
     if hint is None or type(hint) is int or isinstance(hint, torch.Tensor):
         return hint
     return math.ceil(number(name, hint, "the length of the longest document, or None"))

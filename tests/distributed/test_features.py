@@ -2,6 +2,7 @@
 
 import pytest
 
+from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import flash
 from tests.support.cases import COMM_TYPES, check_alone, check_on
 from tests.support.features import FAST_KERNELS, FEATURES
@@ -13,7 +14,8 @@ LAID_OUT = [(name, layout) for name, feature in FEATURES.items() for layout in f
 
 def assert_fast(kernels, name, target):
     has_flash = any(found["available"] for found in flash.report().values())
-    if target.device == "cuda" and (FEATURES[name].fast or (has_flash and name in CAPPED)):
+    has_cudnn = target.device == "cuda" and not isinstance(cudnn.versions(), str)
+    if has_cudnn and (FEATURES[name].fast or (has_flash and name in CAPPED)):
         assert kernels and kernels <= FAST_KERNELS
 
 
