@@ -111,7 +111,7 @@ def filler(name: str, value: Any, x: Tensor) -> Any:
 
 def choose(name: str, value: object, choices: Sequence[str]) -> str:
     if isinstance(value, str) and value in choices:
-        return value
+        return choices[choices.index(value)]  # Plain, also for a member of a string enum.
     may_guess = isinstance(value, str) and not is_compiling()  # The compiler cannot trace difflib.
     nearest = get_close_matches(str(value).lower(), choices, n=1) if may_guess else []
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

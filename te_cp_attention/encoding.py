@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments import refusal
 from .plan.runs import Ints, exclusive_sum
 
 
@@ -18,9 +19,15 @@ def encode(arrays: Sequence[Any], note: int = 0) -> Tensor:
     """
     lengths = [len(array) for array in arrays]
     values = np.concatenate([[note, len(arrays), *lengths], *arrays], dtype=np.int64)
-    tensor = torch.from_numpy(values)
+    with torch.inference_mode(False):  # It may serve training later.
+        tensor = torch.from_numpy(values)
     vars(tensor)["content"] = values[1:].tobytes()
     return tensor
+
+
+def check_encoded(kind: str, encoded: Any, makers: str) -> None:
+    if "content" not in getattr(encoded, "__dict__", ()):
+        raise refusal(f"{kind}'s argument", encoded, f"it to {makers} instead")
 
 
 def of_any_length(encoded: Tensor) -> Tensor:

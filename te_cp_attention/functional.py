@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from . import arguments as check
 from .backends.selection import switches_now
@@ -129,6 +130,9 @@ def attend_rows(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`attend` on checked operands: the output, the LSE and the greatest scores."""
     is_traced, seed = torch.compiler.is_compiling(), None
+    if not is_traced and isinstance(x.q, FakeTensor):  # as when a tool estimates memory
+        fake, is_traced = x.q.fake_mode.from_tensor, True
+        mask, layout = fake(mask), None if layout is None else fake(layout)
     if options.dropout and is_traced:  # A draw that the compiler sees, so its recompute replays it.
         seed = torch.randint(SEEDS, (), device="cpu")
     elif options.dropout:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .arguments import instance, integer
-from .encoding import content_of, decode, encode, of_any_length
+from .encoding import check_encoded, content_of, decode, encode, of_any_length
 from .mask import Mask
 from .offsets import MOST_TOKENS
 from .plan.runs import Ints
@@ -78,6 +78,9 @@ class Layout:
 
     encoded: Tensor
 
+    def __post_init__(self) -> None:
+        check_encoded("Layout", self.encoded, "Layout.zigzag or Layout.contiguous")
+
     @staticmethod
     def of(x: Stripes) -> "Layout":
         return Layout(of_any_length(encode([[x.size], x.bounds, x.first, x.ranks, x.passes])))
@@ -93,6 +96,7 @@ class Layout:
         return _named(CONTIGUOUS, mask, cp_size)
 
     @property
+    @torch._disable_dynamo
     def stripes(self) -> Stripes:
         return stripes_in(content_of(self.encoded))
 
@@ -100,6 +104,7 @@ class Layout:
     def cp_size(self) -> int:
         return self.stripes.size
 
+    @torch._disable_dynamo
     def indices(self, cp_rank: int) -> Tensor:
         """The global position of each of that rank's rows, as int64 on the CPU."""
         stripes = self.stripes
@@ -119,6 +124,7 @@ def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:
     return stripes
 
 
+@torch._disable_dynamo
 def _named(layout: str, mask: Mask, cp_size: int) -> Layout:
     offsets = instance("mask", mask, Mask, "a Mask").contents.query_offsets
     return Layout.of(stripes_named(layout, "mask", offsets, size_of(cp_size)))

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .arguments import flag, refusal, window
-from .encoding import content_of, decode, encode, of_any_length
+from .encoding import check_encoded, content_of, decode, encode, of_any_length
 from .offsets import MOST_TOKENS, Offsets, check_count, check_padded, host_offsets
 from .plan.runs import Ints
 from .plan.slices import UNBOUNDED, Slices
@@ -65,7 +66,11 @@ class Mask:
 
     encoded: Tensor
 
+    def __post_init__(self) -> None:
+        check_encoded("Mask", self.encoded, "Mask.documents")
+
     @staticmethod
+    @torch._disable_dynamo
     def documents(
         cu_seqlens: Offsets,
         *,
@@ -84,6 +89,8 @@ class Mask:
             offsets = host_offsets("cu_seqlens_padded", cu_seqlens_padded)
             check_padded("cu_seqlens", real, offsets)
         left, right = (-1, -1) if window_size is None else window("window_size", window_size)
+        if causal is None:
+            raise refusal("causal", causal, "True or False")
         if flag("causal", causal) and right > 0:
             raise refusal("window_size", window_size, f"({left}, 0), or causal=False to look ahead")
         documents = Documents(offsets, offsets[:-1], np.diff(real))
@@ -92,6 +99,7 @@ class Mask:
         return Mask(of_any_length(contents.encoded()))
 
     @property
+    @torch._disable_dynamo
     def contents(self) -> Contents:
         return Contents.of(content_of(self.encoded))
 

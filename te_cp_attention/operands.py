@@ -108,7 +108,11 @@ def per_head(name: str, x: Any, q: Tensor) -> Tensor:
 def slopes_of(slopes: Any, q: Tensor) -> Tensor:
     """Whether there are as many rows as sequences is checked with the mask."""
     heads = q.size(2)
-    if tensor("alibi_slopes", slopes).dim() not in (1, 2) or slopes.size(-1) != heads:
+    if (
+        tensor("alibi_slopes", slopes).dim() not in (1, 2)
+        or slopes.size(-1) != heads
+        or not len(slopes)
+    ):
         raise ValueError(
             f"alibi_slopes has shape {tuple(slopes.shape)}. Pass [{heads}], one for each head on "
             f"this rank, or [sequences, {heads}] for each sequence too."

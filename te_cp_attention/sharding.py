@@ -41,13 +41,19 @@ def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | s
     return stripes_named(layout, name, _covering(name, offsets, tokens), size)
 
 
-def _taken(x: Tensor, seq_dim: int, index: Ints) -> Tensor:
-    return x.index_select(seq_dim, torch.from_numpy(index).to(x.device, torch.long))
+@torch._disable_dynamo
+def _held(rank: int, *how: Any) -> Tensor:
+    return torch.from_numpy(_stripes(*how).runs(rank).expanded())
 
 
-def _in_natural_order(joined: Tensor, seq_dim: int, stripes: Stripes) -> Tensor:
-    """`joined` is every rank's shard, end to end."""
-    return _taken(joined, seq_dim, stripes.order().argsort(kind="stable"))
+@torch._disable_dynamo
+def _natural_order(*how: Any) -> Tensor:
+    """Of every rank's rows, end to end."""
+    return torch.from_numpy(_stripes(*how).order().argsort(kind="stable"))
+
+
+def _taken(x: Tensor, seq_dim: int, index: Tensor) -> Tensor:
+    return x.index_select(seq_dim, index.to(x.device, torch.long))
 
 
 def shard(
@@ -62,8 +68,7 @@ def shard(
     """The tokens of the whole tensor `x` that `cp_rank` holds. Differentiable."""
     seq_dim, size = axis("seq_dim", seq_dim, tensor("x", x)), size_of(cp_size)
     rank = rank_of(cp_rank, size)
-    stripes = _stripes(x.size(seq_dim), size, cu_seqlens_padded, layout)
-    return _taken(x, seq_dim, stripes.runs(rank).expanded())
+    return _taken(x, seq_dim, _held(rank, x.size(seq_dim), size, cu_seqlens_padded, layout))
 
 
 def unshard(
@@ -81,8 +86,8 @@ def unshard(
         raise ValueError(f"parts have shapes {shapes}. Pass one shard per rank, all of one shape.")
     seq_dim = axis("seq_dim", seq_dim, parts[0])
     joined = torch.cat(list(parts), seq_dim)
-    stripes = _stripes(joined.size(seq_dim), len(parts), cu_seqlens_padded, layout)
-    return _in_natural_order(joined, seq_dim, stripes)
+    order = _natural_order(joined.size(seq_dim), len(parts), cu_seqlens_padded, layout)
+    return _taken(joined, seq_dim, order)
 
 
 class _AllGather(torch.autograd.Function):
@@ -119,11 +124,11 @@ def gather(
     seq_dim = axis("seq_dim", seq_dim, tensor("x", x))
     cp_group = optional_group("cp_group", group_of("cp_group", cp_group))
     size = 1 if cp_group is None else dist.get_world_size(cp_group)
-    stripes = _stripes(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    order = _natural_order(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
     if size == 1:
         return x
     joined = torch.cat(_AllGather.apply(x, cp_group).unbind(0), seq_dim)
-    return _in_natural_order(joined, seq_dim, stripes)
+    return _taken(joined, seq_dim, order)
 
 
 def pad_packed(

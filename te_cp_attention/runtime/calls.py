@@ -156,9 +156,14 @@ def _through_the_lse(
     traits = request.traits._replace(dropout=False, seed_on_device=False)
     kernel, out = select(request._replace(traits=traits), allowed), torch.zeros_like(dout)
     dout = torch.zeros_like(out)
-    dout[..., 0] = dlse.squeeze(3).masked_fill(lse == -torch.inf, 0)
+    dlse = dlse.squeeze(3).masked_fill(lse == -torch.inf, 0)
+    # A power of two that brings it into the range of fp16, whatever the loss is scaled by.
+    unit = dlse.abs().nan_to_num(0, 0).max().log2().floor().clamp(min=-100).exp2()
+    dout[..., 0] = dlse / unit
     call = call._replace(traits=traits, dropout=0.0)
-    return launch.backward(kernel, dout, q, k, torch.ones_like(v), out, lse, call)
+    dq, dk, dv, dbias, _ = launch.backward(kernel, dout, q, k, torch.ones_like(v), out, lse, call)
+    dq, dk = dq.to(unit.dtype) * unit, dk.to(unit.dtype) * unit
+    return Gradients(dq, dk, dv, None if dbias is None else (dbias.to(unit.dtype) * unit).to(dbias))
 
 
 def _add_pairs(total: Tensor, step: AttendBackward, term: Tensor) -> None:

@@ -23,7 +23,7 @@ from . import saving
 from .agreement import agreement, facts_of
 from .groups import Ranks, link_between, ranks_named
 from .jobs import Job, Options, Order, job_for
-from .tracing import refuse_second_derivative
+from .tracing import refuse_second_derivative, refuse_tangents
 from .trackers import getter_of
 from .views import Slots
 
@@ -294,6 +294,7 @@ class _Attend(torch.autograd.Function):
 @torch._disable_dynamo
 def _with_autograd(*arguments: Any) -> Sequence[Tensor]:
     """By hand, as `register_autograd` would take longer than a small call's kernels."""
+    refuse_tangents("Attention", arguments[:5])
     if _options(*arguments[_INPUTS:]).needs_grad:
         return _Attend.apply(*arguments[:5], arguments[5:])
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in arguments[:5]):
@@ -302,6 +303,8 @@ def _with_autograd(*arguments: Any) -> Sequence[Tensor]:
         return attend(*arguments)
 
 
+# Other ranks wait for its messages, even if this one never uses the result.
+torch.fx.node.has_side_effect(attend)
 library.impl("attend", _forward, "CompositeExplicitAutograd")
 library.impl("attend", _with_autograd, "Autograd")
 library.impl("attend_backward", _backward, "CompositeExplicitAutograd")

@@ -22,7 +22,7 @@ _ALIGNMENT = 256
 _MOST_BUFFERS = 32  # five for each wave
 
 
-def new_rows(like: Tensor, shape: tuple[int, int, int, int], batch_major: bool) -> Tensor:
+def new_rows(like: Tensor, shape: Sequence[int], batch_major: bool) -> Tensor:
     if batch_major:
         return like.new_empty((shape[1], shape[0], *shape[2:])).transpose(0, 1)
     return like.new_empty(shape)
@@ -30,7 +30,9 @@ def new_rows(like: Tensor, shape: tuple[int, int, int, int], batch_major: bool) 
 
 def in_order(x: Tensor, batch_major: bool) -> Tensor:
     """With the strides of `new_rows`."""
-    return x.transpose(0, 1).contiguous().transpose(0, 1) if batch_major else x.contiguous()
+    if not batch_major:
+        return x.contiguous()
+    return x if x.transpose(0, 1).is_contiguous() else new_rows(x, x.shape, True).copy_(x)
 
 
 def shaped_lse(job: Job, flat: Tensor) -> Tensor:
@@ -104,4 +106,5 @@ def restore(
             found.append((program.lse, shaped_lse(job, results[1].contiguous())))
         found += zip(_unnamed(job, options, size), results[named:], strict=True)
     for place, x in found:
-        slots[place.buffer] = x
+        # A hook may have changed the strides, and the columns of a message assume them.
+        slots[place.buffer] = x if place.column is None else x.contiguous()

@@ -1,10 +1,11 @@
 """What torch's compiler and autograd cannot do with our code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,3 +34,11 @@ def refuse_second_derivative(name: str) -> None:
         raise RuntimeError(
             f"{name} has no second derivative. Run backward without create_graph=True."
         )
+
+
+def refuse_tangents(name: str, tensors: Iterable[torch.Tensor | None]) -> None:
+    """They would be dropped without a word."""
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise NotImplementedError(f"{name} has no forward-mode derivative. Use backward.")

@@ -277,3 +277,44 @@ def test_opcheck(target, extras, more, is_traced):
 def test_opcheck_under_cp(ranks, target, comm_type):
     for found in ranks.run(2, checked_by_torch, packed(target, 2), target, comm_type, True):
         assert set(found.values()) == {"SUCCESS"}
+
+
+def under_a_restriding_hook(place, *arguments):
+    def pack(x):
+        return x.detach().transpose(0, -1).contiguous().transpose(0, -1)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        return on_rank(place, *arguments)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+def test_a_hook_may_change_the_strides_of_what_is_saved(ranks, target, comm_type):
+    task = packed(target, 2, ((0, 128, 128),), window=(1, 0), batch=2)
+    assert_right(ranks.run(2, under_a_restriding_hook, task, target, comm_type), task, target)
+
+
+def after_an_unused_call(place, *arguments):
+    def function(q, k, v, **options):
+        attend(q, v, k, **options)
+        return attend(q, k, v, **options)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    return on_rank(place, *arguments, compiled if place.rank == 0 else function)
+
+
+@pytest.mark.fullgraph
+def test_a_compiled_rank_sends_the_messages_of_an_unused_call(ranks, target):
+    task = packed(target, 2)
+    assert_right(ranks.run(2, after_an_unused_call, task, target, "p2p"), task, target)
+
+
+@pytest.mark.parametrize("scale", [1e5, 1.0])
+def test_the_gradient_of_the_lse_is_not_narrowed_to_fp16(target, scale):
+    torch.manual_seed(0)
+    q, k = (torch.randn(32, 2, target.dim, device=target.device).half() for _ in "qk")
+    q, k, found = q * scale**-0.5 / 32, k * scale**-0.5 / 32, []
+    for x, y in (q, k), (q.float(), k.float()):
+        _, lse = attend(x.requires_grad_(), y, y, Mask.documents([0, 32]), return_lse=True)
+        found += torch.autograd.grad((lse * scale).sum(), x)
+    assert (found[0] - found[1]).norm() < 5e-3 * found[1].norm()

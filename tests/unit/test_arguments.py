@@ -8,12 +8,23 @@ import numpy as np
 import pytest
 import torch
 
-from te_cp_attention import DotProductAttention, gather, load_config, pad_packed, shard, unshard
+from te_cp_attention import (
+    DotProductAttention,
+    Layout,
+    Mask,
+    attend,
+    gather,
+    load_config,
+    pad_packed,
+    shard,
+    unshard,
+)
 from te_cp_attention.config import Config
 from te_cp_attention.integrations import megatron, transformer_engine, transformers
 
 Q, TOKENS = torch.randn(8, 1, 2, 4), torch.arange(8)[None]
 QKV = {"query_layer": Q, "key_layer": Q, "value_layer": Q}
+MASK = Mask.documents([0, 8])
 ALIBI = {"core_attention_bias_type": "alibi"}
 
 
@@ -27,6 +38,11 @@ ENTRIES = {
     DotProductAttention.forward: QKV,
     DotProductAttention.set_context_parallel_group: {"cp_group": None},
     DotProductAttention.set_tensor_parallel_group: {"tp_group": None},
+    attend: {"q": Q[:, 0], "k": Q[:, 0], "v": Q[:, 0], "mask": MASK},
+    Mask.documents: {"cu_seqlens": [0, 8]},
+    Layout.zigzag: {"mask": MASK, "cp_size": 2},
+    Layout.contiguous: {"mask": MASK, "cp_size": 2},
+    Layout.zigzag(MASK, 2).indices: {"cp_rank": 0},
     shard: {"x": Q, "cp_size": 2, "cp_rank": 0},
     unshard: {"parts": [Q, Q]},
     gather: {"x": Q, "cp_group": None},
