@@ -6,7 +6,15 @@ import pytest
 
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import cudnn_geometry, fused
-from tests.support.cases import Case, assemble, assert_matches, check_on, fresh_plans, run_again
+from tests.support.cases import (
+    Case,
+    assemble,
+    assert_matches,
+    check_on,
+    fresh_plans,
+    run_again,
+    run_on_rank,
+)
 from tests.support.cuda_graphs import replay_on_new_data
 
 ONE = ((0, 128, 128),)
@@ -61,8 +69,9 @@ def test_a_folded_backward_matches(ranks, target, name):
 def test_a_folded_backward_replays_in_a_cuda_graph(target, monkeypatch, name, exact_shapes):
     if isinstance(cudnn.versions(), str):
         pytest.skip(cudnn.versions())
-    monkeypatch.setattr(cudnn_geometry, "EXACT_DENSE_SHAPES", exact_shapes)
     case, target = FOLDED[name].on(target), target._replace(backend="fused")
+    run_on_rank(None, case, target)  # Else its trial would take the one exact shape.
+    monkeypatch.setattr(cudnn_geometry, "EXACT_DENSE_SHAPES", exact_shapes)
     found = assemble(case, [run_folding(None, case, target, "auto", replay_on_new_data)])
     assert found["kernels"] == {"folded"}
     assert_matches(found, case, target)

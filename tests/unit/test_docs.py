@@ -12,6 +12,7 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 @pytest.mark.parametrize(
     ("page", "containing"),
     [
+        ("attend.md", "return_lse"),
         ("interface.md", "num_gqa_groups"),
         ("token-layouts.md", "unshard(parts)"),
         ("token-layouts.md", "pad_packed("),
