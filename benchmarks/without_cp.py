@@ -6,5 +6,10 @@ python -m benchmarks.without_cp
 from benchmarks.beside import WITHOUT_CP, report
 from te_cp_attention.tools.bench.steps import TE, Contender
 
-if __name__ == "__main__":
+
+def main() -> None:
     report(WITHOUT_CP, Contender(TE, "p2p"))
+
+
+if __name__ == "__main__":
+    main()
