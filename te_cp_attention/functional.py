@@ -17,6 +17,7 @@ from .runtime import operator
 from .runtime.agreement import checks_ranks, sharing_refusals
 from .runtime.groups import Ranks, check_group, comm_type_for, group_of, name_of, ranks_of
 from .runtime.jobs import Options
+from .runtime.saving import names_lse
 from .runtime.tracing import traced_where_possible
 from .runtime.trackers import NO_TRACKER, Numbered
 
@@ -143,5 +144,5 @@ def attend_rows(
     lse = None
     if options.return_lse:
         lse = others[0].view(out.size(1), out.size(2), out.size(0)).permute(2, 0, 1)
-    at = int(options.return_lse or ranks.size == 1)
+    at = int(names_lse(options, ranks.size))
     return out, lse, others[at] if options.max_logit else None

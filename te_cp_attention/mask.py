@@ -21,6 +21,11 @@ class Documents(NamedTuple):
     starts: Ints  # [n] where its first real token is stored
     lengths: Ints  # [n] real tokens
 
+    @staticmethod
+    def one(tokens: int) -> "Documents":
+        offsets = np.array([0, tokens])
+        return Documents(offsets, offsets[:1], offsets[1:])
+
 
 class Contents(NamedTuple):
     """A mask's integers, in global positions."""

@@ -187,12 +187,11 @@ def shape_on_any_rank(problem: Problem, peers: int, natural: bool) -> Shape:
     rows, keys, (first, stop) = x.q1 - x.q0, x.k1 - x.k0, x.shared_keys
     is_cut_right = stop < x.k1
     windowed = bool((first > x.k0).any() or (is_cut_right & (x.q1 + x.hi > x.k1)).any())
-    is_ragged = problem.packed and not problem.tensors.is_pairwise
     return Shape(
         rows=min(int(rows.max(initial=1)), problem.queries.share),
         keys=min(int(keys.max(initial=1)), problem.keys.share * min(peers + 1, size)),
-        sequences=x.size if is_ragged else 1,
-        varlen=is_ragged,
+        sequences=x.size if problem.is_ragged else 1,
+        varlen=problem.is_ragged,
         causal=bool(is_cut_right.any()),
         windowed=windowed,
         square=not (is_cut_right & (rows != keys)).any()

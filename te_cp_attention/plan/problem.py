@@ -57,6 +57,11 @@ class Problem(NamedTuple):
     def size(self) -> int:
         return self.queries.layout.size
 
+    @property
+    def is_ragged(self) -> bool:
+        """A bias is indexed by row and key, which no ragged kernel does."""
+        return self.packed and not self.tensors.is_pairwise
+
 
 class Placement(NamedTuple):
     rank: int = 0

@@ -7,6 +7,7 @@ row. Fast kernels agree on those.
 import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -100,19 +101,11 @@ class Tiler:
     rows: int
     locate: tuple[Locate, Locate]
 
-    @property
-    def is_ragged(self) -> bool:
-        """A bias is indexed by row and key, which no ragged kernel does."""
-        return self.problem.packed and not self.problem.tensors.is_pairwise
-
     def calls(self, slices: Slices, keys: Keys) -> list[Call]:
         """They compute each pair of `slices` once."""
-        parts = self._ragged if self.is_ragged else self._dense
-        found = (part for layer in _layers(slices) for part in parts(layer, keys))
+        parts = _by_band if self.problem.is_ragged else partial(self._dense, keys=keys)
+        found = (part for layer in _layers(slices) for part in parts(layer))
         return [self._call(x, band, keys) for x, band in found if x.size]
-
-    def _ragged(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
-        return _by_band(x)
 
     def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
         """A call for each slice, or for each batch of equal ones."""
@@ -137,7 +130,7 @@ class Tiler:
         segments = Segments(q_start, q_len, k_start, k_len)
         tile = Tile(rows.count // rows.copies, columns.count // rows.copies, *band[:2])
         documents = x.document[::-1] if band.backwards else x.document
-        if self.is_ragged:
+        if self.problem.is_ragged:
             tile = replace(tile, segments=segments)
         if self.problem.tensors.is_positional:
             tile = replace(tile, positions=self._positions(rows, columns, segments, documents))
@@ -148,7 +141,7 @@ class Tiler:
     ) -> tuple[Rows, Ints, Ints]:
         """The rows that a call takes, and each sequence's start and length among them."""
         count, offset, senders, scattered = source
-        length, copies = stop - start, 1 if self.is_ragged else len(start)
+        length, copies = stop - start, 1 if self.problem.is_ragged else len(start)
         if senders > 1 and length[0] == count and len(length) == 1:
             rows = Rows(count * senders, offset)
         elif senders > 1:
@@ -159,7 +152,7 @@ class Tiler:
             numbers, row = scattered
             _, run, first, last = numbers.meeting(start, stop)
             rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
-        elif self.is_ragged and not backwards and ascend_apart(start, stop):
+        elif self.problem.is_ragged and not backwards and ascend_apart(start, stop):
             return Rows(count, offset), start, length  # The kernel skips the gaps.
         else:
             rows = Rows.of(offset + start, length, copies, backwards)

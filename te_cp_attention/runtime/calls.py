@@ -117,7 +117,7 @@ def _repeat_of(
             action(slots)
         for buffer, value in blanks:
             slots[buffer].fill_(value)
-        run(call, *[slots[x[0]].data_ptr() + x[4] for x in views])
+        run(call, *[slots[x.buffer].data_ptr() + x.start for x in views])
         for action in after:
             action(slots)
 
@@ -192,9 +192,10 @@ def bind_attend_backward(step: AttendBackward, setting: Setting, slots: Slots) -
         if repeat is not None:
             return repeat(slots, call)
         dout, q, k, v, out, lse = [view.of(slots) for view in views]
-        inputs = [dout, q, k, v, out, lse := lse.squeeze(3)]
+        lse = lse.squeeze(3)
         terms = [launch.backward(kernel, dout, q, k, v, out, lse, call)]
         if dlse is not None:
+            inputs = [dout, q, k, v, out, lse]
             terms.append(_through_the_lse(request, setting.allowed, inputs, dlse.of(slots), call))
             terms[0].dq.add_(terms[1].dq)
             terms[0].dk.add_(terms[1].dk)

@@ -16,7 +16,8 @@ from ..layout import check_fit, stripes_in, stripes_named
 from ..mask import Contents
 from ..plan.planner import plan
 from ..plan.problem import Placement, Problem, Side, Tensors
-from ..plan.program import Program
+from ..plan.program import MAX_LOGIT, Program, Q
+from ..rowops import sum_dtype
 from .interpreter import Pass
 from .views import Setting, Slots
 
@@ -77,7 +78,9 @@ class Job:
     passes: tuple[Pass, Pass]
 
     def forward(self, slots: Slots) -> None:
-        program = self.program
+        program, q = self.program, slots[Q]
+        if self.setting.traits.max_logit:
+            slots[MAX_LOGIT] = q.new_full(q.shape[2:3], -torch.inf, dtype=sum_dtype(q.dtype))
         results = [program.out, program.lse or program.out, *program.saved]
         self.passes[0].run(program.forward, results, slots)
 

@@ -121,14 +121,11 @@ def _order(
     )
 
 
-def _slots(job: Job, x: Inputs, seed: Tensor | None, ranks: Ranks) -> Slots:
+def _slots(x: Inputs, seed: Tensor | None, ranks: Ranks) -> Slots:
     slots: Slots = dict(enumerate(x[:7]))
     slots[buffers.HEAD_GROUP], slots[buffers.KEY_GROUP] = ranks.groups
     if seed is not None:
         slots[buffers.SEED] = seed_of_rank(seed, ranks.rank)
-    if job.setting.traits.max_logit and x.q is not None:
-        wide = sum_dtype(x.q.dtype)
-        slots[buffers.MAX_LOGIT] = x.q.new_full(x.q.shape[2:3], -torch.inf, dtype=wide)
     return slots
 
 
@@ -146,7 +143,7 @@ def _run_forward(x: Inputs, sizes: Sizes, options: Options, ranks: Ranks) -> tup
     job = job_for(order)
     if seed is not None and options.is_traced:
         seed = with_tracker(seed, x.q.device, getter_of(options.tracker))
-    slots = _slots(job, x, seed, ranks)
+    slots = _slots(x, seed, ranks)
     with _on_device_of(x.q):
         job.forward(slots)
     results = saving.results_of(job, slots, options, ranks.size)
@@ -173,7 +170,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
         [saving.new_rows(x.q, (rows, batch, heads, v_dim), batch_major)],
         sum_dtype(x.q.dtype),
     )
-    if options.return_lse or size == 1:
+    if saving.names_lse(options, size):
         results.append(x.q.new_empty(rows * batch * heads, dtype=wide))
     if options.max_logit:
         results.append(x.q.new_empty(heads, dtype=wide))
@@ -194,8 +191,8 @@ def _run_backward(
     options: Options,
     ranks: Ranks,
 ) -> list[Tensor]:
-    named = 1 + (options.return_lse or ranks.size == 1) + options.max_logit + (x.seed is not None)
-    slots = _slots(job, x, None if x.seed is None else results[named - 1], ranks)
+    named = 1 + saving.names_lse(options, ranks.size) + options.max_logit + (x.seed is not None)
+    slots = _slots(x, None if x.seed is None else results[named - 1], ranks)
     with _on_device_of(dout):
         if options.recompute:
             job.forward(slots)

@@ -35,6 +35,11 @@ def in_order(x: Tensor, batch_major: bool) -> Tensor:
     return x if x.transpose(0, 1).is_contiguous() else new_rows(x, x.shape, True).copy_(x)
 
 
+def names_lse(options: Options, size: int) -> bool:
+    """Whether the LSE is the operator's second result. Without CP it is, for the backward."""
+    return options.return_lse or size == 1
+
+
 def shaped_lse(job: Job, flat: Tensor) -> Tensor:
     assert job.program.lse is not None
     return flat.as_strided(*job.setting.geometry(job.program.lse))
@@ -44,7 +49,7 @@ def results_of(job: Job, slots: Slots, options: Options, size: int) -> list[Tens
     """The output, and the LSE if it is among the operator's named results."""
     program, setting = job.program, job.setting
     results = [in_order(slots[program.out.buffer], setting.batch_major)]
-    if program.lse is not None and (options.return_lse or size == 1):
+    if program.lse is not None and names_lse(options, size):
         lse = slots[program.lse.buffer]
         results.append(
             (lse if setting.lse_by_token else lse.permute(1, 2, 0)).contiguous().view(-1)
@@ -77,7 +82,7 @@ def _parts(job: Job, whole: Tensor) -> Iterator[tuple[Place, Tensor]]:
 def _unnamed(job: Job, options: Options, size: int) -> list[Place]:
     """The saved buffers that are neither inputs nor named results."""
     program = job.program
-    named = program.out, program.lse if options.return_lse or size == 1 else None
+    named = program.out, program.lse if names_lse(options, size) else None
     return [place for place in program.saved if place.buffer >= GIVEN and place not in named]
 
 
@@ -102,7 +107,7 @@ def restore(
         found = list(_parts(job, results[named]))
     else:
         found = [(program.out, results[0])]
-        if program.lse is not None and (options.return_lse or size == 1):
+        if program.lse is not None and names_lse(options, size):
             found.append((program.lse, shaped_lse(job, results[1].contiguous())))
         found += zip(_unnamed(job, options, size), results[named:], strict=True)
     for place, x in found:

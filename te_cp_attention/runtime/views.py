@@ -98,6 +98,6 @@ def row_action(operation: Callable[..., Any], views: list[View], *more: Any) -> 
         if again is None:
             again = operation(*[x.of(slots) for x in views], *more)
         else:
-            again(*[slots[x[0]].data_ptr() + x[4] for x in views])
+            again(*[slots[x.buffer].data_ptr() + x.start for x in views])
 
     return action

@@ -59,9 +59,9 @@ def _unpadded(spelling: Spelling) -> Sides:
     """One sequence of a dense batch."""
     found, size = [], spelling.size
     for name, rows in ("query_layer", spelling.rows), ("key_layer", spelling.keys):
-        offsets = np.array([0, rows * size])
-        check_divisible(f"{name} has {rows} tokens per rank", offsets, size, spelling.layout)
-        found.append(Documents(offsets, offsets[:1], offsets[1:]))
+        found.append(Documents.one(rows * size))
+        what = f"{name} has {rows} tokens per rank"
+        check_divisible(what, found[-1].offsets, size, spelling.layout)
     return Sides(found[0], found[1], (spelling.rows * size, spelling.keys * size), False, {})
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import choose, instance, integer, optional_tensor, refusal
-from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
+from te_cp_attention.layout import NAMES, ZIGZAG, rank_of
 from te_cp_attention.offsets import MOST_TOKENS, check_offsets, preview
 from te_cp_attention.sharding import pad_packed, shard
 
@@ -44,11 +44,10 @@ def shard_packed_batch(
     from megatron.core.packed_seq_params import PackedSeqParams
 
     cp_size = integer("cp_size", cp_size)
-    wanted = f"the rank inside the CP group, from 0 to {cp_size - 1}"
-    cp_rank = integer("cp_rank", cp_rank, 0, cp_size - 1, wanted)
+    cp_rank = rank_of(cp_rank, cp_size)
     multiple = integer("multiple", multiple)
     pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, MOST_TOKENS)
-    choose("layout", layout, (ZIGZAG, CONTIGUOUS))
+    choose("layout", layout, NAMES)
     real, step = _offsets("cu_seqlens", cu_seqlens), 2 * cp_size * multiple
     if cu_seqlens_padded is None:
         tensors = _tensors(batch, "cu_seqlens", int(real[-1]))

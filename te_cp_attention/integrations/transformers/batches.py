@@ -37,15 +37,11 @@ class Batch:
         return self._masks[window]
 
 
-def _one_document(tokens: int) -> Documents:
-    return Documents(np.array([0, tokens]), np.array([0]), np.array([tokens]))
-
-
 @torch.compiler.disable
 def batch_after_history(real: Tensor | None, tokens: int, keys: int) -> Batch:
     """`real` is a `[batch, keys]` padding mask, whose last `tokens` are the queries."""
     if real is None or (host := real.cpu().numpy()).all():
-        return Batch(_one_document(tokens), _one_document(keys), packed=False)
+        return Batch(Documents.one(tokens), Documents.one(keys), packed=False)
 
     def documents(x: NDArray[np.bool_]) -> Documents:
         offsets, first, lengths = np.arange(len(x) + 1) * x.shape[1], x.argmax(1), x.sum(1)
@@ -84,7 +80,7 @@ def _batch_of(rows: list[Row], shards: Shards, group: dist.ProcessGroup | None) 
     if shards.cu_seq_lens is not None:
         _check_boundaries(shards.cu_seq_lens.cpu().numpy(), pack)
     if len(pack.starts) == len(rows) and (pack.lengths == tokens).all():
-        return Batch(_one_document(tokens), _one_document(tokens), packed=False)
+        return Batch(Documents.one(tokens), Documents.one(tokens), packed=False)
     # An empty document holds the padding before the first real one.
     starts, lengths = np.append(0, pack.starts), np.append(0, pack.lengths)
     documents = Documents(np.append(starts, pack.cuts[-1]), starts, lengths)
