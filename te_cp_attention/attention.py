@@ -27,7 +27,7 @@ from .te.settings import (
     head_sizes,
     heads_per_rank,
     is_bottom_right,
-    is_contiguous,
+    layout_of,
     mask_type_of,
     refuse_unsupported,
     window_of,
@@ -143,13 +143,13 @@ class DotProductAttention(torch.nn.Module):
         """Takes effect from the next forward; backwards in flight keep the group that they had.
 
         `cp_stream` is only stored: transfers run on the process group's own stream.
-        "no_load_balance" selects the contiguous token layout.
+        "no_load_balance" selects the contiguous token layout, and "balanced" the balanced one.
         """
         check_group("cp_group", cp_group, cp_global_ranks)
         comm_type_for(cp_group, cp_comm_type)
         if cp_stream is not None and not hasattr(cp_stream, "wait_stream"):
             raise check.refusal("cp_stream", cp_stream, "a torch.cuda.Stream, or None")
-        is_contiguous(load_balancing_strategy)
+        layout_of(load_balancing_strategy)
         self.cp_group, self.cp_global_ranks, self.cp_stream = cp_group, cp_global_ranks, cp_stream
         self.cp_comm_type, self.load_balancing_strategy = cp_comm_type, load_balancing_strategy
 
@@ -277,7 +277,7 @@ class DotProductAttention(torch.nn.Module):
             qk_dim=self.qk_head_dim,
             v_dim=self.v_head_dim,
             bias_type=check.choose("core_attention_bias_type", bias_type, BIAS_TYPES),
-            contiguous=is_contiguous(self.load_balancing_strategy),
+            layout=layout_of(self.load_balancing_strategy),
         )
 
     def _options(self, settings: Settings, layout: str, softcap: Any, recompute: Any) -> Options:

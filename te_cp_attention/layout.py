@@ -12,16 +12,16 @@ from .arguments import instance, integer
 from .encoding import check_encoded, content_of, decode, encode, of_any_length
 from .mask import Mask
 from .offsets import MOST_TOKENS
+from .plan.balance import balanced
 from .plan.runs import Ints
 from .plan.stripes import Stripes
 
 ZIGZAG = "zigzag"  # each document in 2 * size chunks; rank r holds r and 2 * size - 1 - r
 CONTIGUOUS = "contiguous"  # the whole pack in `size` slices
-CONTIGUOUS_BATCH = "contiguous batch"  # a contiguous dense batch, seen as a pack: each in slices
-NAMES = ZIGZAG, CONTIGUOUS
-
-# Whether each document is dealt on its own, and in how many passes over the ranks.
-_DEALS = {ZIGZAG: (True, 2), CONTIGUOUS: (False, 1), CONTIGUOUS_BATCH: (True, 1)}
+BALANCED = "balanced"  # short documents whole, and long ones over just enough ranks
+NAMES = ZIGZAG, CONTIGUOUS, BALANCED
+# After a name: a dense batch that is seen as a pack, so each sequence is dealt on its own.
+OF_A_BATCH = " batch"
 
 
 def size_of(cp_size: Any) -> int:
@@ -37,8 +37,9 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
     """Refuse lengths that `layout` could only split by dropping tokens."""
     if size == 1:
         return
-    by_document, passes = _DEALS[layout]
-    multiple, spans = passes * size, offsets[1:] - offsets[:-1] if by_document else offsets[-1:]
+    by_document = layout == ZIGZAG or layout.endswith(OF_A_BATCH)
+    multiple = size * (1 + layout.startswith(ZIGZAG))
+    spans = offsets[1:] - offsets[:-1] if by_document else offsets[-1:]
     (uneven,) = (spans % multiple).nonzero()
     if len(uneven):
         span = int(spans[uneven[0]])
@@ -51,17 +52,27 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _in_slices(tokens: int, size: int) -> Stripes:
-    return Stripes.over_all(np.array([0, tokens]), size, 1)
+def _dealt(layout: str, content: bytes, size: int) -> Stripes:
+    """Sharding, positions and attention all ask for a pack's layout."""
+    offsets = np.frombuffer(content, np.int64)
+    if layout.endswith(OF_A_BATCH):
+        one = _dealt(layout.removesuffix(OF_A_BATCH), offsets[:2].tobytes(), size)
+        return one.repeated(len(offsets) - 1)
+    if layout == BALANCED:
+        return balanced(offsets, size)
+    return Stripes.over_all(offsets, size, 1 + (layout == ZIGZAG))
 
 
 def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
     """A layout follows from the documents' offsets alone. `name` is their argument's."""
     check_divisible(name, offsets, size, layout)
-    by_document, passes = _DEALS[layout]
-    if by_document and size > 1:
-        return Stripes.over_all(offsets, size, passes)
-    return _in_slices(int(offsets[-1]), size)
+    if size == 1 or layout == CONTIGUOUS:
+        layout, offsets = CONTIGUOUS, np.array([0, offsets[-1]])
+    return _dealt(layout, offsets.astype(np.int64).tobytes(), size)
+
+
+def forget_layouts() -> None:
+    _dealt.cache_clear()
 
 
 def stripes_in(content: bytes) -> Stripes:
@@ -79,7 +90,7 @@ class Layout:
     encoded: Tensor
 
     def __post_init__(self) -> None:
-        check_encoded("Layout", self.encoded, "Layout.zigzag or Layout.contiguous")
+        check_encoded("Layout", self.encoded, "Layout.zigzag, contiguous or balanced")
 
     @staticmethod
     def of(x: Stripes) -> "Layout":
@@ -94,6 +105,14 @@ class Layout:
     def contiguous(mask: Mask, cp_size: int) -> "Layout":
         """Rank `r` holds the `r`-th of `cp_size` slices, wherever documents begin."""
         return _named(CONTIGUOUS, mask, cp_size)
+
+    @staticmethod
+    def balanced(mask: Mask, cp_size: int) -> "Layout":
+        """Short documents stay whole, and all ranks get nearly the same causal work.
+
+        Only the total must divide by `cp_size`. A later release may deal differently.
+        """
+        return _named(BALANCED, mask, cp_size)
 
     @property
     @torch._disable_dynamo

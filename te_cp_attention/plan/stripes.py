@@ -34,6 +34,11 @@ class Stripes:
         """`runs` cover every token."""
         return Stripes(size, runs.row, owners, np.ones_like(owners), np.ones_like(owners))
 
+    def repeated(self, times: int) -> "Stripes":
+        bounds = exclusive_sum(np.tile(np.diff(self.bounds), times))
+        columns = self.first, self.ranks, self.passes
+        return Stripes(self.size, bounds, *(np.tile(column, times) for column in columns))
+
     @property
     def tokens(self) -> int:
         return int(self.bounds[-1])

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
 from ..backends.selection import allowed_under, require_kernel
-from ..layout import check_fit, stripes_in, stripes_named
+from ..layout import check_fit, forget_layouts, stripes_in, stripes_named
 from ..mask import Contents
 from ..plan.planner import plan
 from ..plan.problem import Placement, Problem, Side, Tensors
@@ -168,3 +168,4 @@ def forget_plans() -> None:
     _packed_job.cache_clear()
     _dense_job.cache_clear()
     _programs.clear()
+    forget_layouts()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..arguments import optional_tensor
 from ..host_values import read_once
-from ..layout import ZIGZAG, check_divisible
+from ..layout import CONTIGUOUS, check_divisible
 from ..mask import Documents
 from ..offsets import check_count, check_offsets, check_padded, preview
 from ..plan.runs import Ints
@@ -105,11 +105,11 @@ def _packed(name: str, real: Ints, padded: Ints | None, tokens: int, frame: Fram
             "from before sharding, and rejoin outputs with te_cp_attention.unshard, not torch.cat. "
             "If the rest really is padding, count it in the last padded offset."
         )
-    is_zigzag = size > 1 and frame.layout == ZIGZAG
-    whole = np.append(offsets, max(end, tokens)) if is_zigzag else np.array([0, tokens])
+    by_document = size > 1 and frame.layout != CONTIGUOUS
+    whole = np.append(offsets, max(end, tokens)) if by_document else np.array([0, tokens])
     check_divisible(name, whole, size, frame.layout)
     # Without padded offsets, nothing says whether a tail was sharded alone or with its document.
-    if end > tokens or (end < tokens and is_zigzag and padded is None):
+    if end > tokens or (end < tokens and by_document and padded is None):
         ranks = f" over {size} ranks" if size > 1 else ""
         raise ValueError(
             f"{name} ends at {end}, but the tensor has {tokens} tokens{ranks}. The global offsets "

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ..adapters import transformer_engine
 from ..arguments import flag, refusal, shown
+from ..layout import BALANCED, CONTIGUOUS
 from ..runtime.agreement import PATH, Facts, agreement
 from ..runtime.groups import comm_type_for, ranks_of
-from .settings import is_contiguous
+from .settings import layout_of
 
 logger = logging.getLogger("te_cp_attention")
 
@@ -148,6 +149,12 @@ class Delegate:
                 "FP8 attention cannot be delegated inside make_graphed_callables, which would not "
                 "update its scales. Keep TransformerEngine's own DotProductAttention in this layer."
             )
+        is_balanced = layout_of(owner.load_balancing_strategy) == BALANCED
+        if is_balanced and ranks_of(owner.cp_group).size > 1:
+            raise NotImplementedError(
+                f"{feature} runs on TransformerEngine's own attention, which does not know "
+                "load_balancing_strategy='balanced'. Shard in zigzag, and use 'dual_chunk_swap'."
+            )
         values = next(
             (arguments[x] for x in ("value_layer", "kv_layer", "qkv_layer") if x in arguments), None
         )
@@ -169,7 +176,7 @@ class Delegate:
         if ranks_of(owner.cp_group).size == 1:
             transformer_engine.bind_cp_group(self.module, None, None, None, "p2p", contiguous=False)
             return
-        contiguous = is_contiguous(owner.load_balancing_strategy)
+        contiguous = layout_of(owner.load_balancing_strategy) == CONTIGUOUS
         comm_type = comm_type_for(owner.cp_group, owner.cp_comm_type)
         if comm_type == "auto":  # TE's ring takes no window, no sinks and only the zigzag layout.
             by_heads = window[0] != -1 or owner.softmax_type != "vanilla"

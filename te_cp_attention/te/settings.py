@@ -10,6 +10,10 @@ import torch
 
 from ..arguments import choose, integer, number, window
 from ..choices import MASK_TYPES
+from ..layout import BALANCED, CONTIGUOUS, ZIGZAG
+
+STRATEGIES = {ZIGZAG: "dual_chunk_swap", CONTIGUOUS: "no_load_balance", BALANCED: "balanced"}
+_LAYOUTS = {strategy: layout for layout, strategy in STRATEGIES.items()}
 
 
 class Settings(NamedTuple):
@@ -25,7 +29,7 @@ class Settings(NamedTuple):
     qk_dim: int
     v_dim: int | None  # None: whatever V has
     bias_type: str
-    contiguous: bool
+    layout: str
 
 
 def warn(message: str) -> None:
@@ -86,12 +90,11 @@ def head_sizes(kv_channels: Any) -> tuple[int, int]:
     return integer("kv_channels", qk_dim), integer("kv_channels", v_dim)
 
 
-def is_contiguous(load_balancing_strategy: Any) -> bool:
-    """Takes TransformerEngine's `CPLoadBalancingStrategy`, or its value."""
+def layout_of(load_balancing_strategy: Any) -> str:
+    """Takes TransformerEngine's `CPLoadBalancingStrategy`, its value, or "balanced"."""
     name = load_balancing_strategy
     name = name.value if isinstance(name, Enum) else name
-    choices = "dual_chunk_swap", "no_load_balance"
-    return choose("load_balancing_strategy", name, choices) == "no_load_balance"
+    return _LAYOUTS[choose("load_balancing_strategy", name, tuple(_LAYOUTS))]
 
 
 def check_hint(name: str, hint: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import integer, tensor
-from ..layout import CONTIGUOUS, CONTIGUOUS_BATCH, ZIGZAG
+from ..layout import CONTIGUOUS, OF_A_BATCH
 from ..operands import (
     Operands,
     autocast,
@@ -181,10 +181,12 @@ def _real_tokens(side: Boundaries, x: Tensor, size: int) -> Tensor:
 
 def _local(x: Tensor, settings: Settings, ranks: Ranks) -> Tensor:
     rows = x.size(0) // ranks.size
-    if settings.contiguous or ranks.size == 1:
+    if settings.layout == CONTIGUOUS or ranks.size == 1:
         return x[ranks.rank * rows : (ranks.rank + 1) * rows]
-    front = ranks.rank * rows // 2
-    return torch.cat([x[front : front + rows // 2], x[: x.size(0) - front][rows // 2 - rows :]])
+    # The balanced layout of one sequence is zigzag too, with an odd row at the front.
+    front, back = rows - rows // 2, rows // 2
+    start, stop = ranks.rank * front, x.size(0) - ranks.rank * back
+    return torch.cat([x[start : start + front], x[stop - back : stop]])
 
 
 def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
@@ -244,7 +246,7 @@ def arrange(given: Arguments, settings: Settings, ranks: Ranks) -> Arranged:
 def spelling_of(arranged: Arranged, size: int) -> Spelling:
     x, _, _, batch, settings, _ = arranged
     as_pack = is_batch_as_pack(settings)
-    layout = (CONTIGUOUS_BATCH if as_pack else CONTIGUOUS) if settings.contiguous else ZIGZAG
+    layout = settings.layout + OF_A_BATCH if as_pack else settings.layout
     sequences = batch if as_pack else 1
     rows, keys = x.q.size(0) // sequences, x.k.size(0) // sequences
     band = settings.window[0], settings.window[1], settings.bottom_right

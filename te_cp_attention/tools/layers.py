@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..attention import DotProductAttention
-from ..layout import CONTIGUOUS
+from ..layout import ZIGZAG
+from ..te.settings import STRATEGIES
 from .comparison import Inputs, length_arguments
 from .workload import Workload
 
@@ -35,8 +36,8 @@ def layer_for(
     )
     if workload.sinks:  # Large enough to take a real share of each row.
         layer.softmax_offset.data.copy_(torch.linspace(0, 6, workload.heads[0]))
-    if group is not None and workload.layout == CONTIGUOUS:
-        layer.set_context_parallel_group(group, None, None, comm_type, "no_load_balance")
+    if group is not None and workload.layout != ZIGZAG:
+        layer.set_context_parallel_group(group, None, None, comm_type, STRATEGIES[workload.layout])
     return layer
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ..choices import CP_COMM_TYPES
 from ..config import Config, ConfigError, load_config
-from ..layout import CONTIGUOUS, ZIGZAG
+from ..layout import NAMES, ZIGZAG
 from ..offsets import MOST_DOCUMENTS, MOST_TOKENS, MOST_TOKENS_PER_RANK
 from .workload import Workload
 
@@ -62,7 +62,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add("--v-head-size", type=positive, metavar="N", help="of V, where it differs")
     add("--mask", choices=("causal", "no_mask"), default="causal", help="default: causal")
     add("--window", type=positive, metavar="N", help="keys seen before a query; no_mask: and after")
-    add("--layout", choices=(ZIGZAG, CONTIGUOUS), default=ZIGZAG, help="default: zigzag")
+    add("--layout", choices=NAMES, default=ZIGZAG, help="default: zigzag")
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--cp-comm-type", choices=CP_COMM_TYPES, help="wins over the config's")
     add("--a2a-size", type=positive, metavar="N", help="ranks in a2a+p2p's inner group (default 2)")

@@ -100,7 +100,7 @@ def in_halves(place, *arguments):
         {"queries": ((0, 48, 48),)},
         {"mask": "no_mask", "layout": "sbhd", "dims": (192, 128), "softmax": "learnable"},
         {"window": (30, 0), "strides": "fused"},
-        {"contiguous": True},
+        {"shards": "contiguous"},
     ],
     ids=["causal", "unmasked MLA with sinks", "long window", "contiguous"],
 )

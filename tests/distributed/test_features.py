@@ -1,5 +1,7 @@
 """Every feature, in each layout where it has a meaning, under every communication type."""
 
+from dataclasses import replace
+
 import pytest
 
 from te_cp_attention.adapters import cudnn
@@ -28,3 +30,16 @@ def test_feature(ranks, target, name, layout, comm_type):
         assert_fast(check_alone(case, target), name, target)
     else:
         assert_fast(check_on(ranks, case, target, comm_type), name, target)
+
+
+# No length divides, one document is long, and some have one token or none.
+UNPADDED = ((0, 1, 1), (0, 101, 101), (0, 0, 0), (0, 13, 13), (0, 31, 37), (0, 1, 1), (0, 35, 35))
+BALANCED = [each for each in LAID_OUT if "shards" not in FEATURES[each[0]].options]
+
+
+@pytest.mark.parametrize(("name", "layout", "comm_type"), covering(BALANCED, COMM_TYPES, each=1))
+def test_feature_in_the_balanced_layout(ranks, target, name, layout, comm_type):
+    case = replace(FEATURES[name].case(layout), shards="balanced")
+    if layout == "thd" and case.keys is None:
+        case = replace(case, queries=UNPADDED)
+    assert_fast(check_on(ranks, case, target, comm_type), name, target)

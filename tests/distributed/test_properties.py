@@ -10,6 +10,7 @@ from te_cp_attention.plan import choice, cost, keys, passes, survey, tiling
 from tests.support.cases import (
     COMM_TYPES,
     LAYOUTS,
+    STRATEGIES,
     Case,
     check_alone,
     check_on,
@@ -22,11 +23,11 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", range(metafunc.config.getoption("--trials")))
 
 
-def random_side(rng, layout, count, multiple, padded, left_padded, contiguous):
+def random_side(rng, layout, count, multiple, padded, left_padded, any_length):
     rooms = [multiple * rng.randint(1, 4)] * count
     if layout == "thd":
-        unit = 1 if contiguous else multiple
-        rooms = [unit * rng.choice([0, 1, 1, 2, 3, 5, 9 * contiguous]) for _ in range(count)]
+        unit = 1 if any_length else multiple
+        rooms = [unit * rng.choice([0, 1, 1, 2, 3, 5, 9 * any_length]) for _ in range(count)]
         rooms[-1] += unit + -(sum(rooms) + unit) % multiple
     entries = []
     for room in rooms:
@@ -36,13 +37,14 @@ def random_side(rng, layout, count, multiple, padded, left_padded, contiguous):
 
 
 def random_case(rng, size):
-    layout, contiguous = rng.choice(LAYOUTS), rng.random() < 0.25
+    layout, shards = rng.choice(LAYOUTS), rng.choice(["zigzag", *STRATEGIES])
+    any_length = shards != "zigzag"
     masks = ["no_mask", "causal", "causal", "causal_bottom_right"]
     mask = rng.choice(masks + ["arbitrary"] * (layout != "thd"))
     padded = layout == "thd" or (mask != "arbitrary" and rng.random() < 0.4)
     by_mask = padded and layout != "thd" and rng.random() < 0.5
-    shape = layout, rng.randint(1, 5 if layout == "thd" else 3), size * (2 - contiguous)
-    sides = [random_side(rng, *shape, padded, by_mask, contiguous) for _ in range(2)]
+    shape = layout, rng.randint(1, 5 if layout == "thd" else 3), size * (2 - any_length)
+    sides = [random_side(rng, *shape, padded, by_mask, any_length) for _ in range(2)]
     window = rng.choice([0, 1, 2, 5, 11, 40]), 0 if "causal" in mask else rng.choice([0, 1, 6, 40])
     biases = ["no_bias"] * 4 + ["alibi"] + ["post_scale_bias", "pre_scale_bias"] * (layout != "thd")
     bias, kv_heads = rng.choice(biases), rng.randint(1, 4)
@@ -64,7 +66,7 @@ def random_case(rng, size):
         softmax=rng.choice(["vanilla", "vanilla", "off-by-one", "learnable"]),
         max_logit=rng.random() < 0.15,
         lengths_from="attention_mask" if by_mask else "cu_seqlens",
-        contiguous=contiguous,
+        shards=shards,
         strides=rng.choice(["plain", "fused", "awkward"]),
         checkpoint=rng.random() < 0.15,
         magnitude=rng.choice([1.0, 1.0, 1e-3, 30.0]),

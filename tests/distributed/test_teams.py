@@ -27,7 +27,7 @@ PACKS = {  # for each number of teams, with gaps and an empty document
 PACKED = [
     name
     for name, feature in FEATURES.items()
-    if "thd" in feature.layouts and not {"keys", "contiguous"} & set(feature.options)
+    if "thd" in feature.layouts and not {"keys", "shards"} & set(feature.options)
 ]
 
 
@@ -56,10 +56,10 @@ def test_packed_features_on_real_ranks(ranks, target, name, teams):
     check_on(ranks, case, target, "auto", run=partial(in_teams, teams, run_again))
 
 
-@pytest.mark.parametrize("contiguous", [False, True])
-def test_a_padded_batch_moves_whole_sequences(ranks, target, contiguous):
+@pytest.mark.parametrize("shards", ["zigzag", "contiguous", "balanced"])
+def test_a_padded_batch_moves_whole_sequences(ranks, target, shards):
     queries = (0, 48, 48), (19, 29, 48), (7, 2, 48), (0, 0, 48)
-    options = {"lengths_from": "attention_mask", "contiguous": contiguous, "heads": (4, 1)}
+    options = {"lengths_from": "attention_mask", "shards": shards, "heads": (4, 1)}
     case = Case("sbhd", "padding_causal", queries, bias="alibi", bias_shape="bh", **options)
     check_on(ranks, case, target, "auto", run=partial(in_teams, 2, _run_dirty))
 
@@ -94,7 +94,7 @@ def test_a_team_with_only_padding_refuses_with_the_others(ranks, target):
 
 def can_be_dealt(case):
     runs_as_pack = "padding" in case.mask_type and not case.bias.endswith("scale_bias")
-    return runs_as_pack and not (case.layout == "thd" and case.contiguous)
+    return runs_as_pack and not (case.layout == "thd" and case.shards != "zigzag")
 
 
 def test_random_problems_match_the_oracle(threads, target, request):

@@ -8,13 +8,22 @@ from typing import NamedTuple
 
 import torch
 
-from te_cp_attention import DotProductAttention
+from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.backends.selection import forget_choices, record_kernels
 from te_cp_attention.runtime.jobs import forget_plans
 from tests.support import oracle
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p", "auto")
 LAYOUTS = ("bshd", "sbhd", "thd")
+STRATEGIES = {"zigzag": "dual_chunk_swap", "contiguous": "no_load_balance", "balanced": "balanced"}
+
+
+def held_by(rooms, size, rank, layout):
+    """Only `shard` says who holds what in the balanced layout."""
+    if layout != "balanced":
+        return oracle.held_by(rooms, size, rank, layout == "contiguous")
+    offsets = torch.tensor([0, *rooms]).cumsum(0)
+    return shard(torch.arange(sum(rooms)), size, rank, cu_seqlens_padded=offsets, layout=layout)
 
 
 class Target(NamedTuple):
@@ -45,7 +54,7 @@ class Case:
     softmax: str = "vanilla"
     max_logit: bool = False
     lengths_from: str = "cu_seqlens"  # or "attention_mask"
-    contiguous: bool = False
+    shards: str = "zigzag"  # the token layout
     strides: str = "plain"  # "fused" projection views, "awkward", "qkv_layer" or "kv_layer"
     checkpoint: bool = False
     deterministic: bool = False
@@ -74,9 +83,7 @@ class Case:
 
     def held_by(self, side, size, rank):
         rooms = [room for *_, room in self.sides[side]]
-        return oracle.held_by(
-            rooms if self.layout == "thd" else rooms[:1], size, rank, self.contiguous
-        )
+        return held_by(rooms if self.layout == "thd" else rooms[:1], size, rank, self.shards)
 
 
 # Documents with gaps, an empty one, and one so short that some ranks hold only its padding.
@@ -279,9 +286,8 @@ def results_of(module, case, leaves, arguments, dout, call=None):
 
 
 def attach(module, case, place, comm_type):
-    strategy = "no_load_balance" if case.contiguous else "dual_chunk_swap"
     group = place.pair if comm_type == "a2a+p2p" else place.group
-    module.set_context_parallel_group(group, None, None, comm_type, strategy)
+    module.set_context_parallel_group(group, None, None, comm_type, STRATEGIES[case.shards])
     return module
 
 

@@ -92,9 +92,9 @@ FEATURES = {
     "kv_layer": feature(strides="kv_layer"),
     "checkpoint": feature(checkpoint=True, softmax="learnable"),
     "deterministic": feature(deterministic=True),
-    "contiguous": feature(contiguous=True),
-    "contiguous window": feature(contiguous=True, window=(15, 0)),
+    "contiguous": feature(shards="contiguous"),
+    "contiguous window": feature(shards="contiguous", window=(15, 0)),
     "contiguous padding": feature(
-        DENSE, contiguous=True, mask="padding_causal", queries=RIGHT_PADDED
+        DENSE, shards="contiguous", mask="padding_causal", queries=RIGHT_PADDED
     ),
 }

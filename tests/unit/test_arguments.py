@@ -42,6 +42,7 @@ ENTRIES = {
     Mask.documents: {"cu_seqlens": [0, 8]},
     Layout.zigzag: {"mask": MASK, "cp_size": 2},
     Layout.contiguous: {"mask": MASK, "cp_size": 2},
+    Layout.balanced: {"mask": MASK, "cp_size": 2},
     Layout.zigzag(MASK, 2).indices: {"cp_rank": 0},
     shard: {"x": Q, "cp_size": 2, "cp_rank": 0},
     unshard: {"parts": [Q, Q]},

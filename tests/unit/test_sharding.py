@@ -23,7 +23,7 @@ def test_contiguous_shards_cut_through_documents():
     assert found.tolist() == [3, 4, 5]
 
 
-@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous", "balanced"])
 @pytest.mark.parametrize("offsets", [None, [0, 12, 12, 36]])
 @pytest.mark.parametrize("size", [1, 2, 3, 6])
 @pytest.mark.parametrize("seq_dim", [1, -2])
@@ -67,6 +67,7 @@ def test_pad_packed():
     [
         (lambda x: shard(x[:10], 2, 0), "10 tokens.*multiple of 4"),
         (lambda x: shard(x[:11], 2, 0, layout="contiguous"), "11 tokens.*multiple of 2"),
+        (lambda x: shard(x[:11], 2, 0, layout="balanced"), "11 tokens.*multiple of 2"),
         (lambda x: shard(x, 2, 0, cu_seqlens_padded=[0, 6, 12]), "document 0 has 6"),
         (lambda x: shard(x, 2, 0, cu_seqlens_padded=[0, 8]), "ends at 8.*12 tokens"),
         (lambda x: shard(x, 2, 2), "cp_rank=2"),

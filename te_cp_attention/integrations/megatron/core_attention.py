@@ -12,7 +12,7 @@ from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, masks, options
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
-from te_cp_attention.te.settings import is_contiguous
+from te_cp_attention.te.settings import layout_of
 
 _PACKED_MASK_TYPE = {
     "no_mask": "padding",
@@ -228,7 +228,7 @@ def _lengths(packed_seq_params: Any) -> dict[str, Any]:
 
 def _check_layout(packed_seq_params: Any, load_balancing_strategy: Any) -> None:
     pack = getattr(packed_seq_params, "te_cp_pack", None)
-    layout = "contiguous" if is_contiguous(load_balancing_strategy) else "zigzag"
+    layout = layout_of(load_balancing_strategy)
     if pack and pack.layout != layout:
         raise ValueError(
             f"The batch was sharded with layout={pack.layout!r}, but this layer's is {layout!r}. "

@@ -1,0 +1,163 @@
+"""The balanced layout: equal rows and nearly equal causal work, with few documents cut.
+
+Rows that are taken evenly from both ends of a document see half its length on average, however
+many they are. So a row *weighs* its document's length, and any rank can be made as heavy as the
+mean, from some rows of the longest document and the rest from the shortest ones. Ranks are filled
+in turn, and take whole documents wherever those come close enough.
+
+Only integers decide, so every machine finds the same layout.
+"""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+from operator import mul
+
+import numpy as np
+
+from .runs import Ints, Runs
+from .stripes import Stripes
+
+# In percent of the mean: the most that a rank may weigh to keep its documents whole, and the most
+# that it may leave to each later rank.
+HEAVIEST_RANK, HEAVIEST_REST = 106, 103
+_SEARCHED = 24  # documents on each side of the last one that fits, to fill a rank exactly
+
+
+def _subset_making(total: int, values: list[int]) -> list[int] | None:
+    """Its places, as early in the list as can be."""
+    totals = [1]  # Bit n of entry i is set if some of the first i values make n.
+    for value in values:
+        if totals[-1] >> total & 1:
+            break
+        totals.append(totals[-1] | totals[-1] << value if value <= total else totals[-1])
+    if not totals[-1] >> total & 1:
+        return None
+    places = []
+    for place in reversed(range(len(totals) - 1)):
+        if not totals[place] >> total & 1:
+            places.append(place)
+            total -= values[place]
+    return places
+
+
+class _Pool:
+    """The documents that still have rows to give, shortest first, and the rank being filled."""
+
+    def __init__(self, lengths: Ints) -> None:
+        order = lengths.argsort(kind="stable")
+        self.numbers: list[int] = order.tolist()
+        self.lengths: list[int] = lengths[order].tolist()
+        self.left = self.lengths.copy()
+        self.owners = [0] * len(order)  # of the last rows that each gave
+        self.cuts: list[tuple[int, int, int]] = []  # a document, a rank, and the rows it gave
+        self.rank = self.free = self.weight = 0
+
+    def start(self, rank: int, rows: int) -> None:
+        self.rank, self.free, self.weight = rank, rows, 0
+        count = _SEARCHED
+        while count < len(self.left) and sum(self.left[:count]) < rows:
+            count *= 2
+        self._rows = [0, *accumulate(self.left[:count])]
+        self._weights = [0, *accumulate(map(mul, self.left[:count], self.lengths))]
+
+    def fitting(self, rows: int) -> int:
+        """How many of the shortest documents fit into `rows`."""
+        return bisect_right(self._rows, rows) - 1
+
+    def least_with(self, rows: int = 0, length: int = 0) -> int:
+        """The rank's weight with `rows` more of that `length`, and then the lightest there are."""
+        rest = self.free - rows
+        at = self.fitting(rest)
+        filling = self._weights[at] + (rest - self._rows[at]) * self.lengths[at]
+        return self.weight + rows * length + filling
+
+    def most_with(self, at: int) -> int:
+        """Its weight with that document, and then rows of the longest."""
+        rows = self.left[at]
+        return self.weight + rows * self.lengths[at] + (self.free - rows) * self.lengths[-1]
+
+    def fits(self, at: int, limit: int) -> bool:
+        rows = self.left[at]
+        return rows <= self.free and self.least_with(rows, self.lengths[at]) <= limit
+
+    def take(self, at: int, rows: int) -> None:
+        self.free, self.weight = self.free - rows, self.weight + rows * self.lengths[at]
+        if rows == self.left[at]:
+            self.owners[self.numbers.pop(at)] = self.rank
+            del self.lengths[at], self.left[at]
+        elif rows:
+            self.cuts.append((self.numbers[at], self.rank, rows))
+            self.left[at] -= rows
+
+    def take_shortest(self, count: int) -> None:
+        for number in self.numbers[:count]:
+            self.owners[number] = self.rank
+        self.free, self.weight = self.free - self._rows[count], self.weight + self._weights[count]
+        del self.numbers[:count], self.lengths[:count], self.left[:count]
+
+
+def _take_long_ones(pool: _Pool, share: int, least: int, limit: int) -> None:
+    """Until the shortest documents would make the rank weigh its `share`."""
+    while pool.free and pool.least_with() < share:
+        last, first = len(pool.left) - 1, pool.fitting(pool.free) + 1
+        if pool.fits(last, limit):
+            pool.take(last, pool.left[last])
+            continue
+        if pool.weight:  # A later rank may have room for all of the longest.
+            count = bisect_left(range(first, last), True, key=lambda at: not pool.fits(at, limit))
+            if count and pool.fits(at := first + count - 1, limit) and pool.most_with(at) >= least:
+                pool.take(at, pool.left[at])
+                continue
+            if pool.least_with() >= least:
+                return
+        length, most = pool.lengths[last], min(pool.free, pool.left[last])
+        pool.take(last, bisect_left(range(most), share, key=lambda n: pool.least_with(n, length)))
+        return
+
+
+def _fill_with_short_ones(pool: _Pool, limit: int) -> None:
+    count, lightest = pool.fitting(pool.free), pool.least_with()
+    sure = max(count - _SEARCHED, 0)
+    pool.take_shortest(sure)
+    places = _subset_making(pool.free, pool.left[: count - sure + _SEARCHED])
+    weight = sum([pool.left[at] * pool.lengths[at] for at in places or ()])
+    if places is not None and pool.weight + weight <= max(limit, lightest):
+        for at in places:
+            pool.take(at, pool.left[at])
+    while pool.free:
+        pool.take(0, min(pool.free, pool.left[0]))
+
+
+def _as_stripes(offsets: Ints, pool: _Pool, size: int) -> Stripes:
+    """Each cut takes the outermost rows that are left, and the last owner has the middle."""
+    starts, owners = offsets[:-1].tolist(), pool.owners
+    stops = offsets[1:].tolist()
+    for document, rank, rows in pool.cuts:
+        stops[document] -= rows // 2
+        starts += [starts[document], stops[document]][: 1 + (rows > 1)]
+        owners += [rank] * (1 + (rows > 1))
+        starts[document] += rows - rows // 2
+    order = np.argsort(starts)
+    start, owner = np.array(starts)[order], np.array(owners)[order]
+    (first,) = np.diff(owner, prepend=-1).nonzero()
+    bounds = np.append(start[first], offsets[-1])
+    return Stripes.of_runs(Runs(bounds[:-1], bounds[1:]), owner[first], size)
+
+
+def balanced(offsets: Ints, size: int) -> Stripes:
+    """The total divides by `size`."""
+    offsets = np.unique(offsets)
+    lengths = offsets[1:] - offsets[:-1]
+    if len(lengths) < 2 and offsets[-1] % (2 * size) == 0:
+        return Stripes.over_all(offsets, size, 2)
+    pool, rows, rest = _Pool(lengths), int(offsets[-1]) // size, int(lengths @ lengths)
+    limit, most_for_later = (rest * x // (100 * size) for x in (HEAVIEST_RANK, HEAVIEST_REST))
+    for rank in range(size - 1):
+        later = size - 1 - rank
+        pool.start(rank, rows)
+        _take_long_ones(pool, rest // (later + 1), rest - later * most_for_later, limit)
+        _fill_with_short_ones(pool, limit)
+        rest -= pool.weight
+    for number in pool.numbers:
+        pool.owners[number] = size - 1
+    return _as_stripes(offsets, pool, size)
