@@ -32,17 +32,36 @@ def unwatched() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
-def _check_unchanged(tensors: Sequence[Tensor], entry: _Entry) -> None:
+def _check_unchanged(tensors: Sequence[Tensor], snapshots: Sequence[Tensor]) -> None:
     """Collectives and `.data` write to a tensor without raising its version.
 
     Reading it again would make the host wait, so the device checks, and stops the run.
     """
-    for x, snapshot in zip(tensors, entry.snapshots, strict=True):
+    for x, snapshot in zip(tensors, snapshots, strict=True):
         torch._assert_async(
             (x == snapshot).all(),
             "cu_seqlens or a padding mask was overwritten without torch noticing (by a collective "
             "or through .data). Pass a new tensor for each microbatch, or fill it with copy_().",
         )
+
+
+def uploaded(values: Tensor, device: torch.device | str) -> Tensor:
+    """CPU `values` on `device`, such that `known_on_host` gets them back without waiting for it."""
+    if torch.device(device).type == "cpu":
+        return values
+    with torch.inference_mode(False):  # Inference tensors have no version.
+        x = values.pin_memory().to(device, non_blocking=True)
+        vars(x)["uploaded_from"] = x._version, values.clone(), x.clone()
+    return x
+
+
+def known_on_host(x: Tensor) -> Tensor:
+    """The CPU values of an `uploaded` tensor that is unchanged. Any other is returned as it is."""
+    version, values, snapshot = vars(x).get("uploaded_from", (None, x, x))
+    if version is None or version != x._version:
+        return x
+    _check_unchanged([x], [snapshot])
+    return values
 
 
 def read_once(
@@ -69,7 +88,7 @@ def read_once(
         # An id is reused once its tensor is freed.
         entry.watches = [weakref.ref(x, lambda _: _entries.pop(key, None)) for x in distinct]
     elif reader is not None and reader in entry.readers:
-        _check_unchanged(distinct, entry)
+        _check_unchanged(distinct, entry.snapshots)
         entry.readers.clear()
     entry.readers.add(reader)
     return entry.value

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from .arguments import instance, refusal
+from .host_values import known_on_host
 from .plan.runs import Ints
 
 MOST_DOCUMENTS = 1 << 18
@@ -68,7 +69,9 @@ def host_offsets(name: str, offsets: Any) -> Ints:
     wanted = "integer running totals, such as [0, 8, 24]"
     instance(name, offsets, (Tensor, np.ndarray, Sequence), wanted)
     try:
-        values = np.asarray(offsets.cpu() if isinstance(offsets, Tensor) else offsets)
+        values = np.asarray(
+            known_on_host(offsets).cpu() if isinstance(offsets, Tensor) else offsets
+        )
     except (TypeError, ValueError, RuntimeError) as error:  # ragged, or of no NumPy dtype
         raise refusal(name, offsets, wanted) from error
     if values.dtype.kind not in "iu":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import optional_tensor
-from ..host_values import read_once
+from ..host_values import known_on_host, read_once
 from ..layout import CONTIGUOUS, check_divisible
 from ..mask import Documents
 from ..offsets import check_count, check_offsets, check_padded, preview
@@ -76,7 +76,7 @@ def _real_run(mask: Tensor, batch: int, tokens: int, size: int) -> Tensor:
 
 def _to_host(tensors: list[Tensor]) -> list[Ints]:
     """With one wait for the device, however many tensors there are."""
-    distinct = {id(x): x for x in tensors}
+    distinct = {key: known_on_host(x) for key, x in {id(x): x for x in tensors}.items()}
     on_device = [x for x in distinct.values() if not x.is_cpu]
     parts: Sequence[Tensor]
     if len(on_device) > 1:
@@ -84,7 +84,7 @@ def _to_host(tensors: list[Tensor]) -> list[Ints]:
     else:
         parts = [x.cpu() for x in on_device]
     copies = dict(zip(map(id, on_device), parts, strict=True))
-    arrays = {key: np.array(copies.get(key, x).numpy(), np.int64) for key, x in distinct.items()}
+    arrays = {key: np.array(copies.get(id(x), x).numpy(), np.int64) for key, x in distinct.items()}
     return [arrays[id(x)] for x in tensors]
 
 
