@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -19,7 +20,7 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 import torch
 
 from te_cp_attention.tools.bench.link import replayed_rank
-from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.measure import AUTO_IN_ZIGZAG
 from te_cp_attention.tools.bench.steps import LAYERS, LIBRARIES, Contender, Library, Step
 from te_cp_attention.tools.bench.tables import TABLE
 from te_cp_attention.tools.workload import K, Workload
@@ -64,7 +65,10 @@ def compare(workload: Workload, other: Contender, rounds: int) -> str:
     size = workload.cp_size
     alone = workload in WITHOUT_CP
     with nullcontext() if alone else replayed_rank(size, size // 2, LINK_GB_PER_S) as group:
-        steps = [Step.of(workload, x, group, link_gb_per_s=LINK_GB_PER_S) for x in (AUTO, other)]
+        steps = [
+            replace(Step.of(workload, x, group, link_gb_per_s=LINK_GB_PER_S), reads_offsets=True)
+            for x in (AUTO_IN_ZIGZAG, other)
+        ]
         peaks = [[step.warm_up() for _ in range(2)][1] for step in steps]
         expected = steps[0].time(expected_ms=16)
         times: list[list[float]] = [[], []]

@@ -6,6 +6,7 @@ python -m benchmarks.plot results.json docs/img/efficiency.png
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -20,13 +21,13 @@ def main() -> None:
     cases = results["cases"]
     series = {
         "ours, auto": ("ours auto", "tab:blue"),
-        "TE, best mode": ("TE ", "tab:orange"),
+        "TE, best mode": ("TE .*", "tab:orange"),
         "TE, default (p2p; refuses windows)": ("TE p2p", "silver"),
     }
     figure = Figure(figsize=(8, 5.5), layout="constrained")
     axes = figure.subplots()
-    for place, (label, (prefix, colour)) in enumerate(series.items()):
-        times = [[ms for who, ms in case["ms"].items() if who.startswith(prefix)] for case in cases]
+    for place, (label, (name, colour)) in enumerate(series.items()):
+        times = [[ms for who, ms in x["ms"].items() if re.fullmatch(name, who)] for x in cases]
         shares = [
             100 * case["ideal_ms"] / min(ms) if ms else 0
             for case, ms in zip(cases, times, strict=True)

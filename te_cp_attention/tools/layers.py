@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..attention import DotProductAttention
+from ..host_values import uploaded
 from ..layout import ZIGZAG
 from ..te.settings import STRATEGIES
 from .comparison import Inputs, length_arguments
@@ -56,9 +57,8 @@ def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[
     if not workload.is_packed:
         return {}
     ends, offsets = [0, *accumulate(workload.documents(seed))], workload.offsets(seed)
-    # Without padding they are one tensor, so that it is read from the device once.
-    real = padded = torch.tensor(ends, dtype=torch.int32, device=device)
+    real = padded = uploaded(torch.tensor(ends, dtype=torch.int32), device)
     if offsets != ends:
-        padded = real.new_tensor(offsets)
+        padded = uploaded(torch.tensor(offsets, dtype=torch.int32), device)
     longest = max(stop - start for start, stop in pairwise(offsets))
     return {"max_seqlen_q": longest, "max_seqlen_kv": longest, **length_arguments(real, padded)}

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -11,6 +11,9 @@ from ..layout import ZIGZAG
 
 K = 1024
 LENGTH_SPREAD = 1.2  # of the logarithm of a document's length
+# The histogram of the 13.5M documents in MagiAttention's benchmark: bounds and running percentages.
+WEB_BOUNDS = 0, 100, 200, 500, *(n * K for n in (1, 2, 4, 8, 16, 32, 64, 128, 192))
+WEB_PERCENT = 8.33, 18.56, 46.75, 71.38, 87.03, 94.37, 97.42, 98.71, 99.56, 99.70, 99.86, 100
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Workload:
     """Dense self-attention, or a pack whose documents are drawn or are given."""
 
     name: str
-    tokens: int  # of the whole sequence, with its padding
+    tokens: int  # of the whole sequence; with the padding of given documents, but not of drawn ones
     heads: tuple[int, int] = (32, 8)
     window: int | None = None  # keys seen on a side, counting the query's own
     median_document: int | None = None  # of drawn documents
@@ -32,10 +35,12 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     softcap: float = 0.0
     sinks: bool = False
+    web: bool = False  # Documents are drawn from the histogram, up to a quarter of the pack.
+    rounded: bool = True  # Log-normal lengths are multiples of 2 x CP, so that zigzag pads none.
 
     @property
     def is_packed(self) -> bool:
-        return self.median_document is not None or bool(self.lengths)
+        return self.median_document is not None or self.web or bool(self.lengths)
 
     @property
     def window_size(self) -> tuple[int, int] | None:
@@ -58,16 +63,22 @@ class Workload:
         pack = replace(self, lengths=tuple(lengths), batch=1)
         return replace(pack, tokens=pack.offsets()[-1])
 
+    def _drawn_length(self, rng: random.Random) -> int:
+        if self.median_document is None:
+            ((low, high),) = rng.choices(list(pairwise(WEB_BOUNDS)), cum_weights=WEB_PERCENT)
+            return min(rng.randint(low + 1, high), self.tokens // 4)
+        length = int(self.median_document * rng.lognormvariate(0, LENGTH_SPREAD))
+        multiple = 2 * self.cp_size if self.rounded else 1
+        return max(multiple, length - length % multiple)
+
     def documents(self, seed: int = 0) -> list[int]:
-        """Real lengths. Drawn ones are log-normal, fill the pack and need no padding."""
-        if self.lengths or self.median_document is None:
+        """Real lengths. Drawn ones fill the pack."""
+        if self.lengths or not self.is_packed:
             return list(self.lengths or [self.tokens])
-        rng, multiple = random.Random(seed), 2 * self.cp_size
-        lengths = [self.long_document] * bool(self.long_document)
+        rng, lengths = random.Random(seed), [self.long_document] * bool(self.long_document)
         left = self.tokens - self.long_document
         while left:
-            length = int(self.median_document * rng.lognormvariate(0, LENGTH_SPREAD))
-            lengths.append(min(left, max(multiple, length - length % multiple)))
+            lengths.append(min(left, self._drawn_length(rng)))
             left -= lengths[-1]
         return lengths
 

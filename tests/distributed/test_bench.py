@@ -31,7 +31,7 @@ def small(workload):
 
 
 @pytest.mark.xdist_group("much memory")
-@pytest.mark.parametrize("workload", tables.TABLE, ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", tables.TABLE + tables.REAL_PACKS, ids=lambda w: w.name)
 def test_each_timed_path_is_correct_on_real_ranks(request, target, workload):
     """At the full size on a GPU."""
     pool = request.getfixturevalue("eight_ranks" if target.device == "cuda" else "ranks")
@@ -52,11 +52,15 @@ def test_the_check_catches_a_missing_merge(ranks):
         assert not any(error.passed for error in found.errors)
 
 
-@pytest.mark.parametrize("workload", tables.TABLE + tables.OTHER_SHAPES, ids=lambda w: w.name)
+@pytest.mark.parametrize(
+    "workload", tables.TABLE + tables.REAL_PACKS + tables.OTHER_SHAPES, ids=lambda w: w.name
+)
 def test_workloads_divide_among_any_number_of_ranks(workload):
     workload = workload.for_cp_size(3)
-    lengths = workload.documents(5)
-    assert sum(lengths) == workload.tokens and not any(length % 6 for length in lengths)
+    assert sum(workload.documents(5)) == workload.tokens == workload.offsets(5)[-1]
+    theirs = Contender(TE, "p2p").sees(workload)
+    assert theirs.documents(5) == workload.documents(5)
+    assert not any(offset % 6 for offset in theirs.offsets(5))
 
 
 def test_the_report_compares_auto_with_the_best_mode_of_te():

@@ -15,10 +15,11 @@ import torch.distributed as dist
 
 from ...adapters import transformer_engine
 from ...choices import BACKENDS
+from ...layout import ZIGZAG
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
 from . import report, tables
-from .measure import AUTO, MODES, measure
+from .measure import AUTO, AUTO_IN_ZIGZAG, MODES, measure
 from .steps import OURS, TE, Contender
 from .verify import compare_at_full_size
 
@@ -27,7 +28,12 @@ TIMEOUT_SECONDS = 600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", action="append", help="only cases whose name contains this")
-    parser.add_argument("--other-shapes", action="store_true", help="the cases outside the table")
+    cases = parser.add_mutually_exclusive_group()
+    for flag, table, what in (
+        ("--real-packs", tables.REAL_PACKS, "packs of any lengths, short and from the web"),
+        ("--other-shapes", tables.OTHER_SHAPES, "the cases outside the tables"),
+    ):
+        cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
     parser.add_argument("--link-gb-per-s", type=float, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
@@ -43,7 +49,7 @@ def _fail(message: str) -> int:
 def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    known = tables.OTHER_SHAPES if options.other_shapes else tables.TABLE
+    known = options.table or tables.TABLE
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
@@ -83,7 +89,8 @@ def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bo
             if wrong := [error for error in found.errors if not error.passed]:
                 progress(f"{workload.name}, {contender}: {wrong[0]}")
                 return 1
-        how = link, cluster, ours + theirs, options.backend, options.one_rank
+        in_zigzag = [AUTO_IN_ZIGZAG] * (workload.layout != ZIGZAG)
+        how = link, cluster, ours + in_zigzag + theirs, options.backend, options.one_rank
         rows.append(measure(workload, *how, progress))
     method = report.method(link, cluster)
     if speaks and options.json:

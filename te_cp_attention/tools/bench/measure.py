@@ -17,6 +17,7 @@ from .steps import OURS, TE, Contender, Step
 
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
+AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
 ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
@@ -31,14 +32,14 @@ class Row:
     refused: dict[Contender, str] = field(default_factory=dict)
 
     def best_forced(self, library: str) -> Contender | None:
-        forced = [each for each in self.ms if each.library == library and each != AUTO]
+        forced = [each for each in self.ms if each.library == library and each.mode in MODES]
         return min(forced, key=self.ms.__getitem__, default=None)
 
     def is_close(self, contender: Contender) -> bool:
         best = self.best_forced(contender.library)
-        return (
-            contender == AUTO or best is None or self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
-        )
+        if contender.mode not in MODES or best is None:
+            return True
+        return self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
 
 
 def _slowest(value: float, group: dist.ProcessGroup, is_replay: bool) -> float:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from tabulate import tabulate
 
-from .measure import AUTO, Row
+from .measure import AUTO, AUTO_IN_ZIGZAG, Row
 from .steps import OURS, TE, Contender
 
 
@@ -34,6 +34,8 @@ def speed_up(row: Row) -> float | None:
 def _cells(row: Row) -> dict[str, str]:
     cells = {"Case": row.workload.name, "Ideal, ms": f"{row.ideal_ms:.2f}"}
     cells |= {"Ours, ms": f"{row.ms[AUTO]:.2f}", "Ours, auto": _efficiency(row, AUTO)}
+    if AUTO_IN_ZIGZAG in row.ms:
+        cells["Ours in zigzag"] = _efficiency(row, AUTO_IN_ZIGZAG)
     if forced := row.best_forced(OURS):
         cells["Ours, best forced"] = _efficiency(row, forced, with_mode=True)
     cells["Peak, MiB"] = f"{row.peak_mib[AUTO]:.0f}"

@@ -1,7 +1,7 @@
 """A workload as a contender runs it: forward and backward through its public module."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...adapters import transformer_engine
 from ...attention import DotProductAttention
+from ...layout import CONTIGUOUS, ZIGZAG
 from ...runtime.jobs import forget_plans
 from ..layers import layer_for, pack_arguments, random_inputs
 from ..workload import Workload
@@ -27,9 +28,14 @@ OURS, TE = "ours", "TE"
 class Contender(NamedTuple):
     library: str
     mode: str  # a cp_comm_type
+    keeps_zigzag: bool = False  # whatever the workload's layout, as all other libraries do
 
     def __str__(self) -> str:
-        return f"{self.library} {self.mode}"
+        return f"{self.library} {self.mode}" + " in zigzag" * self.keeps_zigzag
+
+    def sees(self, workload: Workload) -> Workload:
+        follows = self.library == OURS and not self.keeps_zigzag
+        return workload if follows else replace(workload, layout=ZIGZAG)
 
 
 @cache
@@ -53,10 +59,11 @@ class Library(NamedTuple):
 LIBRARIES = {OURS: Library(DotProductAttention, forget_plans), TE: Library(_te_attention)}
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def tensors_for(workload: Workload, size: int) -> tuple[Tensor, ...]:
-    """Random q, k, v and dout of one of `size` ranks."""
-    q, k, v, dout = random_inputs(workload, size, "cuda")
+    """Random q, k, v and dout of one of `size` ranks, with room for every pack's padding."""
+    tokens = max(workload.offsets(seed)[-1] for seed in range(PACKS))
+    q, k, v, dout = random_inputs(replace(workload, tokens=tokens), size, "cuda")
     return q, k, v, dout.flatten(-2)
 
 
@@ -66,18 +73,25 @@ class Step:
 
     workload: Workload
     layers: list[torch.nn.Module]
-    tensors: tuple[Tensor, ...]
+    size: int  # of the group
+    reads_offsets: bool = False  # from the GPU, as if no copy of them had been on the CPU
 
     @staticmethod
     def of(
         workload: Workload, contender: Contender, group: dist.ProcessGroup | None, **ours: Any
     ) -> "Step":
         how = group, contender.mode, LIBRARIES[contender.library].attention
+        workload = contender.sees(workload) if group else replace(workload, layout=CONTIGUOUS)
         layers = [layer_for(workload, *how, **ours) for _ in range(LAYERS)]
-        return Step(workload, layers, tensors_for(workload, group.size() if group else 1))
+        return Step(workload, layers, group.size() if group else 1)
 
     def prepared(self, seed: int, layers: int) -> Callable[[], object]:
-        arguments, (*shared, dout) = pack_arguments(self.workload, seed), self.tensors
+        arguments = pack_arguments(self.workload, seed)
+        if self.reads_offsets:
+            copies = {id(x): x.clone() for x in arguments.values() if isinstance(x, Tensor)}
+            arguments = {name: copies.get(id(x), x) for name, x in arguments.items()}
+        rows = self.workload.offsets(seed)[-1] // self.size
+        *shared, dout = (x[:rows] for x in tensors_for(self.workload, self.size))
         inputs = [[x.detach().requires_grad_() for x in shared] for _ in range(layers)]
 
         def step() -> None:

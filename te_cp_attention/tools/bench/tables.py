@@ -1,6 +1,11 @@
 """The benchmark's cases."""
 
+from functools import partial
+
+from ...layout import BALANCED
 from ..workload import K, Workload
+
+_pack = partial(Workload, layout=BALANCED)
 
 TABLE = (
     Workload("causal 32k", 32 * K),
@@ -10,17 +15,28 @@ TABLE = (
     Workload("window 4096 of 128k", 128 * K, window=4096),
     Workload("window 4096 of 128k, 8/1", 128 * K, (8, 1), window=4096),
     Workload("window 128 of 64k", 64 * K, window=128),
-    Workload("packed 64k, median 2k", 64 * K, median_document=2000),
-    Workload("packed 64k, median 500", 64 * K, median_document=500),
-    Workload("packed 128k, median 2k, 8/1", 128 * K, (8, 1), median_document=2000),
+    _pack("packed 64k, median 2k", 64 * K, median_document=2000),
+    _pack("packed 64k, median 500", 64 * K, median_document=500),
+    _pack("packed 128k, median 2k, 8/1", 128 * K, (8, 1), median_document=2000),
+)
+# Lengths as users have them, of which zigzag must pad nearly all.
+REAL_PACKS = (
+    _pack("short 64k", 64 * K, median_document=500, rounded=False),
+    _pack("short 128k, 8/1", 128 * K, (8, 1), median_document=500, rounded=False),
+    _pack("web 64k", 64 * K, web=True),
+    _pack("web 128k, 8/1", 128 * K, (8, 1), web=True),
 )
 OTHER_SHAPES = (
     Workload("causal 16k, CP=2", 16 * K, cp_size=2),
-    Workload("packed 16k, median 500, CP=2", 16 * K, median_document=500, cp_size=2),
+    _pack("packed 16k, median 500, CP=2", 16 * K, median_document=500, cp_size=2),
     Workload("causal 64k, CP=16", 64 * K, cp_size=16),
-    Workload("packed 128k, median 2k, CP=16", 128 * K, median_document=2000, cp_size=16),
+    _pack("packed 128k, median 2k, CP=16", 128 * K, median_document=2000, cp_size=16),
     Workload("causal 16k, batch 4", 16 * K, batch=4),
     Workload("causal 32k, MHA", 32 * K, (32, 32)),
     Workload("causal 32k, 192/128", 32 * K, (16, 16), dims=(192, 128)),
-    Workload("packed 64k, one of 48k", 64 * K, median_document=300, long_document=48 * K),
+    _pack("packed 64k, one of 48k", 64 * K, median_document=300, long_document=48 * K),
+    _pack("one document of 32k", 32 * K, median_document=1, long_document=32 * K),
+    _pack("web 64k, window 1024", 64 * K, window=1024, web=True),
+    _pack("web 32k, CP=4", 32 * K, web=True, cp_size=4),
+    _pack("web 128k, CP=32", 128 * K, web=True, cp_size=32),
 )
