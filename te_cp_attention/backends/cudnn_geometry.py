@@ -10,6 +10,7 @@ import numpy as np
 from ..adapters.cudnn import ON_KEY_SIDE
 from ..plan.runs import Ints
 from ..plan.tile import Segments, Tile
+from .protocol import Traits
 from .splitting import BLOCK, power_of_two
 
 Result = TypeVar("Result")
@@ -69,15 +70,15 @@ def _total_bucket(count: int) -> int:
     return bucket * 3 // 4 if SHORTEST_BUCKET < count <= bucket * 3 // 4 else bucket
 
 
-def _ragged(tile: Tile, parts: Segments, tight: bool) -> Geometry:
+def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Geometry:
     count = len(parts.q_len)
     batch = power_of_two(count, 1 if tight else FEWEST_SEQUENCES)
+    given = np.array([parts.q_len, parts.k_len, parts.q_start, parts.k_start])
     lengths, starts = np.zeros((2, batch), np.int32), np.empty((2, batch + 1), np.int64)
-    lengths[:, :count], starts[:, :count] = (
-        (parts.q_len, parts.k_len),
-        (parts.q_start, parts.k_start),
-    )
-    starts[:, count:] = starts[:, count - 1 : count] + lengths[:, count - 1 : count]
+    starts[:, count:] = given[2:, -1:] + given[:2, -1:]
+    if longest_first:
+        given = given[:, (-parts.k_len).argsort(kind="stable")]
+    lengths[:, :count], starts[:, :count] = given[:2], given[2:]
     totals = _total_bucket(tile.rows), _total_bucket(tile.keys)
     # A loose bound on the longest sequence costs nothing, and changes less often than the true one.
     rows, keys = (power_of_two(length, BLOCK) for length in (tile.shape[:2] if tight else totals))
@@ -115,9 +116,14 @@ def _kept_with_the_tile(derive: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @_kept_with_the_tile
-def geometry_of(tile: Tile, batch: int, top_left: bool, tight: bool) -> Geometry:
-    """`tight` keeps the buckets small, for a backward whose workspace is their product."""
-    return _ragged(tile, tile.segments, tight) if tile.segments else _dense(tile, batch, top_left)
+def geometry_of(tile: Tile, batch: int, top_left: bool, traits: Traits) -> Geometry:
+    if tile.segments is None:
+        return _dense(tile, batch, top_left)
+    # Sequences start in the order of the table, and short ones at the end fill the idle SMs. The
+    # documentation has only ascending offsets, so this stays where it was proven, behind a trial.
+    longest_first = traits.hardware.capability == (9, 0) and not traits.deterministic
+    # A deterministic backward's workspace is the product of the buckets, so they stay tight.
+    return _ragged(tile, tile.segments, traits.deterministic, longest_first)
 
 
 def runs_as_ragged(tile: Tile, batch: int) -> bool:

@@ -64,7 +64,7 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
     given = {name: x for name, x in tensors.items() if x is not None}
     q, tile, traits, device = given["q"], call.tile, call.traits, given["q"].device
     matrices = {name: x for name, x in given.items() if name in cudnn.MATRICES}
-    geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits.deterministic)
+    geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits)
     spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
     graph, tables = cudnn.graph_for(spec), list[int]()
     names = [*given, *["seed", "position"] * bool(call.dropout)]

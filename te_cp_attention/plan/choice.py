@@ -14,7 +14,7 @@ import numpy as np
 from . import cost
 from .cost import Estimate
 from .heads import SECOND_WAVE_SHARE, Trade, Wave, cuts_by_heads, deal_heads, longest_first
-from .keys import SAVED_HALO_SHARE, Route, Schedule, Stage
+from .keys import Route, Schedule, Stage, most_saved_keys
 from .passes import write_program
 from .problem import Placement, Problem, Strategy, Tensors
 from .runs import Ints, Rows
@@ -30,8 +30,9 @@ LONGEST_IN_A_TEAM = 1.1  # One document's work over an even share, beyond which 
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
-# On the host's time, for a pack that eight layers share. Fetched keys need the most indices.
-NEW_PACK_FACTOR, FETCHING_FACTOR = 1.5, 2.5
+# On the host's time, for a pack that eight layers share. Keys of zigzag need the most indices.
+NEW_PACK_FACTOR, RING_FACTOR = 1.5, 2.5
+ROUNDING_MARGIN = 1.0
 _SKETCHED_STAGES = 8
 
 
@@ -64,23 +65,24 @@ def _call(rows: int, keys: int, pairs: float) -> Call:
     return Call(Rows(rows), Rows(keys), Tile(rows, rows + reach - 1, reach - 1, 0))
 
 
-def _priced(of: _Sizes, strategy: Strategy, waves: list[Wave]) -> Estimate:
+def _priced(of: _Sizes, strategy: Strategy, waves: list[Wave], factor: float) -> Estimate:
     program = write_program(strategy, of.tensors, waves, of.rows, of.keys, of.size)
     found = cost.estimate(program, of.link_gb_per_s)
-    factor = NEW_PACK_FACTOR if strategy.head_ranks > 1 else FETCHING_FACTOR
     return found._replace(host=found.host * (factor if of.packed else 1))
 
 
 @lru_cache(maxsize=1024)
-def _fetching(of: _Sizes, stages: int, fetched: int, work: float, own: float) -> Estimate:
+def _fetching(
+    of: _Sizes, stages: int, fetched: int, work: float, own: float, saved: bool, listed: bool
+) -> Estimate:
     each, drawn = -(-fetched // stages), min(stages, _SKETCHED_STAGES)
     route = Route(Rows(each, distinct=each <= of.keys), [0, each], [0, each])
-    is_halo = fetched * of.tensors.kv_heads <= SAVED_HALO_SHARE * of.rows * of.tensors.heads
     call = _call(min(of.rows, fetched), each, work * (1 - own) / stages)
     plan = [Stage(None, [_call(of.rows, of.keys, work * own * drawn / stages)])]
-    plan += [Stage(route, [call], True, is_halo and stages == 1)] * drawn
+    plan += [Stage(route, [call], True, saved and stages == 1)] * drawn
     wave = Wave(Schedule(plan, [Shape(of.rows, of.keys, varlen=of.packed)]))
-    return Estimate(*(part * stages / drawn for part in _priced(of, Strategy(1, 1), [wave])))
+    found = _priced(of, Strategy(1, 1), [wave], NEW_PACK_FACTOR if listed else RING_FACTOR)
+    return Estimate(*(part * stages / drawn for part in found))
 
 
 @lru_cache(maxsize=1024)
@@ -100,7 +102,7 @@ def _trading(of: _Sizes, strategy: Strategy, work: float) -> Estimate:
         Trade(r, d, range(d.slots // by_heads)) for r, d in zip((queries, keys), deals, strict=True)
     ]
     wave = Wave(Schedule([Stage(None, [call])], [call.tile.shape]), 0, (trades[0], trades[1]))
-    return _priced(of, strategy, [wave] * count)
+    return _priced(of, strategy, [wave] * count, NEW_PACK_FACTOR)
 
 
 def _exactly(
@@ -120,10 +122,11 @@ def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candi
     most = max(1, min(of.size - 1, STAGE_BYTES // max(1, held)))
     fetched = round(_rounded(max(needed, 1), 4))
     rounded = _rounded(work), min(_rounded(own / max(work, 1)), 1)
+    saved = needed <= most_saved_keys(tensors, of.rows, of.keys, survey.is_listed)
     for peers in sorted({1, min(2, most), most}):
         is_one = survey.is_exact and needed <= peers * of.keys
         stages = 1 if is_one else -(-(of.size - 1) // peers)
-        found = _fetching(of, stages, fetched, *rounded)
+        found = _fetching(of, stages, fetched, *rounded, saved, survey.is_listed)
         yield Candidate(Strategy(1, peers), _exactly(found, tensors, tensors.heads, work))
 
 
@@ -149,21 +152,27 @@ def moving_heads(problem: Problem, placement: Placement, ranks: int) -> Iterator
         yield Candidate(strategy, _exactly(found, tensors, q_deal.slots, work, tails))
 
 
-def _moving_documents(problem: Problem, of: _Sizes) -> Iterator[Candidate]:
+def _moving_documents(problem: Problem, of: _Sizes, to_beat: float) -> Iterator[Candidate]:
     """Halve the teams while heads must be repeated or padded, and no document is too long."""
     tensors, offsets, x = of.tensors, problem.queries.offsets, problem.slices
     deals = deal_heads(tensors.heads, tensors.kv_heads, of.size)
     if problem.keys is not problem.queries or all(deal.is_exact for deal in deals):
         return
     rooms, work = np.diff(offsets), np.bincount(x.document, work_of(x), len(offsets) - 1)
+    # Dealing documents is slow, so first see whether teams of one, perfectly even, would win.
+    if _trading(of, Strategy(of.size, 1, 1, of.size), _rounded(work.sum() / of.size)).seconds > (
+        ROUNDING_MARGIN * to_beat
+    ):
+        return
     teams: list[Ints] | None = [longest_first(offsets)]
     while teams and not all(deal.is_exact for deal in deals):
         count = 2 * len(teams)
         if of.size % count or not 0 < work.max() * count <= LONGEST_IN_A_TEAM * work.sum():
             return
+        deals = deal_heads(tensors.heads, tensors.kv_heads, of.size // count)
+        strategy = Strategy(of.size, 1, 1, count)
         if teams := halved(teams, rooms, work):
-            deals = deal_heads(tensors.heads, tensors.kv_heads, of.size // count)
-            strategy, most = Strategy(of.size, 1, 1, count), max(work[t].sum() for t in teams)
+            most = max(work[t].sum() for t in teams)
             found = _trading(of, strategy, _rounded(most))
             yield Candidate(strategy, _exactly(found, tensors, deals[0].slots, most), teams)
 
@@ -179,5 +188,5 @@ def candidates(problem: Problem, placement: Placement, survey: Survey) -> list[C
     """Cheapest first."""
     of = _sizes(problem, placement)
     found = [*_moving_keys(problem, of, survey), *moving_heads(problem, placement, problem.size)]
-    found += _moving_documents(problem, of)
+    found += _moving_documents(problem, of, min(x.estimate.seconds for x in found))
     return sorted(found, key=lambda candidate: candidate.estimate.seconds)

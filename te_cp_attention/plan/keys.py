@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .problem import Problem
+from .problem import Problem, Tensors
 from .runs import Ints, Rows, Runs, Strided, exclusive_sum, expand_runs
 from .slices import Slices
 from .stripes import Stripes
@@ -15,8 +15,9 @@ from .survey import Survey
 from .tile import Shape
 from .tiling import Call, Keys, Locate, Tiler
 
-# A halo is saved for backward if it adds no more than this to Q, K, V and the output.
-SAVED_HALO_SHARE = 1 / 16
+# Fetched keys are saved for backward if they add no more than this to Q, K, V and the output. A
+# pack of mostly whole documents has too little work to hide a second fetch, so it may save more.
+SAVED_SHARE, SAVED_SHARE_IF_LISTED = 1 / 16, 1 / 3
 
 
 class Route(NamedTuple):
@@ -98,18 +99,69 @@ def _sent_rows(groups: list[_Alike]) -> Rows:
     return Rows(count, runs=tuple(runs), distinct=not groups)
 
 
-class _Ring:
+class _Rank:
+    """What a rank's queries see, and the calls for the keys of one buffer."""
+
+    def __init__(self, problem: Problem, rank: int) -> None:
+        queries, keys = problem.queries.layout, problem.keys.layout
+        self.problem, self.rank, self.rows = problem, rank, queries.runs(rank)
+        self.own_keys = self.rows if keys is queries else keys.runs(rank)
+        self.pieces = problem.slices.of_queries(self.rows)[0]
+        self.locate_rows = cache(self.rows.expanded)
+
+    def tiler(self, locate_keys: Locate) -> Tiler:
+        locate = self.locate_rows, cache(locate_keys)
+        return Tiler(self.problem, self.problem.queries.share, locate)
+
+    def _among(self, keys: Runs) -> Slices:
+        return _joined(self.pieces.of_keys(keys), self.problem)
+
+    def own_stage(self) -> Stage:
+        tiler = self.tiler(self.own_keys.expanded)
+        return Stage(None, tiler.calls(self._among(self.own_keys), Keys(self.own_keys.count)))
+
+    def calls_on(self, start: Ints, length: Ints) -> list[Call]:
+        """For runs of keys as they arrive. A band may cross them, so they are taken in order."""
+        order = start.argsort()
+        held = Runs(start[order], (start + length)[order])
+        scattered = Runs(held.row[:-1], held.row[1:]), exclusive_sum(length)[order]
+        tiler = self.tiler(partial(expand_runs, start, length))
+        return tiler.calls(self._among(held), Keys(held.count, scattered=scattered))
+
+
+class _Listed(_Rank):
+    """Finds its messages in the survey's list of every rank's needs."""
+
+    def __init__(self, problem: Problem, rank: int, survey: Survey) -> None:
+        super().__init__(problem, rank)
+        (taker, start, stop), (chunks, owners) = survey.needs, problem.keys.layout.chunks
+        which, _, first, last = self.own_keys.meeting(start, stop)
+        self.going = np.array([taker[which], self.own_keys.before(first), last - first])
+        _, run, first, last = chunks.meeting(start[taker == rank], stop[taker == rank])
+        coming = np.array([owners[run], first, last - first])
+        self.coming = coming[:, coming[0].argsort(kind="stable")]
+
+    def stage(self, distances: list[int]) -> Stage:
+        size, is_near = self.problem.size, np.zeros(self.problem.size, bool)
+        is_near[distances] = True
+        going = self.going[:, is_near[self.going[0] - self.rank]]
+        coming = self.coming[:, is_near[self.rank - self.coming[0]]]
+        counts = [np.bincount(x[0], x[2], size).astype(int).tolist() for x in (going, coming)]
+        calls = self.calls_on(coming[1], coming[2]) if coming.size else []
+        return Stage(Route(Rows.of(going[1], going[2]), *counts), calls, uses_all=True)
+
+
+class _Ring(_Rank):
+    """Plans once for all the ranks that are alike, so its cost hardly grows with their number."""
+
     def __init__(self, problem: Problem, rank: int, reach: Slices) -> None:
         """Keys travel as if the mask were `reach`."""
+        super().__init__(problem, rank)
         queries, keys = problem.queries.layout, problem.keys.layout
-        rows = queries.runs(rank)
-        self.problem, self.rank = problem, rank
-        self.own_keys = rows if keys is queries else keys.runs(rank)
-        self.sources = self.asked = _Peers(problem.slices.of_queries(rows)[0], keys)
+        self.sources = self.asked = _Peers(self.pieces, keys)
         if reach is not problem.slices:
-            self.asked = _Peers(reach.of_queries(rows)[0], keys)
+            self.asked = _Peers(reach.of_queries(self.rows)[0], keys)
         self.destinations = _Peers(reach.transposed().of_queries(self.own_keys)[0], queries)
-        self.locate_rows = cache(rows.expanded)
         self.known: dict[object, tuple[Slices, Runs]] = {}
         self.calls_of: dict[object, list[Call]] = {}
         self.sent: dict[object, Rows] = {}
@@ -128,17 +180,6 @@ class _Ring:
             found.append(_Alike(members, *self.known[kind]))
         return [group for group in found if group.needed.count]
 
-    def _among(self, keys: Runs) -> Slices:
-        return _joined(self.sources.pieces.of_keys(keys), self.problem)
-
-    def _tiler(self, locate_keys: Locate) -> Tiler:
-        locate = self.locate_rows, cache(locate_keys)
-        return Tiler(self.problem, self.problem.queries.share, locate)
-
-    def own_stage(self) -> Stage:
-        x, tiler = self.sources.part_of(self.rank), self._tiler(self.own_keys.expanded)
-        return Stage(None, tiler.calls(_joined(x, self.problem), Keys(self.own_keys.count)))
-
     def stage(self, distances: list[int]) -> Stage:
         size = self.problem.size
         senders = self._alike([-d for d in distances], sending=False)
@@ -150,7 +191,7 @@ class _Ring:
         return Stage(route, self._calls(senders), self.asked is self.sources)
 
     def _calls(self, senders: list[_Alike]) -> list[Call]:
-        tiler = self._tiler(partial(_arriving_positions, self.problem.keys.layout, senders))
+        tiler = self.tiler(partial(_arriving_positions, self.problem.keys.layout, senders))
         kind = tuple([(group.needed, len(group.ranks)) for group in senders])
         if kind in self.calls_of and not self.problem.tensors.is_positional:
             return [Call(*call[:4], tiler.locate) for call in self.calls_of[kind]]
@@ -161,13 +202,8 @@ class _Ring:
                 x = x.shifted(0, needed.before(x.k0) - x.k0)
                 calls += tiler.calls(x, Keys(needed.count, offset, len(ranks)))
                 offset += needed.count * len(ranks)
-        else:  # A band runs across several senders' keys, so they are taken in their global order.
-            start, length = _arriving(self.problem.keys.layout, senders)
-            order = start.argsort()
-            held = Runs(start[order], (start + length)[order])
-            scattered = Runs(held.row[:-1], held.row[1:]), exclusive_sum(length)[order]
-            keys = Keys(held.count, scattered=scattered)
-            calls = tiler.calls(self._among(held), keys)
+        else:
+            calls = self.calls_on(*_arriving(self.problem.keys.layout, senders))
         self.calls_of[kind] = calls
         return calls
 
@@ -200,24 +236,38 @@ def shape_on_any_rank(problem: Problem, peers: int, natural: bool) -> Shape:
     )
 
 
+def most_saved_keys(tensors: Tensors, rows: int, keys: int, is_listed: bool) -> float:
+    share = SAVED_SHARE_IF_LISTED if is_listed else SAVED_SHARE
+    return share * (rows * tensors.heads / tensors.kv_heads + keys)
+
+
+def _rounds(survey: Survey, peers: int) -> list[list[int]]:
+    """The distances of each stage's senders. Few keys all come at once."""
+    problem = survey.problem
+    if survey.is_listed and survey.fetches_at_most(peers * problem.keys.share):
+        return [list(range(1, problem.size))] if survey.share.fetched else []
+    distances = survey.distances
+    if peers < len(distances) and survey.fetches_at_most(peers * problem.keys.share):
+        return [distances]
+    return [distances[at : at + peers] for at in range(0, len(distances), peers)]
+
+
 def schedule_for(problem: Problem, rank: int, peers: int, survey: Survey) -> Schedule:
     """Every choice here follows from the global problem, so all ranks post the same exchanges."""
-    ring = _Ring(problem, rank, problem.slices if survey.is_exact else _with_padding(problem))
-    tensors, distances = problem.tensors, survey.distances
-    if peers < len(distances) and survey.fetches_at_most(peers * problem.keys.share):
-        peers = problem.size
-    rounds = [distances[at : at + peers] for at in range(0, len(distances), peers)]
+    reach = problem.slices if survey.is_exact else _with_padding(problem)
+    ring = _Listed(problem, rank, survey) if survey.is_listed else _Ring(problem, rank, reach)
+    tensors, rounds = problem.tensors, _rounds(survey, peers)
+    peers = max([peers, *map(len, rounds)])
     shape = shape_on_any_rank(problem, peers, natural=False)
     if len(rounds) == 1 and (tensors.alibi or (shape.varlen and shape.windowed)):
         # Each query meets all its keys in one call, its rank's own too. Nothing is merged, and
         # causal rows keep their diagonal.
         x = problem.slices
         natural = bool((x.hi == problem.diagonals[x.document]).all())
-        return Schedule([ring.stage([0, *distances])], [shape_on_any_rank(problem, peers, natural)])
+        return Schedule([ring.stage([0, *rounds[0]])], [shape_on_any_rank(problem, peers, natural)])
     stages = [ring.own_stage(), *map(ring.stage, rounds)]
-    room = SAVED_HALO_SHARE * (
-        problem.queries.share * tensors.heads + problem.keys.share * tensors.kv_heads
-    )
-    if len(rounds) == 1 and survey.fetches_at_most(room / tensors.kv_heads):
+    shares = problem.queries.share, problem.keys.share
+    room = most_saved_keys(tensors, *shares, survey.is_listed)
+    if len(rounds) == 1 and survey.fetches_at_most(room):
         stages[1] = stages[1]._replace(saved=True)
     return Schedule(stages, [shape])

@@ -33,6 +33,7 @@ from .program import (
     Step,
     V,
 )
+from .runs import Rows
 from .tiling import Call
 from .writer import Exchange, Overlap, Sum, Writer, merge, one_ahead, overlap_of
 
@@ -126,6 +127,8 @@ class _Attention:
 
         *early, late = parts = [part_for(half) for half in ((0, 1) if wholes else (None,))]
 
+        held_back: list[tuple[Rows, Place]] = []
+
         def run(part: _Part, at: int, keys: list[Place], key_sums: list[Sum]) -> None:
             y = x | {"k": keys[0], "v": keys[1]}
             y = (
@@ -139,7 +142,10 @@ class _Attention:
                 w.steps.append(
                     AttendBackward(call, number, self.first_head, dq, dk, dv, dbias, **inputs)
                 )
-                part.sums[0].add(call.rows, dq)
+                held_back.append((call.rows, dq))
+                # The dQ of saved keys waits for that of all rows, which then holds the sum.
+                while held_back and not self.stages[at].saved:
+                    part.sums[0].add(*held_back.pop())
                 key_sums[0].add(call.keys, dk)
                 key_sums[1].add(call.keys, dv)
 
@@ -163,7 +169,8 @@ class _Attention:
         ready: list[Exchange] = []
         for at, stage, keys in self._with_keys(x):
             if stage.route is None:
-                run(parts[0], at, keys, parts[0].sums[1:])
+                if not self.halo:  # They hide the first fetch.
+                    run(parts[0], at, keys, parts[0].sums[1:])
                 continue
             going = Exchange(w, stage.route, keys, back=True)
             for part in early:
@@ -172,8 +179,10 @@ class _Attention:
             run_fetched(late, at, keys, going)
             settle(returning)
         returning = [exchange.post() for exchange in ready]
-        if wholes:  # The second half of the rank's own keys was left to hide the last return.
+        if wholes or self.halo:  # What is left of the rank's own keys hides the last return.
             run(late, 0, [x["k"], x["v"]], late.sums[1:])
+        for term in held_back:
+            late.sums[0].add(*term)
         results = [part.sums[0].result() for part in parts]  # while the last gradients travel
         settle(returning)
         results += [total.result() for part in parts for total in part.sums[1:]]

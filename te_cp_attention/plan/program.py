@@ -65,7 +65,7 @@ class Fill(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """With `add`, repeated rows are summed in fp32, in order, and rounded once."""
+    """Rows that the target repeats are summed in fp32, in order, and rounded once."""
 
     target: Place
     source: Place

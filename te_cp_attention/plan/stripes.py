@@ -62,16 +62,19 @@ class Stripes:
             starts, lengths = starts[held], lengths[held]
         return Runs(starts, starts + lengths)
 
+    @cached_property
     def chunks(self) -> tuple[Runs, Ints]:
         """All ranks' runs, and the owner of each."""
         counts = self.ranks * self.passes
+        if len(counts) == counts.sum():
+            return Runs(self.bounds[:-1], self.bounds[1:]), self.first
         bounds, number = exclusive_sum(self.chunk.repeat(counts)), expand_runs(0 * counts, counts)
         place = np.minimum(number, 2 * self.ranks.repeat(counts) - 1 - number)
         return Runs(bounds[:-1], bounds[1:]), self.first.repeat(counts) + place
 
     def order(self) -> Ints:
         """For all ranks' rows, end to end, the position of each."""
-        runs, owners = self.chunks()
+        runs, owners = self.chunks
         by_rank = owners.argsort(kind="stable")
         return expand_runs(runs.start[by_rank], runs.length[by_rank])
 
@@ -89,7 +92,7 @@ class Stripes:
         if not (self.first % ranks).any() and not (self.ranks % ranks).any():
             fewer = self.first // ranks, self.ranks // ranks
             return Stripes(self.size // ranks, self.bounds, *fewer, self.passes)
-        runs, owners = self.chunks()
+        runs, owners = self.chunks
         return Stripes.of_runs(runs, owners // ranks, self.size // ranks)
 
     def kinds(self, points: Ints, at: Ints | None = None) -> Ints:

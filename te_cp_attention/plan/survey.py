@@ -68,15 +68,27 @@ class Survey:
 
     @cached_property
     def _all(self) -> _Seen:
-        return _seen_from(self.problem.slices, *self.problem.queries.layout.chunks())
+        return _seen_from(self.problem.slices, *self.problem.queries.layout.chunks)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether no two ranks are likely to be alike, so that `needs` is the quickest guide."""
+        return self.is_exact and self.problem.is_ragged and not self.problem.keys.layout.is_zigzag
 
     @cached_property
-    def _most_fetched(self) -> int:
-        needs, (runs, owners) = self._all.needs, self.problem.keys.layout.chunks()
-        order = owners.argsort(kind="stable")
-        held = Runs(*((bound + owners * _SPAN)[order] for bound in (runs.start, runs.stop)))
+    def needs(self) -> tuple[Ints, Ints, Ints]:
+        """Every rank's runs of keys, its own too: the rank, the start and the stop, ascending."""
+        rank, start = np.divmod(self._all.needs.start, _SPAN)
+        return rank, start, start + self._all.needs.length
+
+    @cached_property
+    def _fetched(self) -> np.ndarray:
+        """By each rank."""
+        needs, (runs, owners) = self._all.needs, self.problem.keys.layout.chunks
+        order, shift = owners.argsort(kind="stable"), owners * _SPAN
+        held = Runs((runs.start + shift)[order], (runs.stop + shift)[order])
         foreign = needs.length - held.before(needs.stop) + held.before(needs.start)
-        return int(np.bincount(needs.start // _SPAN, foreign, 1).max())
+        return np.bincount(self.needs[0], foreign, self.problem.size)
 
     @cached_property
     def share(self) -> Share:
@@ -86,12 +98,13 @@ class Survey:
         pieces, owner, _ = self._all
         work, rows = work_of(pieces), pieces.q1 - pieces.q0
         own = np.minimum(work, (rows + KERNEL_BLOCK) * rows)
-        whole, own = (np.bincount(owner, each, 1) for each in (work, own))
-        return Share(float(whole.max()), float(own[whole.argmax()]), self._most_fetched)
+        whole, own = (np.bincount(owner, each, layout.size) for each in (work, own))
+        at = self._fetched.argmax() if self.is_listed else whole.argmax()
+        return Share(float(whole.max()), float(own[at]), float(self._fetched.max()))
 
     def fetches_at_most(self, keys: float) -> bool:
         """Whether that surely holds for every rank."""
-        return self.is_exact and self.share.fetched <= 1.25 * keys and self._most_fetched <= keys
+        return self.is_exact and self.share.fetched <= 1.25 * keys and self._fetched.max() <= keys
 
     def _distances_of(self, needs: Runs) -> Bools:
         size, (needer, start) = self.problem.size, np.divmod(needs.start, _SPAN)

@@ -21,6 +21,10 @@ from .tile import Positions, Segments, Tile
 # this many pairs that is cheaper than the launches that reverse it into a causal one.
 SMALL_TRIANGLE_PAIRS = 1 << 25
 
+# A kernel skips the gaps between sequences, but they are filled and merged like any row. So the
+# queries of keys from many ranks are copied out, if they are less than this share of all.
+LEAST_COVER = 0.75
+
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
 
@@ -125,8 +129,11 @@ class Tiler:
             yield Slices(*np.concatenate(parts, 1)), band
 
     def _call(self, x: Slices, band: _Band, keys: Keys) -> Call:
-        rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band.backwards)
-        columns, k_start, k_len = self._select(x.k0, x.k1, keys, band.backwards)
+        skips = self.problem.is_ragged and not band.backwards
+        if keys.scattered is not None:
+            skips &= bool((x.q1 - x.q0).sum() >= LEAST_COVER * self.rows)
+        rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band.backwards, skips)
+        columns, k_start, k_len = self._select(x.k0, x.k1, keys, band.backwards, skips)
         segments = Segments(q_start, q_len, k_start, k_len)
         tile = Tile(rows.count // rows.copies, columns.count // rows.copies, *band[:2])
         documents = x.document[::-1] if band.backwards else x.document
@@ -137,7 +144,7 @@ class Tiler:
         return Call(rows, columns, tile, documents if self.problem.packed else None, self.locate)
 
     def _select(
-        self, start: Ints, stop: Ints, source: Keys, backwards: bool
+        self, start: Ints, stop: Ints, source: Keys, backwards: bool, skips: bool
     ) -> tuple[Rows, Ints, Ints]:
         """The rows that a call takes, and each sequence's start and length among them."""
         count, offset, senders, scattered = source
@@ -152,7 +159,7 @@ class Tiler:
             numbers, row = scattered
             _, run, first, last = numbers.meeting(start, stop)
             rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
-        elif self.problem.is_ragged and not backwards and ascend_apart(start, stop):
+        elif skips and ascend_apart(start, stop):
             return Rows(count, offset), start, length  # The kernel skips the gaps.
         else:
             rows = Rows.of(offset + start, length, copies, backwards)

@@ -95,7 +95,7 @@ def one_ahead(
 class Overlap(Enum):
     """How a list of row selections covers a tensor, and so how their results add up."""
 
-    NONE = "each row once: assign"
+    NONE = "each row in one term: assign"
     SHALLOW = "each row is summed in one step: fp32 arithmetic, stored in the input's dtype"
     DEEP = "running sums: stored in fp32"
 
@@ -104,7 +104,8 @@ def overlap_of(terms: list[Rows], tokens: int, covering: bool = False) -> Overla
     """`covering`: every row is known to be in some term."""
     total = sum([rows.count for rows in terms])
     distinct = all(rows.distinct for rows in terms)
-    if total == tokens and distinct and (covering or len(terms) == 1):
+    is_partition = total == tokens and distinct
+    if (covering and is_partition) or (len(terms) == 1 and (covering or is_partition)):
         return Overlap.NONE
     if len(terms) <= 2 and (total != tokens or not distinct):
         return Overlap.SHALLOW

@@ -13,8 +13,10 @@ def gather(
     rows = slice(None) if where is None else where
     columns = () if table is None else (table if table.dim() == 2 else table[:, None]).unbind(1)
     total = source[columns[0]] if columns else source
+    if accumulate or columns[1:]:
+        total = total.to(torch.promote_types(source.dtype, torch.float32))
     if accumulate:
-        total = target[rows].to(torch.promote_types(source.dtype, torch.float32)) + total
+        total = target[rows] + total
     for column in columns[1:]:
         present = (column >= 0).view(-1, *[1] * (source.dim() - 1))
         total = total + torch.where(present, source[column], 0)

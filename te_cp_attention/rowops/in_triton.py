@@ -6,7 +6,7 @@ run-time values and offsets are 64-bit, so a new pack compiles nothing and a lon
 
 # mypy: disable-error-code="no-untyped-def"
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -36,42 +36,42 @@ def _at(x, row, entry, head, column, token_stride, batch_stride, head_stride):
     return x + offset[:, None] + column
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "width"])
+@triton.jit
+def _row_at(index, stride, row, live):
+    """A stride of 0 stands for no index. As a constant it would compile a kernel in mid-run."""
+    return tl.where(stride > 0, tl.load(index + row * stride, live & (stride > 0), 0), row)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "accumulate", "has_where", "width"])
 def _gather(
-    target, source, where, table, count, batch, heads, width, t0, t1, t2, s0, s1, s2,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, ACCUMULATE: tl.constexpr,
+    target, source, where, table, count, batch, heads, accumulate, has_where, width,
+    t0, t1, t2, s0, s1, s2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    target_row, source_row = row, row
-    if where is not None:
-        target_row = tl.load(where + row, live, 0).to(tl.int64)
-    if table is not None:
-        source_row = tl.load(table + row * width, live, 0).to(tl.int64)
-    targets = _at(target, target_row, entry, head, column, t0, t1, t2)
-    total = tl.load(_at(source, source_row, entry, head, column, s0, s1, s2), inside, 0.0)
-    if ACCUMULATE:
-        total = tl.load(targets, inside, 0.0).to(tl.float32) + total.to(tl.float32)
-        if table is not None:
-            for place in range(1, width):
-                more = tl.load(table + row * width + place, live, -1).to(tl.int64)
-                present = inside & (more >= 0)[:, None]
-                term = tl.load(_at(source, more, entry, head, column, s0, s1, s2), present, 0.0)
-                total += term.to(tl.float32)
+    targets = _at(target, _row_at(where, has_where, row, live), entry, head, column, t0, t1, t2)
+    sources = _at(source, _row_at(table, width, row, live), entry, head, column, s0, s1, s2)
+    total = tl.load(sources, inside, 0.0).to(tl.float32)
+    if accumulate != 0:
+        total = tl.load(targets, inside, 0.0).to(tl.float32) + total
+    for place in range(1, width):
+        more = tl.load(table + row * width + place, live, -1).to(tl.int64)
+        present = inside & (more >= 0)[:, None]
+        term = tl.load(_at(source, more, entry, head, column, s0, s1, s2), present, 0.0)
+        total += term.to(tl.float32)
     tl.store(targets, total, inside)
 
 
-_DEAL = [*_SIZES, "rows", "real_heads", "repeat", "slots", "first_slot", "width"]
+_DEAL = [*_SIZES, "rows", "real_heads", "repeat", "slots", "first_slot", "width", "has_where"]
 
 
 @triton.jit(do_not_specialize=_DEAL)
 def _spread(
     message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
-    m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    has_where, m0, m1, m2, x0, x1, x2,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, entry, place, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    token = row
-    if where is not None:
-        token = tl.load(where + row, live, 0).to(tl.int64)
+    token = _row_at(where, has_where, row, live)
     rank, slot = (place // width).to(tl.int64), place % width
     head = (place // width * slots + first_slot + slot) // repeat
     is_real = inside & (head < real_heads)[:, None]
@@ -82,12 +82,11 @@ def _spread(
 @triton.jit(do_not_specialize=_DEAL)
 def _collect(
     message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
-    m0, m1, m2, x0, x1, x2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    has_where, m0, m1, m2, x0, x1, x2,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, entry, number, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    token = row
-    if where is not None:
-        token = tl.load(where + row, live, 0).to(tl.int64)
+    token = _row_at(where, has_where, row, live)
     first = number * repeat
     head = (first // width * slots + first_slot + first % width) // repeat
     inside &= (head < real_heads)[:, None]
@@ -101,15 +100,13 @@ def _collect(
     tl.store(_at(x, token, entry, head, column, x0, x1, x2), total, inside)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "a0", "a1", "a2", "b0", "b1", "b2"])
+@triton.jit(do_not_specialize=[*_SIZES, "a0", "a1", "a2", "b0", "b1", "b2", "has_where"])
 def _merge(
-    out, other, lse, other_lse, where, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    out, other, lse, other_lse, where, count, batch, heads, a0, a1, a2, b0, b1, b2, has_where,
     t0, t1, t2, s0, s1, s2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    own_row = row
-    if where is not None:
-        own_row = tl.load(where + row, live, 0).to(tl.int64)
+    own_row = _row_at(where, has_where, row, live)
     outs = _at(out, own_row, entry, head, column, t0, t1, t2)
     others = _at(other, row, entry, head, column, s0, s1, s2)
     logs = lse + own_row * a0 + entry * a1 + head.to(tl.int64) * a2
@@ -132,10 +129,16 @@ _MOST_COMPILED = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
+@cache
+def _no_index(device: torch.device) -> Tensor:
+    """It is never read."""
+    return torch.empty(4, dtype=torch.int32, device=device)
+
+
 def _repeat(compiled: Any, programs: int, device: int, indices: Any, *constants: Any) -> Repeat:
     """As compiled graphs launch a kernel: without Triton's lookups, and its profiler's hooks."""
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    rest = *[None if x is None else x.data_ptr() for x in indices], *constants
+    rest = *[x.data_ptr() for x in indices], *constants
 
     def again(*addresses: int, _alive: Any = indices) -> None:
         stream = torch._C._cuda_getCurrentRawStream(device)
@@ -147,10 +150,9 @@ def _repeat(compiled: Any, programs: int, device: int, indices: Any, *constants:
 def _launch(
     kernel: Any,
     matrices: tuple[Tensor, ...],
-    indices: tuple[Tensor | None, ...],
+    optional: tuple[Tensor | None, ...],
     cells: tuple[int, int, int],
     sizes: tuple[int, ...],
-    *flags: bool,
 ) -> Repeat | None:
     """The strides of the first two matrices are passed after the run-time `sizes`."""
     first, second = matrices[:2]
@@ -161,9 +163,10 @@ def _launch(
     if count == 0:
         return lambda *_: None
     many = batch > 1
-    fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block, *flags
+    fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block
+    indices = [_no_index(first.device) if x is None else x for x in optional]
     # All that a kernel is compiled for. Sizes are not in it, and LSE and index dtypes do not vary.
-    kinds = [None if x is None else x.data_ptr() % 16 == 0 for x in (*matrices, *indices)]
+    kinds = [x.data_ptr() % 16 == 0 for x in (*matrices, *indices)]
     key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
     programs, compiled = -(-count // block), _compiled.get(key)
     constants = count, batch, heads, *sizes, *fixed
@@ -182,18 +185,18 @@ def _launch(
 def gather(
     target: Tensor, source: Tensor, where: Tensor | None, table: Tensor | None, accumulate: bool
 ) -> Repeat | None:
-    (rows, batch, heads, _), width = source.shape, 1
+    (rows, batch, heads, _), width = source.shape, 0
     if table is not None:
         rows, width = table.shape[0], table.shape[1] if table.dim() == 2 else 1
-    cells = rows, batch, heads
-    return _launch(_gather, (target, source), (where, table), cells, (width,), accumulate)
+    sizes = int(accumulate), int(where is not None), width
+    return _launch(_gather, (target, source), (where, table), (rows, batch, heads), sizes)
 
 
 def _dealt(
     kernel: Any, message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
 ) -> Repeat | None:
     rows, (_, batch, width, _) = message.shape[0] // deal.ranks, message.shape
-    sizes = rows, deal.heads, deal.repeat, deal.slots, first_slot, width
+    sizes = rows, deal.heads, deal.repeat, deal.slots, first_slot, width, int(where is not None)
     heads = deal.ranks * width // (deal.repeat if kernel is _collect else 1)
     return _launch(kernel, (message, x), (where,), (rows, batch, heads), sizes)
 
@@ -205,5 +208,5 @@ def merge(
     out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, where: Tensor | None
 ) -> Repeat | None:
     rows, batch, heads, _ = other.shape
-    strides = *lse.stride()[:3], *other_lse.stride()[:3]
-    return _launch(_merge, (out, other, lse, other_lse), (where,), (rows, batch, heads), strides)
+    sizes = *lse.stride()[:3], *other_lse.stride()[:3], int(where is not None)
+    return _launch(_merge, (out, other, lse, other_lse), (where,), (rows, batch, heads), sizes)

@@ -177,7 +177,8 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     if x.seed is not None:
         results.append(torch.empty_like(x.seed))
     if saving.is_in_one_buffer(options, size):
-        results.append(x.q.new_empty(saving.room_for(sizes, x.q.dtype), dtype=torch.uint8))
+        room = saving.room_for(sizes, x.q.dtype, options)
+        results.append(x.q.new_empty(room, dtype=torch.uint8))
     return results
 
 

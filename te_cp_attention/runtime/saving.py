@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan.keys import SAVED_HALO_SHARE
+from ..layout import ZIGZAG
+from ..plan.keys import SAVED_SHARE, SAVED_SHARE_IF_LISTED
 from ..plan.program import BIAS, GIVEN, HIDDEN, Place
 from ..rowops import sum_dtype
 from .jobs import Job, Options, Order
@@ -61,12 +62,13 @@ def is_in_one_buffer(options: Options, size: int) -> bool:
     return options.is_traced and size > 1 and options.needs_grad and not options.recompute
 
 
-def room_for(sizes: Sequence[Any], dtype: torch.dtype) -> Any:
+def room_for(sizes: Sequence[Any], dtype: torch.dtype, options: Options) -> Any:
     """In bytes: a rank's share of Q, K, V, the output and the LSE, and a halo."""
     rows, keys, batch, heads, kv_heads, qk_dim, v_dim = sizes
     share = (rows * heads + keys * kv_heads) * batch * (qk_dim + v_dim) * dtype.itemsize
     lse = rows * batch * heads * sum_dtype(dtype).itemsize
-    return share + share // round(1 / SAVED_HALO_SHARE) + lse + _ALIGNMENT * _MOST_BUFFERS
+    halo = SAVED_SHARE if options.layout.startswith(ZIGZAG) else SAVED_SHARE_IF_LISTED
+    return share + share // round(1 / halo) + lse + _ALIGNMENT * _MOST_BUFFERS
 
 
 def _parts(job: Job, whole: Tensor) -> Iterator[tuple[Place, Tensor]]:
@@ -91,7 +93,7 @@ def others_of(job: Job, slots: Slots, options: Options, order: Order) -> list[Te
         return []
     if not options.is_traced:
         return [slots[place.buffer] for place in _unnamed(job, options, order.size)]
-    room = room_for([order.rows, order.keys, *order.tensors[:5]], order.dtype)
+    room = room_for([order.rows, order.keys, *order.tensors[:5]], order.dtype, options)
     whole = torch.zeros(room, dtype=torch.uint8, device=order.device)
     for place, part in _parts(job, whole):
         part.copy_(slots[place.buffer])

@@ -53,7 +53,7 @@ def _row_views(places: tuple[Place, ...], slots: Slots) -> list[View]:
 
 def _copy(step: Copy, setting: Setting, slots: Slots) -> Action:
     (target, source, add), device = step, setting.device
-    if add and target.rows is not None and not target.rows.distinct:
+    if target.rows is not None and not target.rows.distinct:
         indices: list[Any] = [on_device(each, device) for each in target.rows.transposed]
     else:
         indices = [_index(target.rows, device), _index(source.rows, device)]

@@ -34,7 +34,7 @@ def coloured_mask(problem: Problem) -> tuple[Ints, Ints]:
     layout = problem.queries.layout
     samples = min(layout.tokens, MOST_PIXELS)
     tokens = (2 * np.arange(samples) + 1) * layout.tokens // (2 * samples)
-    pairs, (runs, owners) = np.full((samples, samples), NOBODY), layout.chunks()
+    pairs, (runs, owners) = np.full((samples, samples), NOBODY), layout.chunks
     for rank in range(problem.size):
         for step in plan(problem, Placement(rank, "all_gather")).forward:
             for computed in _sampled_pairs(step.call, tokens) if isinstance(step, Attend) else ():

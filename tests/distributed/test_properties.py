@@ -82,7 +82,9 @@ def small_limits(monkeypatch, seed, target):
     """
     rng = random.Random(-seed)
     monkeypatch.setattr(passes, "HALVED_FROM", 0)
-    monkeypatch.setattr(keys, "SAVED_HALO_SHARE", rng.choice([0, 10]))
+    saved_share = rng.choice([0, 10])
+    for name in "SAVED_SHARE", "SAVED_SHARE_IF_LISTED":
+        monkeypatch.setattr(keys, name, saved_share)
     monkeypatch.setattr(survey, "MOST_CHUNKS", rng.choice([-99, 2048, 2048]))
     monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(choice, "STAGE_BYTES", rng.choice([20_000, choice.STAGE_BYTES]))
