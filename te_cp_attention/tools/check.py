@@ -11,6 +11,7 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..attention import DotProductAttention
 from ..backends.selection import record_kernels
 from ..choices import BACKENDS, CP_COMM_TYPES
 from ..config import Config
+from ..layout import BALANCED
 from .comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from .layers import layer_for, pack_arguments, random_inputs
 from .options import (
@@ -126,6 +128,26 @@ def _as_pack(dense: Workload) -> Workload:
     return dense.with_documents([length for length in lengths if length > 0])
 
 
+def _as_balanced_pack(dense: Workload) -> Workload:
+    """As many tokens, with no padding: a long document to cut, and short ones to leave whole."""
+    total = dense.tokens * dense.batch
+    lengths, share = [total // 3 + 1], total // dense.cp_size
+    short = cycle([1, share // 3 + 1, 3, share // 8 + 2])
+    while left := total - sum(lengths):
+        lengths.append(min(left, next(short)))
+    return replace(dense, layout=BALANCED).with_documents(lengths)
+
+
+def _cases(case: Workload, is_layout_named: bool) -> tuple[Workload, ...]:
+    """Where no layout is named, a pack runs in zigzag and balanced."""
+    if case.is_packed:
+        balanced = replace(case, layout=BALANCED).with_documents(case.lengths)
+        return (case,) if is_layout_named else (case, balanced)
+    if not is_layout_named:
+        return case, _as_pack(case), _as_balanced_pack(case)
+    return case, _as_balanced_pack(case) if case.layout == BALANCED else _as_pack(case)
+
+
 def task_of(options: argparse.Namespace, world: int | None) -> Task:
     config = config_of(options)
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -137,12 +159,13 @@ def task_of(options: argparse.Namespace, world: int | None) -> Task:
         raise UsageError(f"A CP size of {size} leaves nothing to compare. Use at least 2 ranks.")
     if world is not None and world % size:
         raise UsageError(f"--cp-size {size} must divide the {world} ranks that were launched.")
-    case = workload_of(options, size, TOKENS_PER_RANK[device] * size, HEADS)
+    layout = options.layout
+    case = workload_of(options, layout, size, TOKENS_PER_RANK[device] * size, HEADS)
     case = replace(case, softcap=options.softcap, sinks=options.sinks)
     has_two_levels = options.a2a_size is not None or (size > 2 and size % 2 == 0)
     every_type = tuple(each for each in CP_COMM_TYPES if each != "a2a+p2p" or has_two_levels)
     return Task(
-        cases=(case,) if case.is_packed else (case, _as_pack(case)),
+        cases=_cases(case, layout is not None),
         comm_types=comm_types_of(options, config, size, every_type),
         config=replace(config, backend=options.backend or config.backend),
         a2a_size=options.a2a_size or A2A_SIZE,
@@ -173,6 +196,7 @@ def _as_json(outcome: Outcome) -> dict[str, Any]:
 
     return {
         "case": str(outcome.case),
+        "layout": outcome.case.layout,
         "cp_comm_type": outcome.comm_type,
         "first_rank": outcome.first_rank,
         "kernels": outcome.kernels,

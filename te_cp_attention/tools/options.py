@@ -62,13 +62,19 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add("--v-head-size", type=positive, metavar="N", help="of V, where it differs")
     add("--mask", choices=("causal", "no_mask"), default="causal", help="default: causal")
     add("--window", type=positive, metavar="N", help="keys seen before a query; no_mask: and after")
-    add("--layout", choices=NAMES, default=ZIGZAG, help="default: zigzag")
+    add("--layout", choices=NAMES, help="how tokens are dealt to the ranks")
     add("--dtype", choices=DTYPES, default="bf16", help="default: bf16")
     add("--cp-comm-type", choices=CP_COMM_TYPES, help="wins over the config's")
     add("--a2a-size", type=positive, metavar="N", help="ranks in a2a+p2p's inner group (default 2)")
 
 
-def workload_of(options: argparse.Namespace, cp_size: int, tokens: int, heads: int) -> Workload:
+def most_tokens(cp_size: int) -> int:
+    return min(MOST_TOKENS, MOST_TOKENS_PER_RANK * cp_size)
+
+
+def workload_of(
+    options: argparse.Namespace, layout: str | None, cp_size: int, tokens: int, heads: int
+) -> Workload:
     """`tokens` and `heads` are the command's defaults."""
     heads, tokens = options.heads or heads, options.tokens or tokens
     kv_heads = options.kv_heads or (heads if heads % 4 else heads // 4)
@@ -79,7 +85,7 @@ def workload_of(options: argparse.Namespace, cp_size: int, tokens: int, heads: i
             f"--batch {options.batch} is for --tokens. List all of --documents instead."
         )
     total = sum(options.documents or [tokens]) * options.batch
-    if total > min(MOST_TOKENS, MOST_TOKENS_PER_RANK * cp_size):
+    if total > most_tokens(cp_size):
         raise UsageError(
             f"{total:,} tokens are too many for --cp-size {cp_size}. The limits are "
             f"{MOST_TOKENS_PER_RANK:,} per rank and {MOST_TOKENS:,} in all."
@@ -93,7 +99,7 @@ def workload_of(options: argparse.Namespace, cp_size: int, tokens: int, heads: i
         batch=options.batch,
         dims=(options.head_size, options.v_head_size or options.head_size),
         causal=options.mask == "causal",
-        layout=options.layout,
+        layout=layout or ZIGZAG,
         dtype=DTYPES[options.dtype],
     )
     if options.documents:

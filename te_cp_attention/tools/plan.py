@@ -1,20 +1,24 @@
 """Show which strategy `auto` chooses and why, with each rank's work, bytes and memory.
 
-It runs the real planner, and needs no GPU. Times are estimates for an H100.
+It runs the real planner, and needs no GPU. Times are estimates for an H100. A pack in another
+layout is also compared with the same documents in zigzag.
 """
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tabulate import tabulate
 
+from ..layout import ZIGZAG
 from ..mask import Mask
-from ..plan import choice, planner
+from ..plan import choice, cost, planner
 from ..plan.problem import Placement, Problem, Strategy, Tensors
+from ..plan.program import Post
 from ..plan.survey import Survey
 from ..runtime import jobs
 from ..runtime.groups import BETWEEN_HOSTS_GB_PER_S, IN_HOST_GB_PER_S, RANKS_PER_HOST
@@ -24,6 +28,7 @@ from .options import (
     add_shape_arguments,
     comm_types_of,
     config_of,
+    most_tokens,
     positive_number,
     workload_of,
 )
@@ -31,6 +36,7 @@ from .picture import draw
 from .workload import Workload
 
 CP_SIZE, TOKENS_PER_RANK, HEADS = 8, 4096, 32
+NO_EXCHANGE = "no exchange"
 MIB = 1 << 20
 
 
@@ -72,15 +78,26 @@ def _in_words(strategy: Strategy, size: int) -> str:
     return ", then ".join(steps)
 
 
+def _estimates(problem: Problem, placement: Placement) -> list[tuple[str, cost.Estimate]]:
+    """If every rank has all that it needs, `auto` has no candidates, so price the real steps."""
+    if problem.size == 1:
+        return []
+    if any(isinstance(step, Post) for step in planner.plan(problem, placement).forward):
+        found = choice.candidates(problem, placement, Survey(problem))
+        return [(_in_words(each.strategy, problem.size), each.estimate) for each in found]
+    programs = (planner.plan(problem, placement._replace(rank=n)) for n in range(problem.size))
+    estimates = (cost.estimate(program, placement.link_gb_per_s) for program in programs)
+    return [(NO_EXCHANGE, max(estimates, key=lambda estimate: estimate.seconds))]
+
+
 def _candidates(problem: Problem, placement: Placement) -> list[dict[str, Any]]:
-    found = choice.candidates(problem, placement, Survey(problem)) if problem.size > 1 else []
     return [
         {
-            "strategy": _in_words(strategy, problem.size),
+            "strategy": strategy,
             "ms": 1e3 * estimate.seconds,
             "parts_ms": {part: 1e3 * seconds for part, seconds in estimate._asdict().items()},
         }
-        for strategy, estimate, _ in found
+        for strategy, estimate in _estimates(problem, placement)
     ]
 
 
@@ -91,8 +108,58 @@ def _plan(problem: Problem, placement: Placement) -> dict[str, Any]:
         loads.append({"rank": rank, **asdict(load_of(program, rank))})
     strategy = _in_words(program.strategy, problem.size)
     if not any(load["sent_bytes"] for load in loads):
-        strategy = "no exchange"
+        strategy = NO_EXCHANGE
     return {"cp_comm_type": placement.comm_type, "strategy": strategy, "ranks": loads}
+
+
+def _cut_documents(problem: Problem, lengths: list[int]) -> int:
+    """Those whose real tokens lie on several ranks."""
+    (runs, owners), starts = problem.queries.layout.chunks(), problem.queries.offsets[:-1]
+    changes = runs.start[1:][np.diff(owners) != 0]
+    inside = changes.searchsorted(starts + lengths) - changes.searchsorted(starts, "right")
+    return int(np.count_nonzero(inside))
+
+
+def _summary(workload: Workload, placement: Placement) -> dict[str, Any]:
+    """Of a pack under `auto`."""
+    problem, lengths = problem_of(workload), workload.documents()
+    plan = _plan(problem, placement)
+    flops = [load["flops"] for load in plan["ranks"]]
+    return {
+        "layout": workload.layout,
+        "padding": workload.tokens - sum(lengths),
+        "cut_documents": _cut_documents(problem, lengths),
+        "most_work": max(flops) * len(flops) / sum(flops),
+        "most_sent_bytes": max(load["sent_bytes"] for load in plan["ranks"]),
+        "strategy": plan["strategy"],
+        "ms": _candidates(problem, placement)[0]["ms"],
+    }
+
+
+def _beside_zigzag(workload: Workload, placement: Placement) -> dict[str, Any] | None:
+    """None for all but a sharded pack in another layout, which zigzag could hold when padded."""
+    if workload.layout == ZIGZAG or workload.cp_size == 1 or not workload.is_packed:
+        return None
+    in_zigzag = replace(workload, layout=ZIGZAG).with_documents(workload.lengths)
+    if in_zigzag.tokens > most_tokens(workload.cp_size):
+        return None
+    own, zigzag = _summary(workload, placement), _summary(in_zigzag, placement)
+    return {"gain": zigzag["ms"] / own["ms"], "layouts": [own, zigzag]}
+
+
+def _gain(beside: dict[str, Any]) -> str:
+    rows = [
+        [
+            *(each["layout"], each["padding"], each["cut_documents"], 100 * each["most_work"]),
+            *(each["most_sent_bytes"] / MIB, each["ms"], each["strategy"]),
+        ]
+        for each in beside["layouts"]
+    ]
+    headers = "layout", "padding", "cut documents", "most work, %", "most sent MiB", "ms", "auto"
+    return (
+        f"By the same estimates, {rows[0][0]} is {beside['gain']:.2f} times as fast as zigzag on "
+        "these documents.\n" + tabulate(rows, headers, floatfmt=("", "", "", ".0f", ",.1f", ".2f"))
+    )
 
 
 def _why(candidates: list[dict[str, Any]], link: float) -> str:
@@ -121,7 +188,7 @@ def _by_rank(plan: dict[str, Any]) -> str:
 
 def run(options: argparse.Namespace) -> int:
     config, size = config_of(options), options.cp_size or CP_SIZE
-    workload = workload_of(options, size, TOKENS_PER_RANK * size, HEADS)
+    workload = workload_of(options, options.layout, size, TOKENS_PER_RANK * size, HEADS)
     guess = IN_HOST_GB_PER_S if size <= RANKS_PER_HOST else BETWEEN_HOSTS_GB_PER_S
     link = options.link_gb_per_s or config.link_gb_per_s or guess
     problem = problem_of(workload)
@@ -131,13 +198,14 @@ def run(options: argparse.Namespace) -> int:
         _plan(problem, placement._replace(comm_type=comm_type, a2a_size=a2a_size))
         for comm_type in comm_types_of(options, config, size, ("auto",))
     ]
-    candidates = _candidates(problem, placement)
+    candidates, beside = _candidates(problem, placement), _beside_zigzag(workload, placement)
     if options.picture is not None:
         draw(problem, workload, options.picture)
     if options.json:
         report = {"case": str(workload), "link_gb_per_s": link, "auto": candidates, "plans": plans}
-        print(json.dumps(report, indent=1))
+        print(json.dumps({**report, "beside_zigzag": beside}, indent=1))
     else:
         why = [_why(candidates, link)] if candidates else []
-        print("\n\n".join([str(workload), *why, *map(_by_rank, plans)]))
+        gain = [_gain(beside)] if beside else []
+        print("\n\n".join([str(workload), *why, *map(_by_rank, plans), *gain]))
     return 0

@@ -93,9 +93,11 @@ def checked(place, line, fault=None):
 @pytest.mark.parametrize(
     ("line", "count"),
     [
-        ("--tokens 64 --batch 2 --sinks --v-head-size 8", 2 * 5),
+        ("--tokens 64 --batch 2 --sinks --v-head-size 8", 3 * 5),
         ("--cp-size 2 --documents 30,2x7 --mask no_mask --window 5 --layout contiguous", 2 * 4),
-        ("--tokens 64 --dtype fp32 --softcap 2 --cp-comm-type a2a+p2p", 2),
+        ("--tokens 64 --dtype fp32 --softcap 2 --cp-comm-type a2a+p2p", 3),
+        ("--documents 61,1,5x7,2 --window 9 --layout balanced", 5),
+        ("--tokens 36 --batch 2 --layout balanced --cp-comm-type p2p", 2),
     ],
 )
 def test_check_passes_for_every_strategy_and_group(ranks, target, line, count):
@@ -103,11 +105,47 @@ def test_check_passes_for_every_strategy_and_group(ranks, target, line, count):
     assert [each.comparison.passed for each in outcomes] == [True] * count
 
 
+@pytest.mark.parametrize(
+    ("line", "layouts"),
+    [
+        ("", "zigzag zigzag balanced"),
+        ("--documents 30,7", "zigzag balanced"),
+        ("--layout zigzag", "zigzag zigzag"),
+        ("--layout balanced", "balanced balanced"),
+    ],
+)
+def test_check_covers_the_named_layout_or_else_zigzag_and_balanced(line, layouts):
+    cases = check.task_of(options_of(check, f"--device cpu {line}"), 4).cases
+    assert [case.layout for case in cases] == layouts.split()
+
+
+def ranks_of_documents(workload):
+    """How many ranks hold real tokens of each, as `shard` deals them."""
+    size, offsets, lengths = workload.cp_size, workload.offsets(), workload.documents()
+    numbers = torch.full([workload.tokens], len(lengths))
+    for number, length in enumerate(lengths):
+        numbers[offsets[number] : offsets[number] + length] = number
+    how = {"cu_seqlens_padded": offsets, "layout": workload.layout}
+    held = torch.cat([shard(numbers, size, rank, **how).unique() for rank in range(size)])
+    return held.bincount()[: len(lengths)]
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_checks_balanced_pack_has_no_padding_and_both_whole_and_cut_documents(size):
+    pack = check.task_of(options_of(check, "--device cpu"), size).cases[-1]
+    spread, lengths = ranks_of_documents(pack), torch.tensor(pack.lengths)
+    assert pack.tokens == lengths.sum() and lengths.min() == 1
+    assert (spread > 1).any() and (spread[lengths > 2 * size] == 1).any()
+
+
 @pytest.mark.parametrize("fault", ["one token on one rank", "NaN", "with and without CP"])
 def test_check_finds_a_planted_fault_and_only_that(ranks, target, fault):
-    line = f"{SMALL} --device {target.device} --documents 512 --cp-comm-type p2p --mask no_mask"
-    (outcome,) = ranks.run(4, checked, line, fault)[0]
-    assert {error.tensor for error in outcome.comparison.errors if not error.passed} == {"dk"}
+    line = f"{SMALL} --device {target.device} --documents 400,2x56"
+    line += " --cp-comm-type p2p --mask no_mask"
+    outcomes = ranks.run(4, checked, line, fault)[0]
+    assert [each.case.layout for each in outcomes] == ["zigzag", "balanced"]
+    for each in outcomes:
+        assert {error.tensor for error in each.comparison.errors if not error.passed} == {"dk"}
 
 
 def documented_comparison(place, device):
@@ -140,7 +178,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("found[2].mul_(1.1)", r"MISMATCH.*dv \(overall\) is off by.*FAILED: 1 of 1"),
+        ("found[2].mul_(1.1)", r"MISMATCH.*dv \(overall\) is off by.*FAILED: 2 of 2"),
         long("os.kill(os.getpid(), 9)", "rank 1 of the run died with SIGKILL"),
     ],
     ids=["mismatch", "crash"],
@@ -160,7 +198,7 @@ def test_check_under_torchrun_follows_the_config(tmp_path, target):
     done = python(*line.split(), config)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert report["passed"] and [c["cp_comm_type"] for c in report["cases"]] == ["a2a", "p2p"] * 2
+    assert report["passed"] and [c["cp_comm_type"] for c in report["cases"]] == ["a2a", "p2p"] * 3
 
 
 @pytest.mark.parametrize(
@@ -215,7 +253,11 @@ def sent_and_saved(place, line):
 @pytest.mark.parametrize("comm_type", ["p2p", "a2a", "a2a+p2p"])
 @pytest.mark.parametrize(
     ("line", "lengths", "window"),
-    [("--tokens 64 --batch 2", [64, 64], 64), ("--documents 70,9 --window 6", [70, 9], 7)],
+    [
+        ("--tokens 64 --batch 2", [64, 64], 64),
+        ("--documents 70,9 --window 6", [70, 9], 7),
+        ("--documents 50,9,3x7 --layout balanced", [50, 9, 7, 7, 7], 50),
+    ],
 )
 def test_plan_counts_what_a_real_run_does(ranks, target, capsys, comm_type, line, lengths, window):
     line = f"{SMALL} --cp-size 4 --cp-comm-type {comm_type} {line}"
@@ -236,10 +278,42 @@ def test_plan_takes_the_cheapest_candidate_and_follows_the_link(capsys):
     assert planned(capsys, f"{line} 900")["auto"][0]["ms"] < reports[0]["auto"][0]["ms"]
 
 
-@pytest.mark.parametrize("layout", ["zigzag", "contiguous"])
+@pytest.mark.parametrize("layout", ["balanced", "contiguous"])
+def test_plan_sets_a_pack_beside_the_same_documents_in_zigzag(capsys, layout):
+    line = "--documents 9000,1,64x501 --cp-size 4 --link-gb-per-s 45"
+    beside = planned(capsys, f"{line} --layout {layout} --cp-comm-type p2p")["beside_zigzag"]
+    own, zigzag = beside["layouts"]
+    assert (own["layout"], own["padding"], zigzag["padding"]) == (layout, 3, 7 + 64 * 3)
+    assert beside["gain"] == zigzag["ms"] / own["ms"]
+    for summary in own, zigzag:
+        alone = planned(capsys, f"{line} --layout {summary['layout']}")
+        loads = alone["plans"][0]["ranks"]
+        assert summary["ms"] == alone["auto"][0]["ms"]
+        assert summary["most_sent_bytes"] == max(load["sent_bytes"] for load in loads)
+        workload = workload_of(options_of(plan, line), summary["layout"], 4, 0, 4)
+        assert summary["cut_documents"] == (ranks_of_documents(workload) > 1).sum()
+
+
+def test_plan_shows_a_gain_where_no_document_is_cut(capsys):
+    line = "--documents 64x1001 --layout balanced"
+    report = planned(capsys, line)
+    assert [candidate["strategy"] for candidate in report["auto"]] == ["no exchange"]
+    beside = report["beside_zigzag"]
+    own = beside["layouts"][0]
+    assert (own["cut_documents"], own["most_sent_bytes"], own["most_work"]) == (0, 0, 1)
+    assert beside["gain"] > 1 and main(["plan", *line.split()]) == 0
+    assert f"balanced is {beside['gain']:.2f} times as fast as zigzag" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line", ["--tokens 72", "--documents 9,5 --cp-size 1"])
+def test_plan_compares_only_a_sharded_pack(capsys, line):
+    assert planned(capsys, f"{line} --layout balanced")["beside_zigzag"] is None
+
+
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous", "balanced"])
 def test_the_picture_shows_the_modules_mask_and_shards_owners(layout):
-    options = options_of(plan, f"--documents 13,8 --window 3 --layout {layout}")
-    workload = workload_of(options, 2, 0, 4)
+    options = options_of(plan, "--documents 13,8 --window 3")
+    workload = workload_of(options, layout, 2, 0, 4)
     owner, pairs = picture.coloured_mask(plan.problem_of(workload))
     tokens, offsets = torch.arange(workload.tokens), torch.tensor(workload.offsets())
     for rank in range(2):
@@ -257,7 +331,23 @@ def test_the_documented_plans_run(tmp_path, monkeypatch, capsys):
     for line in re.findall(r"^te-cp-attention (plan .*)", page, re.MULTILINE):
         assert main(shlex.split(line, comments=True)) == 0
     assert "auto takes the first" in capsys.readouterr().out
-    assert (tmp_path / "zigzag.png").read_bytes().startswith(b"\x89PNG")
+    for name in "zigzag.png", "balanced.png":
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def documented_balanced_layer(place, device):
+    names = run_snippet(
+        "token-layouts.md", '="balanced")\nout', cp_group=place.group, device=device
+    )
+    whole, cu_seqlens = names["qkv"], names["cu_seqlens"]
+    names["attention"].set_context_parallel_group(None)
+    alone = names["attention"](*whole, cu_seqlens_q=cu_seqlens, cu_seqlens_kv=cu_seqlens)
+    torch.testing.assert_close(names["whole"], alone, atol=1e-4, rtol=1e-4)
+
+
+def test_the_documented_balanced_layout_works(ranks, target):
+    run_snippet("token-layouts.md", "Layout.balanced(Mask")
+    ranks.run(2, documented_balanced_layer, target.device)
 
 
 def test_the_support_page_is_current():

@@ -47,6 +47,7 @@ FEATURES = {
     "Deterministic": {"deterministic": True},
     "`checkpoint_core_attention`": {"RECOMPUTE": True},
     "Contiguous token layout": {"LAYOUT": "no_load_balance"},
+    "Balanced token layout": {"LAYOUT": "balanced"},
     "One K/V head": {"num_gqa_groups": 1},
     "gpt-oss: window, sinks, size 64": {
         "kv_channels": (64, 64),
