@@ -15,6 +15,7 @@ from te_cp_attention import Layout, Mask, attend, gather, shard, unshard
 from te_cp_attention.runtime import jobs, operator
 from tests.support import oracle
 from tests.support.cases import COMM_TYPES, PACK, dirty_memory, fresh_plans, functions_called
+from tests.support.features import UNPADDED
 from tests.support.shapes import random_layout, random_mask
 
 EXTRAS = {
@@ -128,6 +129,14 @@ def test_the_output_and_the_lse_are_differentiable_without_cp(target, extras):
 )
 def test_and_on_real_ranks(ranks, target, comm_type, options):
     task = packed(target, 4, **options)
+    assert_right(ranks.run(4, on_rank, task, target, comm_type), task, target)
+
+
+@pytest.mark.parametrize("comm_type", COMM_TYPES)
+def test_and_in_the_balanced_layout_given_by_name(ranks, target, comm_type):
+    task = packed(target, 1, UNPADDED, extras="sinks")
+    held = [Layout.balanced(task.mask, 4).indices(rank) for rank in range(4)]
+    task = task._replace(layout="balanced", held=held)
     assert_right(ranks.run(4, on_rank, task, target, comm_type), task, target)
 
 

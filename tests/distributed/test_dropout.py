@@ -22,7 +22,7 @@ from tests.support.cases import (
     results_of,
     tokens_in,
 )
-from tests.support.features import FAST_KERNELS, RIGHT_PADDED
+from tests.support.features import FAST_KERNELS, RIGHT_PADDED, UNPADDED
 from tests.support.sweeps import covering
 
 RATE = 0.25
@@ -32,6 +32,7 @@ CASES = {
     "window": case_for("bshd", window=(9, 0)),
     "packed window": case_for("thd", window=(9, 0)),
     "padded": case_for("bshd", "padding", queries=RIGHT_PADDED),
+    "balanced": case_for("thd", queries=UNPADDED, shards="balanced"),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import flash
 from tests.support.cases import COMM_TYPES, check_alone, check_on
-from tests.support.features import FAST_KERNELS, FEATURES
+from tests.support.features import FAST_KERNELS, FEATURES, UNPADDED
 from tests.support.sweeps import covering
 
 CAPPED = "softcap", "Gemma 2"  # fast only through flash-attn
@@ -32,8 +32,6 @@ def test_feature(ranks, target, name, layout, comm_type):
         assert_fast(check_on(ranks, case, target, comm_type), name, target)
 
 
-# No length divides, one document is long, and some have one token or none.
-UNPADDED = ((0, 1, 1), (0, 101, 101), (0, 0, 0), (0, 13, 13), (0, 31, 37), (0, 1, 1), (0, 35, 35))
 BALANCED = [each for each in LAID_OUT if "shards" not in FEATURES[each[0]].options]
 
 

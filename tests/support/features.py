@@ -13,6 +13,8 @@ PADDED_KEYS = ((0, 31, 72), (0, 72, 72), (0, 50, 72))
 MORE_KEYS, FEWER_KEYS = ((0, 72, 72),) * 2, ((0, 24, 24),) * 2
 # Against `cases.PACK`: more keys, fewer, keys without queries, queries without keys, and equal.
 PACKED_KEYS = ((0, 70, 72), (0, 9, 24), (0, 5, 24), (0, 0, 0), (0, 67, 72))
+# No length divides, one document is long, and some have one token or none.
+UNPADDED = ((0, 1, 1), (0, 101, 101), (0, 0, 0), (0, 13, 13), (0, 31, 37), (0, 1, 1), (0, 35, 35))
 
 
 class Feature(NamedTuple):

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 from te_cp_attention import Layout, Mask
+from te_cp_attention.plan.planner import plan
+from te_cp_attention.plan.problem import Placement, Tensors
+from te_cp_attention.plan.program import Post
+from te_cp_attention.runtime.jobs import problem_of
 
 SHARE = 8192
 
@@ -14,9 +18,12 @@ def drawn(seed, tokens, median, sigma=1.2):
     return np.append(offsets[offsets < tokens], tokens)
 
 
+def held_under(layout):
+    return np.array([layout.indices(rank).numpy() for rank in range(layout.cp_size)])
+
+
 def held_by_each(offsets, size):
-    layout = Layout.balanced(Mask.documents(offsets), size)
-    held = np.array([layout.indices(rank).numpy() for rank in range(size)])
+    held = held_under(Layout.balanced(Mask.documents(offsets), size))
     assert (np.sort(held, None) == np.arange(offsets[-1])).all() and (np.diff(held) > 0).all()
     return held
 
@@ -40,15 +47,18 @@ def test_the_busiest_rank_is_within_a_tenth_of_the_mean(size, median):
         assert pairs.max() <= 1.1 * pairs.mean()
 
 
+def most_fetched_keys(offsets, size):
+    problem = problem_of(Mask.documents(offsets).contents, "balanced", size, Tensors(1, 4, 2, 8, 8))
+    forwards = (plan(problem, Placement(rank, "all_gather")).forward for rank in range(size))
+    return max(sum(sum(x.received) for x in steps if isinstance(x, Post)) for steps in forwards)
+
+
 def test_short_documents_fetch_no_more_than_about_a_share():
-    most = []
-    for seed in range(40):
-        offsets = drawn(seed, 8 * SHARE, 500)
-        held, seen = held_by_each(offsets, 8), np.zeros((8, len(offsets)), int)
-        documents = documents_at(offsets, held)
-        np.maximum.at(seen, (np.arange(8)[:, None], documents), held + 1 - offsets[documents])
-        most.append(seen.sum(1).max() - SHARE)
-    assert np.mean(most) <= SHARE
+    """The rank with a document's last token needs all of it, so a rare long one sets the bound."""
+    packs = [drawn(seed, 8 * SHARE, 500) for seed in range(40)]
+    most = np.array([most_fetched_keys(offsets, 8) for offsets in packs])
+    assert 0 < most.mean() <= SHARE
+    assert (most <= 1.2 * np.array([max(SHARE, *np.diff(offsets)) for offsets in packs])).all()
 
 
 def test_short_documents_stay_whole_and_a_long_one_takes_just_enough_ranks():
@@ -76,3 +86,11 @@ def test_any_lengths_give_equal_rows_and_empty_documents_change_nothing():
         offsets = np.append(0, lengths.cumsum())
         with_empty = offsets.repeat(rng.integers(1, 3, len(offsets)))
         assert (held_by_each(offsets, size) == held_by_each(with_empty, size)).all()
+
+
+@pytest.mark.parametrize("options", [{"causal": False}, {"window_size": (9, 0)}], ids=str)
+def test_it_follows_from_the_padded_offsets_alone(options):
+    offsets = drawn(0, 4096, 100)
+    real = np.append(0, (np.diff(offsets) // 2).cumsum())
+    layout = Layout.balanced(Mask.documents(real, cu_seqlens_padded=offsets, **options), 4)
+    assert (held_under(layout) == held_by_each(offsets, 4)).all()
