@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 
 FEWEST_SEQUENCES = 64
 SHORTEST_BUCKET = 1024
+LONGEST_KEYS = 8
 # Dense lengths get graphs of their own until there are this many; later ones run as ragged.
 EXACT_DENSE_SHAPES = 48
 # Backward runs a task for each block of keys and query head. With fewer than about six for each SM
@@ -79,9 +80,11 @@ def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Ge
     if longest_first:
         given = given[:, (-parts.k_len).argsort(kind="stable")]
     lengths[:, :count], starts[:, :count] = given[:2], given[2:]
-    totals = _total_bucket(tile.rows), _total_bucket(tile.keys)
+    least = 0 if tight else tile.usual_rows
+    totals = _total_bucket(max(tile.rows, least)), _total_bucket(max(tile.keys, least))
     # A loose bound on the longest sequence costs nothing, and changes less often than the true one.
-    rows, keys = (power_of_two(length, BLOCK) for length in (tile.shape[:2] if tight else totals))
+    longest = tile.shape[:2] if tight else (totals[0], max(totals[1], LONGEST_KEYS * least))
+    rows, keys = (power_of_two(length, BLOCK) for length in longest)
     sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
     return Geometry(sizes, lengths, starts)
 

@@ -50,6 +50,8 @@ def _spec(
             )
             batch = max(token * longest, head * count)
         strides.append((name, token, batch, head))
+    if sizes.totals is not None and not backward:  # They size only the backward's workspace.
+        sizes = sizes._replace(totals=(0, 0))
     return cudnn.Spec(
         device, q.dtype, sizes.batch, heads, kv_heads, sizes.rows, sizes.keys, qk_dim, v_dim,
         call.scale, *sizes[3:], call.dropout,

@@ -31,8 +31,7 @@ BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be 
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
 # On the host's time, for a pack that eight layers share. Keys of zigzag need the most indices.
-NEW_PACK_FACTOR, RING_FACTOR = 1.5, 2.5
-ROUNDING_MARGIN = 1.0
+NEW_PACK_FACTOR, RING_FACTOR = 2.5, 4.0
 _SKETCHED_STAGES = 8
 
 
@@ -71,14 +70,26 @@ def _priced(of: _Sizes, strategy: Strategy, waves: list[Wave], factor: float) ->
     return found._replace(host=found.host * (factor if of.packed else 1))
 
 
+class _Fetch(NamedTuple):
+    stages: int  # 0: together with the rank's own keys
+    keys: int
+    work: float
+    own: float  # the share of the work that needs no fetch
+    saved: bool
+    listed: bool
+
+
 @lru_cache(maxsize=1024)
-def _fetching(
-    of: _Sizes, stages: int, fetched: int, work: float, own: float, saved: bool, listed: bool
-) -> Estimate:
+def _fetching(of: _Sizes, fetch: _Fetch) -> Estimate:
+    stages, fetched, work, own, saved, listed = fetch
+    own_rows, own, stages = (0, own, stages) if stages else (of.keys, 0, 1)
     each, drawn = -(-fetched // stages), min(stages, _SKETCHED_STAGES)
-    route = Route(Rows(each, distinct=each <= of.keys), [0, each], [0, each])
-    call = _call(min(of.rows, fetched), each, work * (1 - own) / stages)
-    plan = [Stage(None, [_call(of.rows, of.keys, work * own * drawn / stages)])]
+    route = Route(Rows(own_rows + each, distinct=each <= of.keys), *[[own_rows, each]] * 2)
+    rows = of.rows if own_rows else min(of.rows, fetched)
+    call = _call(rows, own_rows + each, work * (1 - own) / stages)
+    if listed:  # They are put in order first.
+        call = call._replace(keys=Rows.of(*np.array([[0], [own_rows + each]]), backwards=True))
+    plan = [] if own_rows else [Stage(None, [_call(of.rows, of.keys, work * own * drawn / stages)])]
     plan += [Stage(route, [call], True, saved and stages == 1)] * drawn
     wave = Wave(Schedule(plan, [Shape(of.rows, of.keys, varlen=of.packed)]))
     found = _priced(of, Strategy(1, 1), [wave], NEW_PACK_FACTOR if listed else RING_FACTOR)
@@ -87,7 +98,7 @@ def _fetching(
 
 @lru_cache(maxsize=1024)
 def _trading(of: _Sizes, strategy: Strategy, work: float) -> Estimate:
-    ranks, _, count, teams = strategy
+    ranks, _, count, teams, _ = strategy
     deals = deal_heads(of.tensors.heads, of.tensors.kv_heads, ranks // teams)
     by_heads = count if cuts_by_heads(of.tensors, deals[1], count) else 1
     routes = {}
@@ -125,9 +136,14 @@ def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candi
     saved = needed <= most_saved_keys(tensors, of.rows, of.keys, survey.is_listed)
     for peers in sorted({1, min(2, most), most}):
         is_one = survey.is_exact and needed <= peers * of.keys
-        stages = 1 if is_one else -(-(of.size - 1) // peers)
-        found = _fetching(of, stages, fetched, *rounded, saved, survey.is_listed)
-        yield Candidate(Strategy(1, peers), _exactly(found, tensors, tensors.heads, work))
+        ways = {False: 1 if is_one else -(-(of.size - 1) // peers)}
+        ways |= {True: 0} if is_one and survey.is_listed else {}
+        for together, stages in ways.items():
+            found = _fetching(of, _Fetch(stages, fetched, *rounded, saved, survey.is_listed))
+            strategy = Strategy(1, of.size - 1 if is_one else peers, together=together)
+            yield Candidate(strategy, _exactly(found, tensors, tensors.heads, work))
+        if is_one:  # More peers would change nothing.
+            return
 
 
 def _longest_of_later_waves(x: Slices) -> int:
@@ -144,7 +160,9 @@ def moving_heads(problem: Problem, placement: Placement, ranks: int) -> Iterator
     for waves in WAVES:
         tails = 0.0
         if not cuts_by_heads(tensors, kv_deal, waves) and waves > 1:
-            if len(problem.diagonals) < waves or ranks < of.size:
+            # Only zigzag gives every rank the same share of each wave of documents.
+            is_even = problem.queries.layout.is_zigzag and ranks == of.size
+            if len(problem.diagonals) < waves or not is_even:
                 continue
             tails = (waves - 1) * _longest_of_later_waves(x) / KERNEL_BLOCK * BLOCK_SECONDS
         strategy = Strategy(ranks, 1, waves)
@@ -159,10 +177,10 @@ def _moving_documents(problem: Problem, of: _Sizes, to_beat: float) -> Iterator[
     if problem.keys is not problem.queries or all(deal.is_exact for deal in deals):
         return
     rooms, work = np.diff(offsets), np.bincount(x.document, work_of(x), len(offsets) - 1)
-    # Dealing documents is slow, so first see whether teams of one, perfectly even, would win.
-    if _trading(of, Strategy(of.size, 1, 1, of.size), _rounded(work.sum() / of.size)).seconds > (
-        ROUNDING_MARGIN * to_beat
-    ):
+    # Dealing documents is slow, so first see whether teams of one, perfectly even, could win.
+    even = float(work.sum()) / of.size
+    found = _trading(of, Strategy(of.size, 1, 1, of.size), _rounded(even))
+    if _exactly(found, tensors, tensors.heads, even).seconds > to_beat:
         return
     teams: list[Ints] | None = [longest_first(offsets)]
     while teams and not all(deal.is_exact for deal in deals):

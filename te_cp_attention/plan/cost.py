@@ -8,6 +8,7 @@ from .survey import work_of
 # An H100 with cuDNN. Only their ratios to each other and to the link speed matter.
 FLOPS = 620e12
 MEMORY_BYTES_PER_S = 2.7e12
+KEPT_BYTES_PER_S = 350e9  # NCCL copies a rank's message to itself with a few SMs.
 TAIL_SECONDS = 0.075e-3  # Each kernel call ends on a half-empty GPU.
 HOST_SECONDS = {Post: 0.12e-3, Attend: 0.08e-3, AttendBackward: 0.1e-3}
 HOST_SECONDS_PER_STEP, HOST_SECONDS_PER_CALL = 0.01e-3, 0.3e-3
@@ -63,6 +64,8 @@ def estimate(program: Program, link_gb_per_s: float) -> Estimate:
             case Post():  # It holds up the kernels behind it until the transfer before it is done.
                 exposed += max(0, link_free - now)
                 seconds = max(crossing_bytes(step, 0, size)) / (link_gb_per_s * 1e9)
+                kept = bytes_of(step.message._replace(tokens=step.sent[0]), size)
+                seconds = max(seconds, kept / KEPT_BYTES_PER_S)
                 link_free = arrivals[step.transfer] = max(now, link_free) + seconds
             case Wait():
                 exposed += max(0, arrivals[step.transfer] - now)

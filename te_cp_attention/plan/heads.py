@@ -144,7 +144,7 @@ def trading_waves(
     parts: list[tuple[list[Ints], Schedule]]
     if ranks < problem.size:  # A ring follows, for which the tokens keep their order.
         merged = _after_trade(problem, ranks)
-        ring = schedule_for(merged, rank // ranks, strategy.peers_per_stage, Survey(merged))
+        ring = schedule_for(merged, rank // ranks, strategy, Survey(merged))
         parts = [([np.arange(len(offsets) - 1)], ring)]
     elif teams is not None:
         stages, _ = whole_documents(problem, teams[rank % len(teams)])

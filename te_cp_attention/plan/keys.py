@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .problem import Problem, Tensors
+from .problem import Problem, Strategy, Tensors
 from .runs import Ints, Rows, Runs, Strided, exclusive_sum, expand_runs
 from .slices import Slices
 from .stripes import Stripes
@@ -252,22 +252,24 @@ def _rounds(survey: Survey, peers: int) -> list[list[int]]:
     return [distances[at : at + peers] for at in range(0, len(distances), peers)]
 
 
-def schedule_for(problem: Problem, rank: int, peers: int, survey: Survey) -> Schedule:
+def schedule_for(problem: Problem, rank: int, strategy: Strategy, survey: Survey) -> Schedule:
     """Every choice here follows from the global problem, so all ranks post the same exchanges."""
     reach = problem.slices if survey.is_exact else _with_padding(problem)
     ring = _Listed(problem, rank, survey) if survey.is_listed else _Ring(problem, rank, reach)
-    tensors, rounds = problem.tensors, _rounds(survey, peers)
-    peers = max([peers, *map(len, rounds)])
+    tensors, rounds = problem.tensors, _rounds(survey, strategy.peers_per_stage)
+    peers = max([strategy.peers_per_stage, *map(len, rounds)])
     shape = shape_on_any_rank(problem, peers, natural=False)
-    if len(rounds) == 1 and (tensors.alibi or (shape.varlen and shape.windowed)):
+    together = strategy.together or tensors.alibi or (shape.varlen and shape.windowed)
+    if len(rounds) == 1 and together:
         # Each query meets all its keys in one call, its rank's own too. Nothing is merged, and
         # causal rows keep their diagonal.
         x = problem.slices
         natural = bool((x.hi == problem.diagonals[x.document]).all())
-        return Schedule([ring.stage([0, *rounds[0]])], [shape_on_any_rank(problem, peers, natural)])
-    stages = [ring.own_stage(), *map(ring.stage, rounds)]
+        stages, shape = [ring.stage([0, *rounds[0]])], shape_on_any_rank(problem, peers, natural)
+    else:
+        stages = [ring.own_stage(), *map(ring.stage, rounds)]
     shares = problem.queries.share, problem.keys.share
     room = most_saved_keys(tensors, *shares, survey.is_listed)
     if len(rounds) == 1 and survey.fetches_at_most(room):
-        stages[1] = stages[1]._replace(saved=True)
+        stages[-1] = stages[-1]._replace(saved=True)
     return Schedule(stages, [shape])

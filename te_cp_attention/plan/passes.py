@@ -179,7 +179,9 @@ class _Attention:
             run_fetched(late, at, keys, going)
             settle(returning)
         returning = [exchange.post() for exchange in ready]
-        if wholes or self.halo:  # What is left of the rank's own keys hides the last return.
+        if wholes or (
+            self.halo and self.stages[0].route is None
+        ):  # What is left of the rank's own keys hides the last return.
             run(late, 0, [x["k"], x["v"]], late.sums[1:])
         for term in held_back:
             late.sums[0].add(*term)
@@ -333,6 +335,8 @@ def write_program(
     saved = [place for name, place in (x | results).items() if not held or name not in held[0]]
     saved += [place for each in held for place in each.values()]
     if halo := attentions[0].halo:
+        if attentions[0].stages[0].saved:  # It holds the rank's own keys too.
+            saved = [place for place in saved if place.buffer not in (K, V)]
         saved.append(halo[0]._replace(heads=1, dim=sum(part.heads * part.dim for part in halo)))
     demands = []
     for schedule, _, both in waves:

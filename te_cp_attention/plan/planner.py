@@ -35,7 +35,7 @@ def plan(problem: Problem, placement: Placement, choice: Choice | None = None) -
     if problem.size == 1:
         waves = [Wave(whole_documents(problem))]
     elif strategy.head_ranks == 1:
-        waves = [Wave(schedule_for(problem, placement.rank, strategy.peers_per_stage, survey))]
+        waves = [Wave(schedule_for(problem, placement.rank, strategy, survey))]
     else:
         waves = trading_waves(problem, placement.rank, strategy, teams)
     shares = problem.queries.share, problem.keys.share

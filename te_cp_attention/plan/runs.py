@@ -12,6 +12,7 @@ Bools = NDArray[np.bool_]
 
 # Kept, because fresh pages take longer than the arithmetic of planning a pack.
 _RAMP = np.arange(1 << 18, dtype=np.int32)
+_ABSENT = np.iinfo(np.int32).min  # stays negative, whichever row is added
 
 
 def exclusive_sum(lengths: Ints) -> Ints:
@@ -149,14 +150,34 @@ class Rows:
         return index[::-1].copy() if self.backwards else index
 
     @cached_property
+    def _stretches(self) -> tuple[Ints, Ints, Ints]:
+        """Rows that the same runs select: the start, the length, and `place - row` in each run."""
+        start, length = self.flat()
+        edges = np.unique(np.concatenate([start, start + length]))
+        first = edges.searchsorted(start)
+        counts = edges.searchsorted(start + length) - first
+        stretch, lead = expand_runs(first, counts), exclusive_sum(length)[:-1] - start
+        order, depth = stretch.argsort(kind="stable"), np.bincount(stretch)
+        (used,), width = depth.nonzero(), int(depth.max())
+        leads = np.full(len(used) * width, _ABSENT, np.int32)
+        leads[expand_runs(np.arange(len(used)) * width, depth[used])] = lead.repeat(counts)[order]
+        return edges[used], edges[used + 1] - edges[used], leads.reshape(-1, width)
+
+    @property
+    def covered(self) -> int:
+        """How many distinct rows it selects."""
+        return self.count if self.distinct else int(self._stretches[1].sum())
+
+    @cached_property
     def transposed(self) -> tuple[Ints, Ints]:
         """The distinct rows, and for each the places where it is selected, padded with -1.
 
         Summing through this table needs no atomics, so the order of the sum is fixed.
         """
-        places = np.argsort(self.index, kind="stable")
-        counts = np.bincount(self.index)
-        distinct, width = np.flatnonzero(counts), int(counts.max())
-        table = np.full(len(distinct) * width, -1, np.int32)
-        table[expand_runs(np.arange(len(distinct)) * width, counts[distinct])] = places
-        return distinct.astype(np.int32), table.reshape(-1, width)
+        start, length, leads = self._stretches
+        distinct, table = expand_runs(start, length), leads.repeat(length, 0)
+        for column in table.T:  # Numpy is slow to broadcast along a short axis.
+            column += distinct
+        if self.backwards:
+            np.subtract(self.count - 1, table, table, where=table >= 0)
+        return distinct, np.maximum(table, -1, out=table)

@@ -70,6 +70,8 @@ class Tile:
     right: int | None = None
     segments: Segments | None = None  # None: each batch entry is one sequence
     positions: Positions | None = None  # given when a bias, a mask or ALiBi needs them
+    # Other packs' tiles have up to as many rows, so a kernel that is built for a size may round up.
+    usual_rows: int = 0
 
     @cached_property
     def shape(self) -> Shape:

@@ -138,7 +138,7 @@ class Tiler:
         tile = Tile(rows.count // rows.copies, columns.count // rows.copies, *band[:2])
         documents = x.document[::-1] if band.backwards else x.document
         if self.problem.is_ragged:
-            tile = replace(tile, segments=segments)
+            tile = Tile(rows.count, columns.count, *band[:2], segments, None, self.rows)
         if self.problem.tensors.is_positional:
             tile = replace(tile, positions=self._positions(rows, columns, segments, documents))
         return Call(rows, columns, tile, documents if self.problem.packed else None, self.locate)

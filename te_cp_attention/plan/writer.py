@@ -104,8 +104,9 @@ def overlap_of(terms: list[Rows], tokens: int, covering: bool = False) -> Overla
     """`covering`: every row is known to be in some term."""
     total = sum([rows.count for rows in terms])
     distinct = all(rows.distinct for rows in terms)
-    is_partition = total == tokens and distinct
-    if (covering and is_partition) or (len(terms) == 1 and (covering or is_partition)):
+    if len(terms) == 1 and (covering or terms[0].covered == tokens):
+        return Overlap.NONE
+    if total == tokens and distinct and covering:
         return Overlap.NONE
     if len(terms) <= 2 and (total != tokens or not distinct):
         return Overlap.SHALLOW

@@ -165,9 +165,9 @@ def _launch(
     many = batch > 1
     fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block
     indices = [_no_index(first.device) if x is None else x for x in optional]
-    # All that a kernel is compiled for. Sizes are not in it, and LSE and index dtypes do not vary.
-    kinds = [x.data_ptr() % 16 == 0 for x in (*matrices, *indices)]
-    key = id(kernel), first.get_device(), first.dtype, second.dtype, fixed, *kinds
+    # All that a kernel is compiled for. Sizes are not in it.
+    kinds = [(x.dtype, x.data_ptr() % 16 == 0) for x in (*matrices, *indices)]
+    key = id(kernel), first.get_device(), fixed, *kinds
     programs, compiled = -(-count // block), _compiled.get(key)
     constants = count, batch, heads, *sizes, *fixed
     if compiled is not None:

@@ -75,6 +75,8 @@ def _in_words(strategy: Strategy, size: int) -> str:
         peers = strategy.peers_per_stage
         pace = "at once" if peers >= ring - 1 else f"from {peers} of {ring - 1} peers at a time"
         steps.append(f"fetch the needed keys {pace}")
+    if strategy.together:
+        steps.append("attend to them and the rank's own in one call")
     return ", then ".join(steps)
 
 

@@ -85,6 +85,20 @@ def test_add_sums_repeats_in_fp32_and_rounds_once(target, index, shape, total_dt
     assert torch.equal(total, wanted.to(total_dtype))
 
 
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_overlapping_runs_are_assigned_their_sum(target, seed, backwards):
+    start, length = np.random.default_rng(seed).integers([[0], [1]], [[25], [12]], (2, 6))
+    rows = Rows.of(start, length, backwards=backwards)
+    x, total = (strided(count, SHAPES[0], target) for count in (rows.count, 37))
+    wanted, index = total.clone(), torch.from_numpy(rows.index).to(target.device)
+    sums = torch.zeros_like(total, dtype=torch.float64).index_add_(0, index, x.double())
+    wanted[index] = sums[index].to(total.dtype)
+    rowops.gather(total, x, *(uploaded(each, target) for each in rows.transposed), False)
+    torch.testing.assert_close(total, wanted)
+    assert rows.covered == len(set(rows.index))
+
+
 @pytest.mark.parametrize("index", [None, DISTINCT], ids=["all", "index"])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_merge_is_softmax_over_both_and_ignores_empty_results(target, shape, index):

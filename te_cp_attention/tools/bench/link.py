@@ -8,6 +8,7 @@ it keeps no SMs busy while it waits.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from itertools import cycle
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,6 +25,7 @@ class _Device(NamedTuple):
     cycles_per_second: float
     copied_bytes_per_second: float
     noise: Tensor  # stands for arriving data where a rank receives more than it sends
+    events: Iterator[torch.cuda.Event]  # reused, as NCCL's are; more than can be in flight
 
 
 @cache
@@ -32,26 +34,34 @@ def _device() -> _Device:
     copy, cycles = torch.empty_like(noise), 10**7
     cycles_per_second = 1e3 * cycles / milliseconds(lambda: torch.cuda._sleep(cycles), 3)
     copy_rate = 1e3 * noise.nbytes / milliseconds(lambda: copy.copy_(noise), 10)
-    return _Device(torch.cuda.Stream(priority=-1), cycles_per_second, copy_rate, noise)
+    events = cycle([torch.cuda.Event() for _ in range(64)])
+    return _Device(torch.cuda.Stream(priority=-1), cycles_per_second, copy_rate, noise, events)
 
 
 class _Transfer:
+    """Small steps are bound by the host, so this should take it no longer than NCCL's call does."""
+
     def __init__(self, target: Tensor, source: Tensor, seconds: float, is_async: bool) -> None:
-        device, compute = _device(), torch.cuda.current_stream()
+        device = _device()
+        compute, self._done = (
+            torch.cuda.current_stream(device.wire.device_index),
+            next(device.events),
+        )
         self._alive: Any = target, source
-        device.wire.wait_stream(compute)
+        self._done.record(compute)
+        self._done.wait(device.wire)
         torch.cuda.set_stream(device.wire)
         target.copy_(source)
         seconds -= target.nbytes / device.copied_bytes_per_second
         if seconds > 0:
             torch.cuda._sleep(int(seconds * device.cycles_per_second))
-        self._done = device.wire.record_event()
+        self._done.record(device.wire)
         torch.cuda.set_stream(compute)
         if not is_async:
             self.wait()
 
     def wait(self) -> None:
-        torch.cuda.current_stream().wait_event(self._done)
+        self._done.wait(torch.cuda.current_stream(_device().wire.device_index))
         self._alive = None
 
 
@@ -67,7 +77,7 @@ def _collectives(size: int, rank: int, bytes_per_second: float) -> dict[str, Cal
     remote = (size - 1) / size
 
     def crossing(x: Tensor, counts: Sequence[int] | None) -> float:
-        return x.nbytes * (1 - counts[rank] / max(1, len(x)) if counts else remote)
+        return x.nbytes * (1 - counts[rank] / max(1, sum(counts)) if counts else remote)
 
     def all_to_all_single(
         output: Tensor,
