@@ -1,6 +1,9 @@
 """Copy an index to a device once, without making the host wait."""
 
+import math
 import weakref
+from collections.abc import Iterable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,15 +15,28 @@ _DTYPES = {4: torch.int32, 8: torch.int64}
 _copies: dict[tuple[int, torch.device], tuple[Tensor, object]] = {}
 
 
+def upload(arrays: Iterable[Ints], device: torch.device) -> None:
+    """Those that are new, of one dtype, in one transfer: each takes the host as long as a kernel."""
+    new = list({id(x): x for x in arrays if (id(x), device) not in _copies}.values())
+    if not new:
+        return
+    if is_gpu := device.type == "cuda":
+        require_warm_up()
+    starts = [0, *accumulate(x.size + -x.size % 4 for x in new)]  # Each is aligned to 16 bytes.
+    (dtype,) = {_DTYPES[x.itemsize] for x in new}
+    staged = torch.empty(starts[-1], dtype=dtype, device="cpu", pin_memory=is_gpu)
+    values = staged.numpy()
+    for x, start in zip(new, starts, strict=False):
+        values[start : start + x.size] = x.ravel()
+    whole = staged.to(device, non_blocking=True)
+    for x, start in zip(new, starts, strict=False):
+        key, strides = (id(x), device), [math.prod(x.shape[at + 1 :]) for at in range(x.ndim)]
+        watch = weakref.ref(x, lambda _, key=key, forget=_copies.pop: forget(key, None))  # type: ignore[misc]
+        _copies[key] = whole.as_strided(x.shape, strides, start), watch
+
+
 def on_device(array: Ints, device: torch.device) -> Tensor:
     """The copy is kept for as long as `array` lives, which must not change."""
-    key = id(array), device
-    if key not in _copies:
-        is_gpu, dtype = device.type == "cuda", _DTYPES[array.itemsize]
-        if is_gpu:
-            require_warm_up()
-        staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=is_gpu)
-        staged.numpy()[...] = array
-        watch = weakref.ref(array, lambda _, forget=_copies.pop: forget(key, None))  # type: ignore[misc]
-        _copies[key] = staged.to(device, non_blocking=True), watch
-    return _copies[key][0]
+    if (id(array), device) not in _copies:
+        upload([array], device)
+    return _copies[id(array), device][0]

@@ -17,7 +17,10 @@ Result = TypeVar("Result")
 
 FEWEST_SEQUENCES = 64
 SHORTEST_BUCKET = 1024
-LONGEST_KEYS = 8
+MOST_KEYS = 8  # times a rank's rows; one call rarely has more
+LOOSEST_BOUND = 1 << 17
+# Packs of this many rows have the graphs of other packs built along with their own.
+FORESEEN_FROM = 2048
 # Dense lengths get graphs of their own until there are this many; later ones run as ragged.
 EXACT_DENSE_SHAPES = 48
 # Backward runs a task for each block of keys and query head. With fewer than about six for each SM
@@ -71,6 +74,12 @@ def _total_bucket(count: int) -> int:
     return bucket * 3 // 4 if SHORTEST_BUCKET < count <= bucket * 3 // 4 else bucket
 
 
+def _loose(totals: tuple[int, int], usual_rows: int) -> tuple[int, int]:
+    """Bounds on the longest sequence. They cost nothing, and change less often than true ones."""
+    keys = max(totals[1], min(MOST_KEYS * usual_rows, LOOSEST_BOUND))
+    return power_of_two(totals[0], BLOCK), power_of_two(keys, BLOCK)
+
+
 def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Geometry:
     count = len(parts.q_len)
     batch = power_of_two(count, 1 if tight else FEWEST_SEQUENCES)
@@ -82,11 +91,20 @@ def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Ge
     lengths[:, :count], starts[:, :count] = given[:2], given[2:]
     least = 0 if tight else tile.usual_rows
     totals = _total_bucket(max(tile.rows, least)), _total_bucket(max(tile.keys, least))
-    # A loose bound on the longest sequence costs nothing, and changes less often than the true one.
-    longest = tile.shape[:2] if tight else (totals[0], max(totals[1], LONGEST_KEYS * least))
-    rows, keys = (power_of_two(length, BLOCK) for length in longest)
+    rows, keys = (power_of_two(n, BLOCK) for n in tile.shape[:2]) if tight else _loose(totals, least)
     sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
     return Geometry(sizes, lengths, starts)
+
+
+def sizes_of_other_packs(tile: Tile, sizes: Sizes) -> list[Sizes]:
+    """With other numbers of documents; and of keys, unless these are as many as the rows."""
+    assert sizes.totals is not None
+    found = [sizes._replace(batch=FEWEST_SEQUENCES * times) for times in (1, 2, 4)]
+    halves = range(2, 2 * MOST_KEYS + 1) if sizes.bottom_right or not tile.shape.causal else ()
+    for total in sorted({_total_bucket(tile.usual_rows * n // 2) for n in halves}):
+        totals = sizes.totals[0], total
+        found.append(sizes._replace(keys=_loose(totals, tile.usual_rows)[1], totals=totals))
+    return found
 
 
 def _dense(tile: Tile, batch: int, top_left: bool) -> Geometry:

@@ -11,15 +11,19 @@ from ..capture import is_capturing, keep_for_replay
 from ..uploads import on_device
 from . import cudnn_limits, trial
 from .cudnn_geometry import (
+    FORESEEN_FROM,
     Sizes,
     batch_as_pack,
     geometry_of,
     heads_to_fold,
     runs_as_ragged,
+    sizes_of_other_packs,
     with_heads_as_rows,
 )
 from .cudnn_limits import is_pairwise
 from .protocol import Call, Gradients, Needs, Partial, Request, Shortcut, Traits, hiding_bias
+
+Matrices = dict[str, Tensor]  # by their names in a graph
 
 
 def _needs_top_left(traits: Traits) -> bool:
@@ -38,7 +42,7 @@ def _additive(call: Call, dtype: torch.dtype) -> Tensor | None:
 
 
 def _spec(
-    sizes: Sizes, matrices: dict[str, Tensor], call: Call, bias: Tensor | None, device: int
+    sizes: Sizes, matrices: Matrices, call: Call, bias: Tensor | None, device: int
 ) -> cudnn.Spec:
     q, backward, strides = matrices["q"], "dout" in matrices, []
     (_, entries, heads, qk_dim), (_, _, kv_heads, v_dim) = q.shape, matrices["v"].shape
@@ -62,6 +66,19 @@ def _spec(
     )  # fmt: skip
 
 
+_foreseen: set[object] = set()
+
+
+def _build_for_other_packs(spec: cudnn.Spec, sizes: Sizes, matrices: Matrices, call: Call) -> None:
+    """Once for each kind of pack, since each graph would otherwise stall a later step."""
+    token_strides = tuple([x[:2] for x in spec.strides])
+    kind = spec._replace(batch=0, keys=0, totals=None, strides=()), token_strides
+    if kind not in _foreseen:
+        _foreseen.add(kind)
+        for other in sizes_of_other_packs(call.tile, sizes):
+            cudnn.graph_for(_spec(other, matrices, call, None, spec.device))
+
+
 def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
     given = {name: x for name, x in tensors.items() if x is not None}
     q, tile, traits, device = given["q"], call.tile, call.traits, given["q"].device
@@ -69,6 +86,8 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
     geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits)
     spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
     graph, tables = cudnn.graph_for(spec), list[int]()
+    if tile.usual_rows >= FORESEEN_FROM and not traits.deterministic:
+        _build_for_other_packs(spec, geometry.sizes, matrices, call)
     names = [*given, *["seed", "position"] * bool(call.dropout)]
     if geometry.lengths is not None:
         ragged = matrices if tile.segments is not None else {}

@@ -30,6 +30,8 @@ LONGEST_IN_A_TEAM = 1.1  # One document's work over an even share, beyond which 
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
+# It is slower, too, on causal sequences with more keys than queries than on their two parts.
+TOGETHER_FACTOR = 1.2
 # On the host's time, for a pack that eight layers share. Keys of zigzag need the most indices.
 NEW_PACK_FACTOR, RING_FACTOR = 2.5, 4.0
 _SKETCHED_STAGES = 8
@@ -140,6 +142,7 @@ def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candi
         ways |= {True: 0} if is_one and survey.is_listed else {}
         for together, stages in ways.items():
             found = _fetching(of, _Fetch(stages, fetched, *rounded, saved, survey.is_listed))
+            found = found._replace(compute=found.compute * (TOGETHER_FACTOR if together else 1))
             strategy = Strategy(1, of.size - 1 if is_one else peers, together=together)
             yield Candidate(strategy, _exactly(found, tensors, tensors.heads, work))
         if is_one:  # More peers would change nothing.

@@ -1,5 +1,7 @@
 """Choose a strategy, and write this rank's program for it."""
 
+from collections.abc import Iterator
+
 from .choice import candidates, moving_heads
 from .heads import Wave, trading_waves, whole_documents
 from .keys import schedule_for
@@ -10,6 +12,7 @@ from .runs import Ints
 from .survey import Survey
 
 Choice = tuple[Strategy, list[Ints] | None]  # with each team's documents
+LIKELY_WITHIN = 3  # times the cheapest candidate's estimate
 
 
 def choose(problem: Problem, placement: Placement, survey: Survey) -> Choice:
@@ -40,3 +43,13 @@ def plan(problem: Problem, placement: Placement, choice: Choice | None = None) -
         waves = trading_waves(problem, placement.rank, strategy, teams)
     shares = problem.queries.share, problem.keys.share
     return write_program(strategy, problem.tensors, waves, *shares, problem.size)
+
+
+def likely_programs(problem: Problem, placement: Placement) -> Iterator[Program]:
+    """What `auto` may choose for packs like this one, on the rank with the most kinds of calls."""
+    survey = Survey(problem)
+    found = candidates(problem, placement, survey) if survey.share.fetched else []
+    rank = int(survey.fetched.argmax()) if survey.is_listed else placement.rank
+    for strategy, estimate, teams in found:
+        if estimate.seconds <= LIKELY_WITHIN * found[0].estimate.seconds:
+            yield plan(problem, placement._replace(rank=rank), (strategy, teams))

@@ -82,7 +82,7 @@ class Survey:
         return rank, start, start + self._all.needs.length
 
     @cached_property
-    def _fetched(self) -> np.ndarray:
+    def fetched(self) -> np.ndarray:
         """By each rank."""
         needs, (runs, owners) = self._all.needs, self.problem.keys.layout.chunks
         order, shift = owners.argsort(kind="stable"), owners * _SPAN
@@ -99,12 +99,12 @@ class Survey:
         work, rows = work_of(pieces), pieces.q1 - pieces.q0
         own = np.minimum(work, (rows + KERNEL_BLOCK) * rows)
         whole, own = (np.bincount(owner, each, layout.size) for each in (work, own))
-        at = self._fetched.argmax() if self.is_listed else whole.argmax()
-        return Share(float(whole.max()), float(own[at]), float(self._fetched.max()))
+        at = self.fetched.argmax() if self.is_listed else whole.argmax()
+        return Share(float(whole.max()), float(own[at]), float(self.fetched.max()))
 
     def fetches_at_most(self, keys: float) -> bool:
         """Whether that surely holds for every rank."""
-        return self.is_exact and self.share.fetched <= 1.25 * keys and self._fetched.max() <= keys
+        return self.is_exact and self.share.fetched <= 1.25 * keys and self.fetched.max() <= keys
 
     def _distances_of(self, needs: Runs) -> Bools:
         size, (needer, start) = self.problem.size, np.divmod(needs.start, _SPAN)

@@ -159,6 +159,9 @@ class Tiler:
             numbers, row = scattered
             _, run, first, last = numbers.meeting(start, stop)
             rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
+            if self.problem.is_ragged and not rows.runs:
+                # A view would have the message's strides, for which kernels are built again.
+                rows = Rows(rows.count, runs=(Strided(*rows.flat()),))
         elif skips and ascend_apart(start, stop):
             return Rows(count, offset), start, length  # The kernel skips the gaps.
         else:

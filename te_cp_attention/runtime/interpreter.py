@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..capture import is_capturing, keep_for_replay
 from ..plan.program import GIVEN, SEED, Place, Step
-from .steps import BINDERS
+from .steps import BINDERS, upload_indices
 from .views import Action, Setting, Slots
 
 _MOST_LAYOUTS = 32
@@ -57,6 +57,7 @@ class Pass:
     ) -> list[tuple[Action, list[int]]]:
         """In turn, since a step's views depend on the strides that earlier kernels chose."""
         actions, kept = [], {place.buffer for place in results}
+        upload_indices(steps, self.setting.device)
         for step, finished in zip(steps, _last_uses(steps, kept), strict=True):
             action = BINDERS[type(step)](step, self.setting, slots)
             action(slots)

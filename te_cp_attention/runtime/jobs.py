@@ -122,14 +122,9 @@ def _check_sizes(mask: Contents, order: Order) -> None:
 _programs: WeakValueDictionary[tuple[object, ...], Program] = WeakValueDictionary()
 
 
-def _new_job(order: Order) -> Job:
+def job_of(program: Program, order: Order) -> Job:
     """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
-    mask, tensors, options = Contents.of(order.mask), order.tensors, order.options
-    _check_sizes(mask, order)
-    program = _programs.get(order[:7])
-    if program is None:
-        problem = problem_of(mask, order.layout, order.size, tensors)
-        program = _programs[order[:7]] = plan(problem, order.placement)
+    tensors, options = order.tensors, order.options
     traits = Traits(
         hardware_of(order.device),
         order.dtype,
@@ -151,9 +146,19 @@ def _new_job(order: Order) -> Job:
     allowed = allowed_under(options.backend, options.switches)
     for shape, heads, kv_heads in program.demands:
         require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
-    lse_by_token = mask.packed and not options.return_lse
+    lse_by_token = Contents.is_packed(order.mask) and not options.return_lse
     setting = Setting(order.device, traits, allowed, *options[:3], order.batch_major, lse_by_token)
     return Job(program, setting, (Pass(setting), Pass(setting)))
+
+
+def _new_job(order: Order) -> Job:
+    mask = Contents.of(order.mask)
+    _check_sizes(mask, order)
+    program = _programs.get(order[:7])
+    if program is None:
+        problem = problem_of(mask, order.layout, order.size, order.tensors)
+        program = _programs[order[:7]] = plan(problem, order.placement)
+    return job_of(program, order)
 
 
 _packed_job = lru_cache(PACKED_JOBS_KEPT)(_new_job)

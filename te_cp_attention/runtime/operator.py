@@ -19,7 +19,7 @@ from ..plan import program as buffers
 from ..plan.problem import Placement, Tensors
 from ..randomness import seed_of_rank, with_tracker
 from ..rowops import sum_dtype
-from . import saving
+from . import rehearsal, saving
 from .agreement import agreement, facts_of
 from .groups import Ranks, link_between, ranks_named
 from .jobs import Job, Options, Order, job_for
@@ -145,6 +145,8 @@ def _run_forward(x: Inputs, sizes: Sizes, options: Options, ranks: Ranks) -> tup
         seed = with_tracker(seed, x.q.device, getter_of(options.tracker))
     slots = _slots(x, seed, ranks)
     with _on_device_of(x.q):
+        if not job.passes[0].bound and rehearsal.is_due(order):
+            rehearsal.rehearse(order, slots)
         job.forward(slots)
     results = saving.results_of(job, slots, options, ranks.size)
     if options.max_logit:

@@ -3,7 +3,7 @@
 An action holds no tensor of the caller's, and no group: it finds them in the slots.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,10 +23,11 @@ from ..plan.program import (
     Post,
     Sink,
     Spread,
+    Step,
     Wait,
 )
-from ..plan.runs import Rows
-from ..uploads import on_device
+from ..plan.runs import Ints, Rows
+from ..uploads import on_device, upload
 from .calls import bind_attend, bind_attend_backward, of_heads
 from .views import Action, Setting, Slots, View, allocation, row_action, view_of
 
@@ -51,13 +52,21 @@ def _row_views(places: tuple[Place, ...], slots: Slots) -> list[View]:
     return [view_of(x, slots, copies) for x in places]
 
 
+def _indices_of(step: Copy) -> Sequence[Ints | None]:
+    if step.target.rows is not None and not step.target.rows.distinct:
+        return step.target.rows.transposed
+    return [x.rows.index if x.rows is not None and x.rows.runs else None for x in step[:2]]
+
+
+def upload_indices(steps: list[Step], device: torch.device) -> None:
+    """Of all copies at once. Binding them then finds each there."""
+    found = [x for step in steps if type(step) is Copy for x in _indices_of(step)]
+    upload([x for x in found if x is not None], device)
+
+
 def _copy(step: Copy, setting: Setting, slots: Slots) -> Action:
-    (target, source, add), device = step, setting.device
-    if target.rows is not None and not target.rows.distinct:
-        indices: list[Any] = [on_device(each, device) for each in target.rows.transposed]
-    else:
-        indices = [_index(target.rows, device), _index(source.rows, device)]
-    return row_action(rowops.gather, _row_views(step[:2], slots), *indices, add)
+    indices = [None if x is None else on_device(x, setting.device) for x in _indices_of(step)]
+    return row_action(rowops.gather, _row_views(step[:2], slots), *indices, step.add)
 
 
 def _spread(step: Spread, setting: Setting, slots: Slots) -> Action:

@@ -18,7 +18,7 @@ from ..workload import Workload
 from .timing import milliseconds, peak_mib
 
 LAYERS = 8  # that share each pack
-PACKS = 3
+PACKS, MOST_PACKS = 3, 201  # that are timed, and that a step may be prepared for
 WARM_MS = 200  # A shorter step follows another, so that all run at the clock of sustained work.
 LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
@@ -62,7 +62,7 @@ LIBRARIES = {OURS: Library(DotProductAttention, forget_plans), TE: Library(_te_a
 @lru_cache(maxsize=3)
 def tensors_for(workload: Workload, size: int) -> tuple[Tensor, ...]:
     """Random q, k, v and dout of one of `size` ranks, with room for every pack's padding."""
-    tokens = max(workload.offsets(seed)[-1] for seed in range(PACKS))
+    tokens = max(workload.offsets(seed)[-1] for seed in range(MOST_PACKS))
     q, k, v, dout = random_inputs(replace(workload, tokens=tokens), size, "cuda")
     return q, k, v, dout.flatten(-2)
 

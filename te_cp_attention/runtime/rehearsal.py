@@ -1,0 +1,58 @@
+"""Build, in the first step, the kernels that `auto` may choose for later packs.
+
+A new kind of call takes seconds to compile and to prove, and all ranks would wait for it in
+mid-run. So the first large pack also runs under each likely strategy, with zeros for messages.
+"""
+
+from contextlib import suppress
+
+import torch
+
+from ..backends.selection import NoKernelError
+from ..mask import Contents
+from ..plan.planner import likely_programs
+from ..plan.program import DLSE, DOUT, DSINKS, SINKS, Fill, Post, Program, Step, Wait
+from .jobs import Job, Order, job_of, problem_of
+from .views import Slots
+
+REHEARSED_FROM = 2048  # rows of a rank. Smaller packs are rarely trained on.
+
+_rehearsed: set[tuple[object, ...]] = set()
+
+
+def _alone(steps: list[Step]) -> list[Step]:
+    return [Fill(x.arrived, 0) if type(x) is Post else x for x in steps if type(x) is not Wait]
+
+
+def _without_messages(x: Program) -> Program:
+    ends = x.out, x.lse, x.saved, x.demands
+    return Program(
+        x.strategy, x.tensors, _alone(x.forward), *ends, lambda: (_alone(x.backward), x.gradients)
+    )
+
+
+def _run(job: Job, slots: Slots) -> None:
+    job.forward(slots)
+    if job.setting.traits.needs_grad:
+        for gradient, result in (DOUT, job.program.out), (DLSE, job.program.lse):
+            slots[gradient] = result and torch.zeros_like(slots[result.buffer])
+        slots[DSINKS] = None if slots[SINKS] is None else torch.zeros_like(slots[SINKS])
+        job.backward(slots)
+
+
+def is_due(order: Order) -> bool:
+    is_large = order.device.type == "cuda" and order.size > 1 and order.rows >= REHEARSED_FROM
+    return is_large and order.placement.comm_type == "auto" and Contents.is_packed(order.mask)
+
+
+def rehearse(order: Order, slots: Slots) -> None:
+    """It sends nothing, and leaves `slots` and its tensors as they are."""
+    kind = order.size, order.rows.bit_length(), *order[5:]
+    if kind in _rehearsed:
+        return
+    problem = problem_of(Contents.of(order.mask), order.layout, order.size, order.tensors)
+    for program in likely_programs(problem, order.placement):
+        _rehearsed.add(kind)
+        # This pack does not need the program, so it must not fail for it.
+        with suppress(NoKernelError, torch.cuda.OutOfMemoryError):
+            _run(job_of(_without_messages(program), order), dict(slots))
