@@ -16,7 +16,7 @@ _copies: dict[tuple[int, torch.device], tuple[Tensor, object]] = {}
 
 
 def upload(arrays: Iterable[Ints], device: torch.device) -> None:
-    """Those that are new, of one dtype, in one transfer: each takes the host as long as a kernel."""
+    """The new ones, which have one dtype, in one transfer. Each transfer is dear to the host."""
     new = list({id(x): x for x in arrays if (id(x), device) not in _copies}.values())
     if not new:
         return

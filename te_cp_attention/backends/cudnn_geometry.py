@@ -91,7 +91,9 @@ def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Ge
     lengths[:, :count], starts[:, :count] = given[:2], given[2:]
     least = 0 if tight else tile.usual_rows
     totals = _total_bucket(max(tile.rows, least)), _total_bucket(max(tile.keys, least))
-    rows, keys = (power_of_two(n, BLOCK) for n in tile.shape[:2]) if tight else _loose(totals, least)
+    rows, keys = (
+        (power_of_two(n, BLOCK) for n in tile.shape[:2]) if tight else _loose(totals, least)
+    )
     sizes = Sizes(batch, rows, keys, tile.left, tile.right, not tile.shape.square, True, totals)
     return Geometry(sizes, lengths, starts)
 

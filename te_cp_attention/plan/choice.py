@@ -86,11 +86,12 @@ def _fetching(of: _Sizes, fetch: _Fetch) -> Estimate:
     stages, fetched, work, own, saved, listed = fetch
     own_rows, own, stages = (0, own, stages) if stages else (of.keys, 0, 1)
     each, drawn = -(-fetched // stages), min(stages, _SKETCHED_STAGES)
-    route = Route(Rows(own_rows + each, distinct=each <= of.keys), *[[own_rows, each]] * 2)
+    counts = [own_rows, each]
+    route = Route(Rows(sum(counts), distinct=each <= of.keys), counts, counts)
     rows = of.rows if own_rows else min(of.rows, fetched)
-    call = _call(rows, own_rows + each, work * (1 - own) / stages)
+    call = _call(rows, sum(counts), work * (1 - own) / stages)
     if listed:  # They are put in order first.
-        call = call._replace(keys=Rows.of(*np.array([[0], [own_rows + each]]), backwards=True))
+        call = call._replace(keys=call.keys.indexed())
     plan = [] if own_rows else [Stage(None, [_call(of.rows, of.keys, work * own * drawn / stages)])]
     plan += [Stage(route, [call], True, saved and stages == 1)] * drawn
     wave = Wave(Schedule(plan, [Shape(of.rows, of.keys, varlen=of.packed)]))

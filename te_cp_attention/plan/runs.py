@@ -136,6 +136,10 @@ class Rows:
         """Of a tensor with `count` rows, in order."""
         return not self.runs and self.count == count
 
+    def indexed(self) -> "Rows":
+        """The same rows, such that taking them makes a copy."""
+        return self if self.runs else Rows(self.count, 0, self.copies, 0, (Strided(*self.flat()),))
+
     def flat(self) -> tuple[Ints, Ints]:
         """The starts and lengths of all its runs."""
         if not self.runs:

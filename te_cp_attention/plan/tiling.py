@@ -159,9 +159,8 @@ class Tiler:
             numbers, row = scattered
             _, run, first, last = numbers.meeting(start, stop)
             rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
-            if self.problem.is_ragged and not rows.runs:
-                # A view would have the message's strides, for which kernels are built again.
-                rows = Rows(rows.count, runs=(Strided(*rows.flat()),))
+            # A view would have the message's strides, for which ragged graphs are built again.
+            rows = rows.indexed() if self.problem.is_ragged else rows
         elif skips and ascend_apart(start, stop):
             return Rows(count, offset), start, length  # The kernel skips the gaps.
         else:

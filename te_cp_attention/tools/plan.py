@@ -116,7 +116,7 @@ def _plan(problem: Problem, placement: Placement) -> dict[str, Any]:
 
 def _cut_documents(problem: Problem, lengths: list[int]) -> int:
     """Those whose real tokens lie on several ranks."""
-    (runs, owners), starts = problem.queries.layout.chunks(), problem.queries.offsets[:-1]
+    (runs, owners), starts = problem.queries.layout.chunks, problem.queries.offsets[:-1]
     changes = runs.start[1:][np.diff(owners) != 0]
     inside = changes.searchsorted(starts + lengths) - changes.searchsorted(starts, "right")
     return int(np.count_nonzero(inside))

@@ -7,6 +7,10 @@ from te_cp_attention import DotProductAttention
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import cudnn_geometry
 from te_cp_attention.backends.selection import record_kernels
+from te_cp_attention.tools.bench.link import replayed_rank
+from te_cp_attention.tools.bench.measure import AUTO
+from te_cp_attention.tools.bench.steps import Step
+from te_cp_attention.tools.workload import Workload
 from tests.distributed.test_field_cases import pack
 from tests.support.cases import (
     Case,
@@ -74,3 +78,16 @@ def test_later_layers_never_wait_for_the_device(target, layout):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert leaves["q"].grad.isfinite().all()
+
+
+@pytest.mark.xdist_group("much memory")
+def test_after_the_first_pack_no_graph_is_built():
+    if isinstance(cudnn.versions(), str):
+        pytest.skip(cudnn.versions())
+    workload = Workload("web", 16384, (8, 2), web=True, layout="balanced", cp_size=4)
+    with replayed_rank(4, 1, 350) as group:
+        step, built = Step.of(workload, AUTO, group, backend="fused"), []
+        for seed in range(40):
+            step.prepared(seed, layers=1)()
+            built.append(cudnn.graph_for.cache_info().misses)
+    assert built[0] == built[-1]
