@@ -134,6 +134,7 @@ class Needs:
     aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
+    mask_is_data: bool = False  # one compiled kernel serves every tile, so one trial does too
 
 
 class Kernel(Protocol):

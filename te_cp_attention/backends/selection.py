@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
-from . import trial
+from . import intervals, trial
 from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
 from .fused import CUDNN
@@ -80,6 +80,7 @@ def in_order(request: Request) -> list[Kernel]:
         fast = [FLASH_4, CUDNN, FLASH_3, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
     else:
         fast = [CUDNN, FLASH_3, FLASH_4, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
+    fast.insert(0 if intervals.is_fastest(request) else len(fast), intervals.CUDNN_INTERVALS)
     return [*fast, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]
 
 

@@ -37,9 +37,11 @@ class Verdict(NamedTuple):
 verdicts: dict[tuple[Kernel, Request], Verdict] = {}
 
 
-def kind_of(request: Request) -> Request:
+def kind_of(kernel: Kernel, request: Request) -> Request:
     """Without sizes. Query heads keep their ratio to K/V heads, which kernels are compiled for."""
     traits, shape, _, heads, kv_heads = request
+    if kernel.needs.mask_is_data:
+        shape = Shape(0, 0, varlen=True, causal=True, square=False)
     group = heads // kv_heads
     kv_heads = 2 if group <= _LARGEST_PAIRED_GROUP else 1
     traits = traits._replace(seed_on_device=False, bias_needs_grad=traits.may_need_bias_grad)
@@ -50,7 +52,7 @@ def kind_of(request: Request) -> Request:
 
 def verdict_on(kernel: Kernel, request: Request) -> Verdict:
     """Runs the trial if this kind is new, and warns then if the kernel fails."""
-    kind = kind_of(request)
+    kind = kind_of(kernel, request)
     if (kernel, kind) not in verdicts:
         require_warm_up()
         # A new thread has none of the caller's autocast, grad mode, checkpointing or compiler.

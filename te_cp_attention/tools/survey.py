@@ -81,7 +81,7 @@ def _calls(device: torch.device, config: Config) -> dict[str, Any]:
         for kernel in selection.in_order(request):
             reasons = selection.objections_under(allowed, kernel, request)
             backends[kernel.backend].setdefault(kernel.name, {})[name] = reasons
-            if verdict := trial.verdicts.get((kernel, trial.kind_of(request))):
+            if verdict := trial.verdicts.get((kernel, trial.kind_of(kernel, request))):
                 trials.setdefault(kernel.name, {})[name] = verdict._asdict()
             if not reasons and chosen[name] is None:
                 chosen[name] = kernel.name

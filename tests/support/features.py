@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tests.support.cases import LAYOUTS, case_for
 
 DENSE = ("bshd", "sbhd")
-FAST_KERNELS = {"cudnn", "torch-flash", "flash-attn-2", "flash-attn-3", "flash-attn-4"}
+FAST_KERNELS = {"cudnn", "cudnn-intervals", "torch-flash", *(f"flash-attn-{n}" for n in (2, 3, 4))}
 
 RIGHT_PADDED = ((0, 48, 48), (0, 29, 48), (0, 2, 48))
 LEFT_PADDED = ((0, 48, 48), (19, 29, 48), (7, 30, 48))

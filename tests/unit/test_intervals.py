@@ -1,0 +1,143 @@
+"""The interval-mask kernel, as far as a CPU can show it. `test_kernels.py` runs the real one."""
+
+import gc
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from te_cp_attention.adapters import cudnn, cudnn_intervals
+from te_cp_attention.backends import intervals, launch, selection, trial
+from te_cp_attention.backends.hardware import Hardware, hardware_of
+from te_cp_attention.backends.intervals import CUDNN_INTERVALS, SWITCH, interval_ends
+from te_cp_attention.backends.protocol import Call, Request, Traits
+from te_cp_attention.plan.runs import exclusive_sum
+from te_cp_attention.plan.tile import Segments, Shape, Tile
+from tests.support import oracle
+
+ON_CPU = Traits(hardware_of(torch.device("cpu")), torch.float32, 16, 16)
+ON_HOPPER = Traits(Hardware("cuda", (9, 0)), torch.bfloat16, 128, 128)
+PACK = Request(ON_HOPPER, Shape(900, 900, 7, varlen=True, causal=True), 1, 32, 8)
+
+
+def seen_under(ends, keys):
+    """`[rows, keys]`. Each end that a key has reached switches it between seen and hidden."""
+    return (torch.arange(keys) >= torch.as_tensor(ends)[..., None]).sum(0) % 2 == 0
+
+
+class StandInPlan:
+    """A stand-in for the adapter's plan: plain torch under the dense mask of the same ends."""
+
+    def __init__(self, ends, q, k, v, with_backward):
+        self.seen = seen_under(ends, k.size(1)).view(q.size(0), 1, q.size(1), -1)
+        self.with_backward = with_backward
+
+    def forward(self, q, k, v, scale):
+        lse = oracle.scores_of(q, k, self.seen, scale).logsumexp(3)
+        return oracle.attention(q, k, v, self.seen, scale)[0], lse
+
+    def backward(self, dout, q, k, v, out, lse, scale, deterministic):
+        assert self.with_backward and lse.stride(2) == 1
+        q, k, v = leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        weights = (oracle.scores_of(q, k, self.seen, scale) - lse[..., None]).exp()
+        values = v.repeat_interleave(q.size(2) // v.size(2), 2)
+        share = torch.einsum("bhqk,bkhd->bqhd", weights, values)
+        return torch.autograd.grad(share - weights.sum(3).mT[..., None] * out, leaves, dout)
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    cudnn_intervals._imported.cache_clear()
+    selection.forget_choices()
+    yield
+    cudnn_intervals._imported.cache_clear()
+    selection.forget_choices()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Weak references to the stand-in plans that were made."""
+    made = []
+
+    def make(*arguments):
+        made.append(weakref.ref(plan := StandInPlan(*arguments)))
+        return plan
+
+    monkeypatch.setattr(cudnn_intervals, "Plan", make)
+    return made
+
+
+@pytest.mark.parametrize("band", [(None, None), (None, 0), (0, 0), (4, 0), (3, 2), (None, 5)])
+@pytest.mark.parametrize(("sequences", "batch"), [(1, 1), (1, 3), (6, 1)])
+def test_the_ends_give_the_dense_mask(band, sequences, batch):
+    for rng in map(np.random.default_rng, range(20)):
+        rows, keys = rng.integers(1, 12, (2, sequences))
+        keys = keys if band[1] is None else np.maximum(rows, keys)
+        parts = Segments(exclusive_sum(rows)[:-1], rows, exclusive_sum(keys)[:-1], keys)
+        tile = Tile(int(rows.sum()), int(keys.sum()), *band, parts if sequences > 1 else None)
+        sides = (oracle.tokens_of([[(0, n, n) for n in x.tolist()]] * batch) for x in (rows, keys))
+        wanted = oracle.visible(*sides, [-1 if side is None else side for side in band], True)
+        ends = interval_ends(tile, batch)
+        assert torch.equal(seen_under(ends, tile.keys), wanted.flatten(0, 1))
+        # The library refuses any others.
+        assert ends.dtype == np.int32 and ends.flags.c_contiguous
+        assert (np.diff(ends, axis=0, prepend=0, append=tile.keys) >= 0).all()
+
+
+@pytest.mark.parametrize("dims", [(16, 16), (24, 8)])
+def test_one_trial_serves_every_tile(plans, dims):
+    traits = ON_CPU._replace(qk_dim=dims[0], v_dim=dims[1])
+    for shape in PACK.shape, Shape(5, 9), Shape(5, 9, 2, True, windowed=True, square=False):
+        assert trial.verdict_on(CUDNN_INTERVALS, Request(traits, shape, 1, 8, 2)).passed
+    assert len(plans) == 1
+
+
+def test_a_tile_has_one_plan_for_as_long_as_it_lives(plans):
+    tile = Tile(20, 20, None, 0, Segments(*np.array([[0, 12], [9, 8]] * 2)))
+    call, padding = Call(tile, ON_CPU, 0.3), slice(9, 12)
+    for _ in range(3):
+        q, k, v, dout = inputs = torch.randn(4, 20, 1, 2, 16)
+        inputs[:, padding] = torch.nan
+        out, lse, *_ = launch.forward(CUDNN_INTERVALS, q, k, v, call)
+        for x in out, *launch.backward(CUDNN_INTERVALS, dout, q, k, v, out, lse, call)[:3]:
+            assert x.isfinite().all() and not x[padding].any()
+    (plan,) = plans
+    assert plan() is not None
+    del tile, call
+    gc.collect()
+    assert plan() is None
+
+
+def chosen(request):
+    selection.forget_choices()
+    return selection.require_kernel(request, selection.allowed_by("fused")).name
+
+
+def test_it_takes_packs_only_when_switched_on(monkeypatch):
+    monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions("stand-in", 91900))
+    monkeypatch.setattr(cudnn_intervals, "why_unavailable", lambda: None)
+    monkeypatch.delenv(SWITCH, raising=False)
+    assert chosen(PACK) == "cudnn"
+    monkeypatch.setenv(SWITCH, "1")
+    assert chosen(PACK) == "cudnn-intervals"
+    assert chosen(PACK._replace(traits=ON_HOPPER._replace(dropout=True))) == "cudnn"
+    assert chosen(PACK._replace(shape=Shape(900, 900, causal=True))) == "cudnn"
+    assert intervals.is_fastest(PACK._replace(shape=Shape(1, 1, varlen=True)))
+
+
+@pytest.mark.parametrize(
+    ("frontend", "reason"),
+    [
+        ("1.18.0", "it needs nvidia-cudnn-frontend 1.35.1, not 1.18.0"),
+        ("1.35.1", "cudnn.flex_attention cannot be loaded (ModuleNotFoundError"),
+    ],
+)
+def test_without_the_library_packs_stay_on_the_ragged_graphs(monkeypatch, frontend, reason):
+    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions(frontend, 91900))
+    monkeypatch.setitem(sys.modules, "cudnn.flex_attention.plan.builder", None)
+    (objection,) = CUDNN_INTERVALS.why_not(PACK)
+    assert objection.startswith(reason)
+    assert chosen(PACK) == "cudnn"
