@@ -1,4 +1,4 @@
-"""The interval-mask kernel, as far as a CPU can show it. `test_kernels.py` runs the real one."""
+"""The interval-mask kernel, as far as a CPU can show it. `tests/gpu` runs the real one."""
 
 import gc
 import sys
