@@ -1,6 +1,7 @@
 """cuDNN's attention graphs, through nvidia-cudnn-frontend, with a bounded cache."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -171,11 +172,24 @@ class _Builder:
             self.matrix(name, node)
 
 
+def _keep_hoppers_engine(graph: Any) -> None:
+    """Frontend 1.35 bars it from every graph with lengths, and the next one is 7 times slower.
+
+    Its reason is that cuDNN before 9.25 skips rows that have no keys. No tile has such a row.
+    """
+    if (barred := getattr(type(graph), "_backend_engine_exclusions", None)) is not None:
+        same = weakref.ref(graph)
+        graph._backend_engine_exclusions = lambda: {
+            engine: why for engine, why in barred(same()).items() if "zero-length KV" not in why
+        }
+
+
 def build_on_library_engines(graph: Any, heuristics: list[Any]) -> None:
     """From 1.30 the frontend has Python engines too, which rank first on Blackwell.
 
     They compile at run time, and refuse the bare addresses that `launcher` passes.
     """
+    _keep_hoppers_engine(graph)
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans(heuristics)

@@ -62,10 +62,13 @@ def _has_a_poor_cudnn_backward(request: Request) -> bool:
 
 
 def _is_fastest_on_flash_4(request: Request) -> bool:
-    """Only where that was measured: each kind of call costs it seconds of compilation."""
+    """Only where that was measured: each kind of call costs it seconds of compilation.
+
+    A pack's kinds change from step to step, so those seconds would come in mid-run.
+    """
     traits, shape = request.traits, request.shape
     is_measured = traits.hardware.capability == (9, 0) and traits.qk_dim == traits.v_dim == 128
-    return is_measured and min(shape.rows, shape.keys) >= 4096
+    return is_measured and not shape.varlen and min(shape.rows, shape.keys) >= 4096
 
 
 def in_order(request: Request) -> list[Kernel]:

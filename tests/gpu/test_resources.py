@@ -91,3 +91,13 @@ def test_after_the_first_pack_no_graph_is_built():
             step.prepared(seed, layers=1)()
             built.append(cudnn.graph_for.cache_info().misses)
     assert built[0] == built[-1]
+
+
+def test_a_pack_runs_on_hoppers_own_forward_kernel(target):
+    if isinstance(cudnn.versions(), str) or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs cuDNN on sm90")
+    target = target._replace(backend="fused")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        check_alone(case_for("thd"), target)
+    forwards = [event.name for event in profile.events() if "fprop" in event.name]
+    assert forwards and all("wgmma" in name for name in forwards)

@@ -154,6 +154,20 @@ def test_the_frontends_python_engines_are_not_used(engines):
     assert (choice == call.deselect_engines(["engine 20500", "engine 20601"])) == bool(engines)
 
 
+def test_only_the_bar_for_rows_without_keys_is_lifted():
+    """A stand-in for the graph of frontend 1.35."""
+
+    class Graph(Mock):
+        plans = ()
+
+        def _backend_engine_exclusions(self):
+            return {9: "leaves O unwritten for zero-length KV in padded", 11: "a wrong O"}
+
+    graph = Graph()
+    cudnn.build_on_library_engines(graph, [])
+    assert graph._backend_engine_exclusions() == {11: "a wrong O"}
+
+
 @pytest.mark.parametrize(("batch", "tokens"), [(2, 1024), (1, 3)])
 @pytest.mark.parametrize(("release", "dim"), [((2, 0), 80), ((2, 11), 80), ((2, 11), 224)], ids=str)
 def test_a_forward_that_works_on_sm86_is_not_chosen_if_its_backward_fails(
@@ -254,6 +268,7 @@ def test_each_kind_of_call_is_logged_once_and_plain_torch_on_a_gpu_warns_once(ca
     [
         (request(90), "cudnn"),
         (request(90, shape={"rows": 16384, "keys": 16384}), "flash-attn-4"),
+        (request(90, shape={"rows": 16384, "keys": 16384, "varlen": True}), "cudnn"),
         (request(90, dim=64, shape={"rows": 16384, "keys": 16384}), "cudnn"),
         (request(80), "flash-attn-2"),
     ],
