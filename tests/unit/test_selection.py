@@ -274,4 +274,5 @@ def test_each_kind_of_call_is_logged_once_and_plain_torch_on_a_gpu_warns_once(ca
     ],
 )
 def test_the_order_depends_on_the_generation_and_the_kind_of_call(asked, first):
-    assert selection.in_order(asked)[0].name == first
+    by_default = [x.name for x in selection.in_order(asked) if x.name != "cudnn-intervals"]
+    assert by_default[0] == first
