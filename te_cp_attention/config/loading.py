@@ -11,6 +11,7 @@ from te_cp_attention.arguments import refusal
 from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 from te_cp_attention.config.document import ConfigError, Entry, read_file
 from te_cp_attention.config.settings import Config
+from te_cp_attention.layout import NAMES as LAYOUTS
 
 ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
 
@@ -134,6 +135,7 @@ _READERS: dict[str, Callable[[str, Entry], Any]] = {
     "deterministic": _read_flag,
     "check_ranks": _read_flag,
     "link_gb_per_s": _read_speed,
+    "layout": lambda name, entry: _read_choice(name, entry, LAYOUTS),
 }
 
 

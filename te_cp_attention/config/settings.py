@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from te_cp_attention.arguments import choose, flag, optional_positive
 from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 from te_cp_attention.config.document import ConfigError
+from te_cp_attention.layout import NAMES as LAYOUTS
 
 logger = logging.getLogger("te_cp_attention")
 
@@ -21,6 +22,7 @@ class Config:
     deterministic: bool | None = None
     check_ranks: bool | None = None
     link_gb_per_s: float | None = None
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         """For one that is built in Python. A file's mistakes are reported with their line."""
@@ -28,6 +30,8 @@ class Config:
             flag(name, getattr(self, name))
         optional_positive("link_gb_per_s", self.link_gb_per_s)
         choose("backend", "auto" if self.backend is None else self.backend, BACKENDS)
+        if self.layout is not None:
+            choose("layout", self.layout, LAYOUTS)
         types = "auto" if self.cp_comm_type is None else self.cp_comm_type
         for each in types if isinstance(types, tuple | list) and types else [types]:
             choose("cp_comm_type", each, CP_COMM_TYPES)

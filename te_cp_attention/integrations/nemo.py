@@ -6,6 +6,8 @@ from typing import Any
 
 from te_cp_attention.config import ConfigSource, load_config
 from te_cp_attention.integrations.megatron import enable, verify
+from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.layout import ZIGZAG
 
 
 def with_cp_attention(recipe: Any, config: ConfigSource) -> Any:
@@ -13,7 +15,7 @@ def with_cp_attention(recipe: Any, config: ConfigSource) -> Any:
 
     The settings travel by value, so the workers need this package but not the file. The recipe's
     arguments stay where they were, as in `.trainer` and `.model`, for plugins and later edits.
-    With `enabled: false`, `recipe` itself is returned.
+    With `enabled: false`, `recipe` itself is returned. NeMo follows no `layout` but zigzag.
     """
     import fiddle  # type: ignore[import-not-found]
     import nemo_run  # type: ignore[import-not-found]
@@ -30,6 +32,8 @@ def with_cp_attention(recipe: Any, config: ConfigSource) -> Any:
         raise ValueError("recipe already went through with_cp_attention. Pass the original.")
     if not settings.enabled:
         return recipe
+    if settings.layout is not None and settings.layout != ZIGZAG:
+        raise cannot_follow(settings.layout, "NeMo's data step slices zigzag itself")
     return nemo_run.Partial(
         run_with_cp_attention,
         entry_point=entry_point,

@@ -9,7 +9,9 @@ import torch
 from ..adapters import transformer_engine
 from ..arguments import instance
 from ..attention import CpGroup, DotProductAttention
-from ..config import Config, ConfigSource, load_config
+from ..config import Config, ConfigError, ConfigSource, load_config
+from ..layout import BALANCED
+from ..te.settings import STRATEGIES, layout_of
 
 __all__ = ["swap_attention"]
 
@@ -47,6 +49,13 @@ class SwappedAttention(DotProductAttention):
     ) -> None:
         """The config's `cp_comm_type` wins, and "p2p", which TE's layers default to, is "auto"."""
         cp_comm_type = self.settings.layer_cp_comm_type(cp_comm_type, *self.place)
+        layout = self.settings.layout
+        if layout and cp_group is not None and layout != layout_of(load_balancing_strategy):
+            raise ConfigError(
+                f"cp_attention.layout is {layout}, but the model's load_balancing_strategy is "
+                f"{load_balancing_strategy!r}. Pass {STRATEGIES[layout]!r} to "
+                "set_context_parallel_group, or remove the layout key."
+            )
         super().set_context_parallel_group(
             cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy
         )
@@ -61,6 +70,11 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
     settings = Config() if config is None else load_config(config)
     if not settings.enabled:
         return []
+    if settings.layout == BALANCED:
+        raise ConfigError(
+            "cp_attention.layout is balanced, but swap_attention changes only the attention, and "
+            "the RoPE of TransformerEngine's layers assumes zigzag. Remove the layout key."
+        )
     if reason := transformer_engine.why_unavailable():
         raise ImportError(f"swap_attention needs TransformerEngine, but {reason}.")
     theirs = transformer_engine.attention_class()

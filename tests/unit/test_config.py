@@ -18,8 +18,9 @@ cp_attention:
   deterministic: true
   check_ranks: false
   link_gb_per_s: 45
+  layout: balanced
 """
-EXPECTED = Config(True, "flash", "a2a+p2p", True, False, 45.0)
+EXPECTED = Config(True, "flash", "a2a+p2p", True, False, 45.0, "balanced")
 NESTED = "".join(f"  {line}\n" for line in CLEAN.splitlines())
 
 
@@ -68,6 +69,7 @@ MISTAKES = [
     (BLOCK + BLOCK, 3, "'cp_attention' is repeated"),
     (BLOCK + "model:\n" + NESTED, 4, "also given at .*run.yaml:1"),
     (BLOCK + "  backend: flsh\n", 3, "backend cannot be 'flsh'. Did you mean 'flash'"),
+    (BLOCK + "  layout: balance\n", 3, "layout cannot be 'balance'. Did you mean 'balanced'"),
     (BLOCK + "  backend: [flash]\n", 3, "a list"),
     (BLOCK + "  backend: ${kernel}\n", 3, "interpolations are not resolved"),
     (BLOCK + "  backend: !!python/name:os.getcwd flash\n", 3, "tagged"),

@@ -4,8 +4,8 @@ Importing this neither imports Megatron nor patches anything. Only `enable` patc
 """
 
 from te_cp_attention.integrations.megatron.batches import shard_packed_batch
-from te_cp_attention.integrations.megatron.census import SwitchError
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.errors import SwitchError
 from te_cp_attention.integrations.megatron.specs import layer_spec
 from te_cp_attention.integrations.megatron.switch import disable, enable, verify
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import choose, instance, integer, optional_tensor, refusal
-from te_cp_attention.layout import NAMES, ZIGZAG, rank_of
+from te_cp_attention.host_values import known_on_host, uploaded
+from te_cp_attention.integrations.megatron.layouts.cuts import Cut, Receipt, leave_receipts
+from te_cp_attention.layout import BALANCED, NAMES, ZIGZAG, check_divisible, rank_of
 from te_cp_attention.offsets import MOST_TOKENS, check_offsets, preview
-from te_cp_attention.sharding import pad_packed, shard
+from te_cp_attention.sharding import pad_packed
 
 _UNUSED = -1  # Megatron-Bridge fills its offsets up to a fixed count with this.
 
@@ -18,7 +20,7 @@ class Pack(NamedTuple):
     """What `PackedSeqParams` has no field for."""
 
     cu_seqlens: Tensor
-    layout: str
+    receipt: Receipt
 
 
 def shard_packed_batch(
@@ -40,6 +42,9 @@ def shard_packed_batch(
     `multiple`. `pad_to` extends the last document's padding to that many tokens over all ranks,
     since pipeline stages exchange tensors of one size. The result always has a `loss_mask`, which
     is zero in all padding. Offsets may be filled up to a fixed count, with their last total or -1.
+
+    `layout` must be the layers'. With "balanced" no document is padded, only the pack's end, to a
+    multiple of `cp_size * multiple`. Offsets that are given on the CPU are never read from a GPU.
     """
     from megatron.core.packed_seq_params import PackedSeqParams
 
@@ -48,28 +53,36 @@ def shard_packed_batch(
     multiple = integer("multiple", multiple)
     pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, MOST_TOKENS)
     choose("layout", layout, NAMES)
-    real, step = _offsets("cu_seqlens", cu_seqlens), 2 * cp_size * multiple
-    if cu_seqlens_padded is None:
+    real = offsets_on_host("cu_seqlens", cu_seqlens)
+    step, rule = 2 * cp_size * multiple, "2 * cp_size * multiple"
+    if layout == BALANCED:
+        step, rule = cp_size * multiple, "cp_size * multiple"
+    too_long = f"less: with cp_size={cp_size}, the padded pack exceeds {MOST_TOKENS} tokens"
+    if cu_seqlens_padded is None and layout == BALANCED:
+        padded, tokens = real.clone(), int(real[-1])
+        tensors = _tensors(batch, "cu_seqlens", tokens)
+        if pad_to is None and (pad_to := tokens + -tokens % step) > MOST_TOKENS:
+            raise refusal("multiple", multiple, too_long)
+    elif cu_seqlens_padded is None:
         tensors = _tensors(batch, "cu_seqlens", int(real[-1]))
         if sum(length + -length % step for length in real.diff().tolist()) > MOST_TOKENS:
-            wanted = f"less: with cp_size={cp_size}, the padded pack exceeds {MOST_TOKENS} tokens"
-            raise refusal("multiple", multiple, wanted)
+            raise refusal("multiple", multiple, too_long)
         for name, tensor in tensors.items():
             tensors[name], padded = pad_packed(tensor, real, cp_size, seq_dim=1, multiple=multiple)
     else:
-        padded = _offsets("cu_seqlens_padded", cu_seqlens_padded)
+        padded = offsets_on_host("cu_seqlens_padded", cu_seqlens_padded)
         tensors = _tensors(batch, "cu_seqlens_padded", int(padded[-1]))
         loss_mask = tensors["loss_mask"]
-        is_padding = _padding_mask(real, padded).view(-1, *[1] * (loss_mask.dim() - 2))
-        tensors["loss_mask"] = loss_mask.masked_fill(is_padding.to(loss_mask.device), 0)
+        is_padding = padding_mask(real, padded).view(-1, *[1] * (loss_mask.dim() - 2))
+        tensors["loss_mask"] = loss_mask.masked_fill(uploaded(is_padding, loss_mask.device), 0)
 
     tokens = int(padded[-1])
     total = tokens if pad_to is None else pad_to
     is_uneven = pad_to is not None and layout == ZIGZAG and cp_size > 1 and total % (2 * cp_size)
     if total < tokens or is_uneven or total % (cp_size * multiple):
         wanted = (
-            f"a multiple of 2 * cp_size * multiple = {step} that is at least the {tokens} tokens "
-            "of the padded documents"
+            f"a multiple of {rule} = {step} that is at least the {tokens} tokens of the padded "
+            "documents"
         )
         raise refusal("pad_to", pad_to, wanted)
     if total > tokens:
@@ -79,14 +92,11 @@ def shard_packed_batch(
         # Unused entries move with the end of the last document, and so stay empty.
         padded = torch.cat([padded[:1], padded[1:].masked_fill(padded[1:] == tokens, total)])
 
-    local = {
-        name: shard(tensor, cp_size, cp_rank, seq_dim=1, cu_seqlens_padded=padded, layout=layout)
-        for name, tensor in tensors.items()
-    }
-    # Megatron sizes its RoPE table by this, so it has to cover the padding.
-    longest = int(padded.diff().max())
+    check_divisible("cu_seqlens_padded", padded.numpy(), cp_size, layout)
+    cut = Cut.of(layout, padded.numpy(), cp_size, cp_rank)
+    local = {name: cut.share_of(tensor, 1) for name, tensor in tensors.items()}
     device = next(iter(tensors.values())).device
-    real, padded = real.to(device), padded.to(device)
+    real, padded = uploaded(real, device), uploaded(padded, device)
     # Before 0.21, multi-token prediction and MLA locate documents by `cu_seqlens_q`. So Megatron
     # gets padded offsets in both pairs, as from Megatron-LM, and the attention gets the real ones.
     params = PackedSeqParams(
@@ -95,18 +105,18 @@ def shard_packed_batch(
         cu_seqlens_kv=padded,
         cu_seqlens_q_padded=padded,
         cu_seqlens_kv_padded=padded,
-        max_seqlen_q=longest,
-        max_seqlen_kv=longest,
+        max_seqlen_q=cut.longest,  # It sizes Megatron's RoPE table, so it covers the padding.
+        max_seqlen_kv=cut.longest,
     )
-    params.te_cp_pack = Pack(real, layout)
+    params.te_cp_pack = Pack(real, leave_receipts(cut, padded, list(local.values())))
     return {**batch, **local}, params
 
 
-def _offsets(name: str, values: Any) -> Tensor:
+def offsets_on_host(name: str, values: Any) -> Tensor:
     """On the host, in int32, with the last total in every unused entry."""
     wanted = f"integer running totals up to {MOST_TOKENS}, such as [0, 5, 12]"
     try:
-        offsets = torch.as_tensor(values).cpu()
+        offsets = known_on_host(torch.as_tensor(values)).cpu()
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise refusal(name, values, wanted) from error
     if offsets.dim() == 2:  # a data loader adds the batch axis
@@ -142,7 +152,7 @@ def _tensors(batch: Any, offsets_name: str, tokens: int) -> dict[str, Tensor]:
     return tensors
 
 
-def _padding_mask(real: Tensor, padded: Tensor) -> Tensor:
+def padding_mask(real: Tensor, padded: Tensor) -> Tensor:
     if len(real) != len(padded) or (real.diff() > padded.diff()).any():
         wanted = (
             f"as many entries as cu_seqlens={preview(real.numpy())} has, which give each of its "

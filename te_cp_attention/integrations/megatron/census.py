@@ -10,12 +10,9 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.errors import SwitchError
 
 logger = logging.getLogger("te_cp_attention")
-
-
-class SwitchError(RuntimeError):
-    """`cp_attention` is enabled, but no layer uses it."""
 
 
 @dataclass
@@ -55,10 +52,12 @@ class Census:
     def _place(self, attention: Module) -> tuple[list[str], str]:
         if not isinstance(attention, CoreAttention):
             return self.kept, type(attention).__name__
+        layout = attention.settings.layout
         return self.swapped, (
             f"{attention.replaces or 'layer_spec'} -> CoreAttention(backend={attention.backend}, "
             f"cp_comm_type={attention.cp_comm_type}, "
-            f"cp_size={attention.config.context_parallel_size})"
+            f"cp_size={attention.config.context_parallel_size}"
+            f"{f', layout={layout}' if layout else ''})"
         )
 
     def report(self) -> None:

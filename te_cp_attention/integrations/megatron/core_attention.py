@@ -10,6 +10,9 @@ from te_cp_attention.arguments import integer, refusal
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, masks, options
+from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
+from te_cp_attention.integrations.megatron.layouts.patching import followed_layout
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
 from te_cp_attention.te.settings import layout_of
@@ -29,6 +32,7 @@ class CoreAttention(DotProductAttention):
     """
 
     replaces: str | None = None  # the stock class, if the switch put this module in its place
+    has_checked_batches = False  # True in a GPTModel that refuses batches of another layout
 
     def __init__(
         self,
@@ -56,6 +60,10 @@ class CoreAttention(DotProductAttention):
         if not hasattr(config, "num_query_groups"):
             raise refusal("config", config, "Megatron's TransformerConfig")
         options.refuse_unsupported(config)
+        if settings.layout is not None:
+            obstacles.refuse_config(settings.layout, config)
+            if obstacles.is_imposed(settings.layout, config):
+                _require_patches(settings.layout)
         integer("layer_number", layer_number, 0)
         cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
         cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
@@ -89,7 +97,7 @@ class CoreAttention(DotProductAttention):
         self.config, self.settings = config, settings
         cp_group = groups.layer_cp_group(config, collection, cp_comm_type)
         super().set_context_parallel_group(
-            cp_group, None, None, cp_comm_type, options.load_balancing_strategy(config)
+            cp_group, None, None, cp_comm_type, options.load_balancing_strategy(config, settings)
         )
         if v_channels is not None:
             # On packed input, MLA in megatron-core 0.21 pads V to the width of Q.
@@ -115,13 +123,17 @@ class CoreAttention(DotProductAttention):
         cp_comm_type: str | None = None,
         load_balancing_strategy: Any = None,
     ) -> None:
-        """Rebind, keeping the config's token layout and a `cp_comm_type` that the block gives."""
+        """Rebind, keeping the token layout, and a `cp_comm_type` that the block gives."""
         cp_comm_type = self.settings.layer_cp_comm_type(
             cp_comm_type or self.cp_comm_type, self.layer_number, self.config.num_layers
         )
-        strategy = load_balancing_strategy or options.load_balancing_strategy(self.config)
+        strategy = options.load_balancing_strategy(self.config, self.settings)
+        given = load_balancing_strategy or strategy
+        if self.settings.layout not in (None, layout_of(given)):
+            wanted = f"{strategy!r} or None, since cp_attention.layout is {self.settings.layout}"
+            raise refusal("load_balancing_strategy", given, wanted)
         super().set_context_parallel_group(
-            cp_group, cp_global_ranks, cp_stream, cp_comm_type, strategy
+            cp_group, cp_global_ranks, cp_stream, cp_comm_type, given
         )
 
     def forward(  # type: ignore[override]
@@ -141,9 +153,9 @@ class CoreAttention(DotProductAttention):
         scheduled = getattr(packed_seq_params, "cp_group", None)
         with sharing_errors(ranks_of(scheduled or layer_group), self.check_ranks):
             arguments = self._mask_arguments(attention_mask, attn_mask_type, packed_seq_params)
-            self.cp_group = groups.microbatch_cp_group(
-                packed_seq_params, layer_group, self.cp_comm_type
-            )
+            group = groups.microbatch_cp_group(packed_seq_params, layer_group, self.cp_comm_type)
+            self._check_layout(packed_seq_params, group, query)
+        self.cp_group = group
         try:
             result = super().forward(
                 query,
@@ -164,6 +176,33 @@ class CoreAttention(DotProductAttention):
         self.current_max_attn_logits = max_logit if so_far is None else so_far.maximum(max_logit)
         return out
 
+    def _check_layout(self, packed_seq_params: Any, group: CpGroup, query: Tensor) -> None:
+        """Tokens in another layout than this layer's would give a wrong result, and no error."""
+        layout = layout_of(self.load_balancing_strategy)
+        pack = getattr(packed_seq_params, "te_cp_pack", None)
+        if pack and pack.receipt.cut.layout != layout:
+            raise ValueError(
+                f"The batch was sharded with layout={pack.receipt.cut.layout!r}, but this layer's "
+                f"is {layout!r}. Give shard_packed_batch the layout of the cp_attention block, or "
+                "without one, Megatron's attention_cp_layout."
+            )
+        if self.settings.layout in (None, obstacles.framework_layout(self.config)):
+            return
+        ranks = ranks_of(group)
+        if ranks.size == 1:
+            return
+        _require_patches(layout)
+        if (offsets := cuts.storage_offsets(packed_seq_params)) is not None:
+            cut = cuts.cut_behind(offsets, layout, len(query))
+            if (cut.size, cut.rank) != (ranks.size, ranks.rank):
+                what = f"the batch was cut for rank {cut.rank} of {cut.size}"
+                raise cannot_follow(layout, what, f"Cut it for rank {ranks.rank} of {ranks.size}")
+        elif not self.has_checked_batches:
+            cut = cuts.dense_cut(layout, len(query) * ranks.size, ranks.size, ranks.rank)
+            if not cut.is_zigzag:
+                what = "outside a GPTModel, nothing shows how a dense batch was cut"
+                raise cannot_follow(layout, what, "Pass a pack from shard_packed_batch")
+
     def _mask_arguments(self, mask: Any, given_type: Any, packed_seq_params: Any) -> dict[str, Any]:
         qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
         mask_type = self.attn_mask_type if given_type is None else _name_of(given_type)
@@ -175,7 +214,6 @@ class CoreAttention(DotProductAttention):
                 self._masks_to_inspect -= masks.warn_if_it_says_more(mask, mask_type)
             mask = None
         masks.refuse_a_tokenizers_mask(mask)
-        _check_layout(packed_seq_params, self.load_balancing_strategy)
         if mask_type == "padding" and masks.has_a_row_per_query(mask):
             mask_type = "arbitrary"
         # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
@@ -226,11 +264,7 @@ def _lengths(packed_seq_params: Any) -> dict[str, Any]:
     return lengths
 
 
-def _check_layout(packed_seq_params: Any, load_balancing_strategy: Any) -> None:
-    pack = getattr(packed_seq_params, "te_cp_pack", None)
-    layout = layout_of(load_balancing_strategy)
-    if pack and pack.layout != layout:
-        raise ValueError(
-            f"The batch was sharded with layout={pack.layout!r}, but this layer's is {layout!r}. "
-            "Match shard_packed_batch to attention_cp_layout, which megatron-core has from 0.21."
-        )
+def _require_patches(layout: str) -> None:
+    if followed_layout() != layout:
+        what = "the switch is not on with it, so Megatron's RoPE would still assume zigzag"
+        raise cannot_follow(layout, what, "Launch through `run` or call enable(config)")

@@ -9,6 +9,9 @@ from typing import Any
 from te_cp_attention.adapters import transformer_engine
 from te_cp_attention.arguments import choose
 from te_cp_attention.config import Config
+from te_cp_attention.integrations.megatron.layouts.obstacles import framework_layout
+from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
+from te_cp_attention.te.settings import STRATEGIES
 
 _BACKEND_OF = {
     "auto": "auto",
@@ -73,10 +76,9 @@ def window_size(config: Any, layer_number: int) -> tuple[int, int] | None:
     return left, right
 
 
-def load_balancing_strategy(config: Any) -> str:
-    layout = getattr(config, "attention_cp_layout", "zigzag")
-    choose("attention_cp_layout", layout, ("zigzag", "contiguous"))
-    return "dual_chunk_swap" if layout == "zigzag" else "no_load_balance"
+def load_balancing_strategy(config: Any, settings: Config) -> str:
+    theirs = choose("attention_cp_layout", framework_layout(config), (ZIGZAG, CONTIGUOUS))
+    return STRATEGIES[settings.layout or theirs]
 
 
 def wants_max_logit(config: Any) -> bool:

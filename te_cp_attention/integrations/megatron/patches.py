@@ -6,23 +6,23 @@ TE's class, but every route ends in one of these constructors.
 """
 
 import functools
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from te_cp_attention.config import Config
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.layouts.patching import impose
 from te_cp_attention.integrations.megatron.specs import stock_classes
+from te_cp_attention.layout import ZIGZAG
 
 
 def patch_megatron(settings: Config, undo: ExitStack) -> None:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
+    if settings.layout is not None and settings.layout != ZIGZAG:
+        impose(settings.layout, undo)
     for stock in stock_classes():
         if isinstance(stock, type):  # not the placeholder for an absent TE
             _wrap_constructor(stock, functools.partial(_become_ours, stock, settings), undo)
@@ -74,40 +74,3 @@ def _allow_a_list_of_cp_comm_types(
         original(layer, config, *args, **kwargs)
     finally:
         config.cp_comm_type = types
-
-
-def after_import(name: str, action: Callable[[], None], undo: ExitStack) -> None:
-    """Run `action` once `name` is imported, by someone else.
-
-    A script may set variables that Megatron and TE read on import, or choose its own Megatron.
-    """
-    if name in sys.modules:
-        action()
-        return
-    watcher = _ImportWatcher(name, action)
-    sys.meta_path.insert(0, watcher)
-    undo.callback(sys.meta_path.remove, watcher)
-
-
-class _ImportWatcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self.name, self.action, self.searching = name, action, False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self.name or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_then_act(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # an archive's modules share one loader
-                    self.action()
-
-            spec.loader.exec_module = execute_then_act
-        return spec

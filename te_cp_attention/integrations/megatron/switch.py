@@ -13,7 +13,9 @@ from torch.nn.modules import module as torch_hooks
 
 from te_cp_attention.config import Config, ConfigError, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import patches, workers
-from te_cp_attention.integrations.megatron.census import Census, SwitchError
+from te_cp_attention.integrations.megatron.census import Census
+from te_cp_attention.integrations.megatron.errors import SwitchError
+from te_cp_attention.integrations.megatron.imports import after_import
 
 FAILURE_STATUS = 2
 
@@ -27,7 +29,8 @@ def enable(config: ConfigSource) -> Config:
     `config` is anything that `load_config` takes; the settings are returned. Call this before the
     model is built. The model's first forward logs what was swapped, or raises SwitchError if
     nothing was. A process that ends without having built a model exits with status 2.
-    With `enabled: false` nothing happens.
+    A `layout` other than zigzag also patches Megatron's slicers, RoPE and multi-token prediction,
+    and what cannot follow it raises SwitchError. With `enabled: false` nothing happens.
     """
     global _active
     settings = load_config(config)
@@ -39,6 +42,11 @@ def enable(config: ConfigSource) -> Config:
         )
     if settings.enabled and _active is None:
         _active = _Switch(settings, handover)
+        try:
+            after_import("megatron.core", _active.attach, _active.undo)
+        except SwitchError:
+            disable()
+            raise
     return settings
 
 
@@ -48,7 +56,10 @@ def enable_as_inherited() -> None:
 
 
 def disable() -> None:
-    """Undo `enable`. Models that were built in between keep their attention."""
+    """Undo `enable`. Models that were built in between keep their attention.
+
+    Those that need a `layout` to be imposed on Megatron refuse to run without it.
+    """
     global _active
     if _active is not None:
         _active.undo.close()
@@ -71,7 +82,6 @@ class _Switch:
         atexit.register(self._at_exit)
         self.undo.callback(atexit.unregister, self._at_exit)
         self.undo.callback(self._stop_awaiting_forward)
-        patches.after_import("megatron.core", self._attach, self.undo)
 
     def verify(self) -> None:
         if self.census.saw_model:
@@ -85,7 +95,7 @@ class _Switch:
                 "builds the model, before it does, or set cp_attention.enabled to false."
             )
 
-    def _attach(self) -> None:
+    def attach(self) -> None:
         from megatron.core.transformer.module import MegatronModule
 
         self.megatron_module = MegatronModule

@@ -1,0 +1,195 @@
+"""Which tokens of a batch this rank holds, and the receipts that show who cut the batch."""
+
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
+from te_cp_attention.layout import ZIGZAG
+from te_cp_attention.plan.runs import Ints
+from te_cp_attention.sharding import shard, unshard
+from te_cp_attention.uploads import on_device
+
+
+class Shift(NamedTuple):
+    """How each row gets the next token of its document, which another rank may hold."""
+
+    sent_rows: Ints  # in the order of their receivers
+    sent_counts: list[int]
+    received_counts: list[int]
+    sources: Ints  # for each row, among: this rank's rows, those it receives, and one of zeros
+    is_local: bool  # on every rank
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One rank's share of a pack. A dense sequence is a pack of one document."""
+
+    layout: str
+    offsets: tuple[int, ...]  # where documents are stored, without empty ones
+    size: int
+    rank: int
+    # Each layer asks for the same rows of the same RoPE table, for queries and for keys.
+    _last_lookup: list[Tensor] = field(default_factory=list, compare=False, repr=False)
+
+    @staticmethod
+    def of(layout: str, offsets: Ints, size: int, rank: int) -> "Cut":
+        return Cut(layout, (0, *np.unique(offsets)[1:].tolist()), size, rank)
+
+    @property
+    def tokens(self) -> int:
+        return self.offsets[-1]
+
+    @cached_property
+    def _bounds(self) -> Ints:
+        return np.array(self.offsets if self.tokens else (0, 0))
+
+    @cached_property
+    def longest(self) -> int:
+        return int(np.diff(self._bounds).max())
+
+    @cached_property
+    def indices(self) -> Ints:
+        """Each row's place in the pack."""
+        places = torch.arange(self.tokens, device="cpu")
+        how: dict[str, Any] = {"cu_seqlens_padded": self._bounds, "layout": self.layout}
+        return shard(places, self.size, self.rank, **how).numpy()
+
+    @cached_property
+    def positions(self) -> Ints:
+        """Each row's place in its document."""
+        rows_of_each = np.diff(self.indices.searchsorted(self._bounds))
+        return self.indices - self._bounds[:-1].repeat(rows_of_each)
+
+    @cached_property
+    def owners(self) -> Ints:
+        """The rank that holds each token of the pack."""
+        ranks = torch.arange(self.size, device="cpu")[:, None].expand(-1, len(self.indices))
+        how: dict[str, Any] = {"cu_seqlens_padded": self._bounds, "layout": self.layout}
+        return unshard(list(ranks), **how).numpy()
+
+    @cached_property
+    def is_zigzag(self) -> bool:
+        if (self._bounds % (2 * self.size)).any():
+            return False
+        return np.array_equal(self.owners, Cut(ZIGZAG, self.offsets, self.size, 0).owners)
+
+    @cached_property
+    def shift(self) -> Shift:
+        owners, mine, rows = self.owners, self.indices, len(self.indices)
+        is_last = np.zeros(self.tokens, bool)
+        is_last[self._bounds[1:] - 1] = True
+        (before,) = ((owners[:-1] != owners[1:]) & ~is_last[:-1]).nonzero()
+        # Both ends of a message list its tokens in the pack's order.
+        givers, takers = owners[before + 1], owners[before]
+        gives, takes = givers == self.rank, takers == self.rank
+        sent = before[gives][takers[gives].argsort(kind="stable")] + 1
+        served = before[takes][givers[takes].argsort(kind="stable")]
+        sources = np.where(is_last[mine], rows + len(served), np.arange(1, rows + 1))
+        sources[mine.searchsorted(served)] = rows + np.arange(len(served))
+        return Shift(
+            mine.searchsorted(sent),
+            np.bincount(takers[gives], minlength=self.size).tolist(),
+            np.bincount(givers[takes], minlength=self.size).tolist(),
+            sources,
+            is_local=not len(before),
+        )
+
+    def share_of(self, whole: Tensor, axis: int) -> Tensor:
+        return whole.index_select(axis, on_device(self.indices, whole.device))
+
+    def looked_up(self, table: Tensor) -> Tensor:
+        """For each of this rank's rows, the row of a RoPE table at its position."""
+        if self._last_lookup and self._last_lookup[0] is table:
+            return self._last_lookup[1]
+        if len(table) < self.longest:
+            what = f"the RoPE table has {len(table)} rows for a document of {self.longest} tokens"
+            raise cannot_follow(self.layout, what, "Count padding in max_seqlen_q")
+        rows = table.index_select(0, on_device(self.positions, table.device))
+        if not table.requires_grad and not rows.is_inference():
+            self._last_lookup[:] = table, rows
+        return rows
+
+    def check_rows(self, rows: int) -> None:
+        if rows * self.size != self.tokens:
+            what = (
+                f"a tensor has {rows} tokens on each of {self.size} ranks, while the batch's "
+                f"offsets end at {self.tokens}"
+            )
+            raise cannot_follow(self.layout, what, "Count trailing padding in the last offset")
+
+
+@lru_cache(maxsize=16)
+def dense_cut(layout: str, tokens: int, size: int, rank: int) -> Cut:
+    return Cut(layout, (0, tokens), size, rank)
+
+
+class Receipt(NamedTuple):
+    """On a batch's offsets, or on a tensor that was cut."""
+
+    cut: Cut
+    # On offsets: the integer tensors that were cut by them, among which the model's tokens must be.
+    shares: tuple[Tensor, ...] = ()
+    # False where a model worked the cut out from the offsets, which says nothing of any tokens.
+    is_from_slicer: bool = True
+
+
+def _version(x: Tensor) -> int | None:
+    return None if x.is_inference() else x._version
+
+
+def leave_receipt(x: Tensor, receipt: Receipt) -> None:
+    """On the memory, since scripts drop the batch axis or unused entries, which makes a view."""
+    receipts = vars(x.untyped_storage()).setdefault("te_cp_receipts", {})
+    receipts[x.storage_offset()] = _version(x), receipt
+
+
+@torch._disable_dynamo
+def receipt_on(x: Tensor | None) -> Receipt | None:
+    """None also if the tensor has been written to since."""
+    if x is None:
+        return None
+    receipts = vars(x.untyped_storage()).get("te_cp_receipts", {})
+    version, receipt = receipts.get(x.storage_offset(), (None, None))
+    return receipt if version == _version(x) else None
+
+
+def leave_receipts(cut: Cut, offsets: Tensor | None, shares: list[Tensor]) -> Receipt:
+    """For a slicer. Returns the receipt of the offsets."""
+    for share in shares:
+        leave_receipt(share, Receipt(cut))
+    receipt = Receipt(cut, tuple(x for x in shares if not x.is_floating_point()))
+    if offsets is not None:
+        leave_receipt(offsets, receipt)
+    return receipt
+
+
+def storage_offsets(params: Any, side: str = "q") -> Tensor | None:
+    """The offsets that locate a pack's documents, or None for dense input."""
+    if getattr(params, "qkv_format", None) != "thd":
+        return None
+    padded = getattr(params, f"cu_seqlens_{side}_padded")
+    return getattr(params, f"cu_seqlens_{side}") if padded is None else padded
+
+
+def cut_elsewhere(layout: str) -> SwitchError:
+    return cannot_follow(
+        layout,
+        "this batch was not cut by shard_packed_batch or by Megatron's get_batch_on_this_cp_rank. "
+        "A caller that slices zigzag itself, as NeMo, verl and ms-swift do, would put tokens at "
+        "wrong positions",
+        "Give one of those the batch with its offsets, and give the model what it returns",
+    )
+
+
+def cut_behind(offsets: Tensor | None, layout: str, rows: int) -> Cut:
+    """For the layers, which get a pack's offsets and `rows` of its tokens."""
+    receipt = receipt_on(offsets)
+    if receipt is None or receipt.cut.layout != layout:
+        raise cut_elsewhere(layout)
+    receipt.cut.check_rows(rows)
+    return receipt.cut

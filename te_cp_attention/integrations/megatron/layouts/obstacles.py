@@ -1,0 +1,91 @@
+"""What cannot follow another layout than zigzag. Each is refused by name as the model is built."""
+
+from typing import Any
+
+from torch.nn import Module
+
+from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.layout import BALANCED, ZIGZAG
+
+_CUTS_BY_ITSELF = "cuts each microbatch in zigzag by itself"
+# Fields of a TransformerConfig, with the reason why they must be unset.
+_SCHEDULERS = dict.fromkeys(
+    ("dynamic_context_parallel", "hybrid_context_parallel"), _CUTS_BY_ITSELF
+)
+_FEATURES = {
+    "sequence_packing_scheduler": _CUTS_BY_ITSELF,
+    "experimental_attention_variant": "brings linear or sparse attention, which assumes zigzag",
+    "mtp_hsm": "shifts hidden states as they lie in zigzag",
+    "mrope_section": "asks for multimodal RoPE, which assumes zigzag",
+}
+
+_STATE_SPACE = "state-space layers put tokens in order by undoing zigzag"
+_HYBRID = "such models are built around state-space layers, which assume zigzag"
+_MULTIMODAL = "multimodal models cut their sequences in zigzag by themselves"
+# Classes, with their subclasses.
+_CLASSES = {
+    **dict.fromkeys(("MambaModel", "HybridModel", "MambaStack", "HybridStack"), _HYBRID),
+    **dict.fromkeys(("MambaLayer", "MambaMixer", "GatedDeltaNet"), _STATE_SPACE),
+    **dict.fromkeys(("LLaVAModel", "MimoModel"), _MULTIMODAL),
+    **dict.fromkeys(("BertModel", "T5Model"), "only the batches of a GPTModel are checked"),
+    "MultimodalRotaryEmbedding": "multimodal RoPE assumes zigzag",
+}
+# The only classes that may fill these slots. A subclass may work out positions by itself.
+_SLOTS = {
+    "core_attention": ("CoreAttention",),
+    "self_attention": ("SelfAttention", "MLASelfAttention", "FusedMLASelfAttention", "IdentityOp"),
+    "cross_attention": ("IdentityOp",),
+}
+
+
+def framework_layout(config: Any) -> str:
+    return getattr(config, "attention_cp_layout", ZIGZAG)
+
+
+def is_imposed(layout: str, config: Any) -> bool:
+    """Whether this model needs our patches to work in `layout`."""
+    return getattr(config, "context_parallel_size", 1) > 1 and layout != framework_layout(config)
+
+
+def refuse_config(layout: str, config: Any) -> None:
+    if layout == framework_layout(config):
+        return
+    _refuse_fields(layout, config, _SCHEDULERS)  # These form groups even if the CP size is 1.
+    if not is_imposed(layout, config):
+        return
+    if framework_layout(config) != ZIGZAG:
+        what = f"attention_cp_layout={framework_layout(config)!r}"
+        raise cannot_follow(layout, what, "Leave that at its default")
+    _refuse_fields(layout, config, _FEATURES)
+    if layout == BALANCED and not config.calculate_per_token_loss:
+        what = (
+            "calculate_per_token_loss=False: the loss would be a mean of the ranks' means, and "
+            "whole documents give ranks very unequal numbers of tokens to learn from"
+        )
+        raise cannot_follow(layout, what, "Set it to True")
+
+
+def _refuse_fields(layout: str, config: Any, reasons: dict[str, str]) -> None:
+    for name, reason in reasons.items():
+        if value := getattr(config, name, None):
+            raise cannot_follow(layout, f"{name}={value!r} {reason}", "Turn it off")
+
+
+def refuse_part(layout: str, owner: Module, name: str, part: Module | None) -> None:
+    """`part` is, or is about to be, the submodule `name` of `owner`."""
+    config = getattr(owner, "config", None)
+    if part is None or not hasattr(config, "calculate_per_token_loss"):
+        return
+    refuse_config(layout, config)
+    if not is_imposed(layout, config):
+        return
+    for module in owner, part:
+        for kind in type(module).__mro__:
+            if kind.__name__ in _CLASSES and kind.__module__.startswith("megatron."):
+                what = f"the model has a {type(module).__name__}, and {_CLASSES[kind.__name__]}"
+                raise cannot_follow(layout, what)
+    kind = type(part)
+    is_known = kind.__module__.startswith(("megatron.core.", "te_cp_attention."))
+    if name in _SLOTS and not (is_known and kind.__name__ in _SLOTS[name]):
+        what = f"the model's {name} is a {kind.__name__}, which may assume zigzag"
+        raise cannot_follow(layout, what, "Build it with Megatron's own class, after the switch")

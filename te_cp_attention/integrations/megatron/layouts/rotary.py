@@ -1,0 +1,59 @@
+"""What takes the place of Megatron's RoPE, which never reads `position_ids`.
+
+Its kernels for packs work out zigzag positions by themselves. Its dense kernels, fused or not, pair
+row `i` with row `i` of the table. So those get the pack as one sequence, with a table to match.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.cuts import cut_behind, dense_cut
+
+
+def cut_table(call: Call) -> Tensor:
+    """`get_pos_emb_on_this_cp_rank`, for dense input."""
+    table, axis = call["pos_emb"], call["seq_dim"]
+    cut = dense_cut(call.layout, table.size(axis), *size_and_rank(call["cp_group"]))
+    return cut.share_of(table, axis)
+
+
+def rotate(call: Call) -> Tensor:
+    """`apply_rotary_pos_emb`: RoPE and YaRN, and multi-latent attention without its fusion."""
+    x, table, offsets = call["t"], call["freqs"], call["cu_seqlens"]
+    if offsets is None or size_and_rank(call["cp_group"])[0] == 1:
+        return call.proceed()
+    if len(table) > (call.get("max_seqlen") or len(table)):
+        # That is how megatron-core 0.21 knows a table with a row for each token of the pack.
+        what = f"the RoPE table has {len(table)} rows, more than max_seqlen={call['max_seqlen']}"
+        raise cannot_follow(call.layout, what, "Pass a table with one row for each position")
+    rows = cut_behind(offsets, call.layout, len(x)).looked_up(table)
+    return call.proceed(t=x.unsqueeze(1), freqs=rows, cu_seqlens=None).squeeze(1)
+
+
+def rotate_latent_queries(call: Call) -> Tensor:
+    """`fused_apply_mla_rope_for_q`."""
+    if call["cu_seqlens_q"] is None or call["cp_size"] == 1:
+        return call.proceed()
+    return call.proceed(**_as_dense(call, "cu_seqlens_q", "t")).squeeze(1)
+
+
+def rotate_latent_keys(call: Call) -> tuple[Tensor, Tensor]:
+    """`fused_apply_mla_rope_for_kv`."""
+    if call["cu_seqlens_kv"] is None or call["cp_size"] == 1:
+        return call.proceed()
+    keys, values = call.proceed(**_as_dense(call, "cu_seqlens_kv", "kv", "k_pos_emb"))
+    return keys.squeeze(1), values.squeeze(1)
+
+
+def _as_dense(call: Call, offsets: str, *tensors: str) -> dict[str, Any]:
+    cut = cut_behind(call[offsets], call.layout, len(call[tensors[0]]))
+    return {
+        **{name: call[name].unsqueeze(1) for name in tensors},
+        **{name: cut.looked_up(call[name]) for name in ("cos", "sin")},
+        offsets: None,
+        "cp_rank": 0,
+        "cp_size": 1,
+    }
