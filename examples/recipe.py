@@ -31,6 +31,10 @@ class Recipe:
         return self.model.get("context_parallel_size", 1)
 
     @property
+    def layout(self) -> str:
+        return self.attention.layout or "zigzag"
+
+    @property
     def world_size(self) -> int:
         return math.prod(self.model.get(axis, 1) for axis in RANK_AXES)
 
@@ -89,5 +93,7 @@ def _check_sizes(recipe: Recipe) -> None:
             f"seq_length={recipe.seq_length} must be a multiple of "
             f"2 * context_parallel_size = {2 * recipe.cp_size}."
         )
+    if recipe.layout != "zigzag" and not recipe.packed:
+        raise ValueError(f"the demo takes layout: {recipe.layout} only with packed: true.")
     if recipe.packed and recipe.micro_batch_size != 1:
         raise ValueError(f"micro_batch_size={recipe.micro_batch_size} must be 1 with packed text.")

@@ -34,7 +34,8 @@ def draw_microbatches(text: bytes, recipe: Recipe, step: int) -> list[list[bytes
         return text[start : start + recipe.seq_length + 1]
 
     if recipe.packed:
-        return [_paragraphs(draw_row(), 2 * recipe.cp_size) for _ in range(recipe.microbatches)]
+        multiple = 1 if recipe.layout == "balanced" else 2 * recipe.cp_size
+        return [_paragraphs(draw_row(), multiple) for _ in range(recipe.microbatches)]
     return [
         [draw_row() for _ in range(recipe.micro_batch_size)] for _ in range(recipe.microbatches)
     ]

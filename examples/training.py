@@ -1,4 +1,4 @@
-"""One rank of a Megatron-Core GPT. Only `layer_spec` and the sharding of batches are ours."""
+"""One rank of a Megatron-Core GPT. Only the attention and the sharding of batches are ours."""
 
 import dataclasses
 import difflib
@@ -19,7 +19,7 @@ from torch import Tensor
 from examples.recipe import Recipe
 from examples.text import VOCABULARY_SIZE
 from te_cp_attention import shard
-from te_cp_attention.integrations.megatron import layer_spec, shard_packed_batch
+from te_cp_attention.integrations.megatron import enable, layer_spec, shard_packed_batch
 
 Batch = tuple[dict[str, Any], Any]  # tokens, labels and loss_mask; PackedSeqParams or None
 
@@ -65,6 +65,10 @@ def build_model(recipe: Recipe, device: str, dtype: torch.dtype) -> list[Any]:
         hierarchical_context_parallel_sizes=config.hierarchical_context_parallel_sizes,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
+    # Another layout than zigzag changes Megatron's RoPE too, which only the switch can do.
+    needs_switch = recipe.layout != "zigzag"
+    if needs_switch:
+        enable(recipe.attention)
     chunks = []
     for vp_stage in range(chunk_count) if chunk_count else (None,):
         stock_spec = get_gpt_decoder_block_spec(
@@ -76,7 +80,7 @@ def build_model(recipe: Recipe, device: str, dtype: torch.dtype) -> list[Any]:
         stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
         chunk = GPTModel(
             config,
-            layer_spec(stock_spec, recipe.attention),
+            stock_spec if needs_switch else layer_spec(stock_spec, recipe.attention),
             VOCABULARY_SIZE,
             recipe.seq_length,
             position_embedding_type="rope",
@@ -137,9 +141,8 @@ def local_batches(microbatches: list[list[bytes]], recipe: Recipe, device: str) 
         if recipe.packed and recipe.attention.enabled:
             cu_seqlens = [0, *itertools.accumulate(map(len, tokens))]
             pack = _tensors([[*itertools.chain(*tokens)]], [[*itertools.chain(*labels)]], device)
-            batches.append(
-                shard_packed_batch(pack, cu_seqlens, size, rank, pad_to=recipe.seq_length)
-            )
+            how: dict[str, Any] = {"pad_to": recipe.seq_length, "layout": recipe.layout}
+            batches.append(shard_packed_batch(pack, cu_seqlens, size, rank, **how))
         else:
             batch = _tensors(tokens, labels, device)
             if size > 1:

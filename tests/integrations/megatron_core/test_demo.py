@@ -36,6 +36,14 @@ def test_the_demo_matches_stock_megatron(target):
     assert backends and (backend == "auto" or backends == {backend})
 
 
+@pytest.mark.long
+def test_the_demo_matches_stock_megatron_in_the_balanced_layout(target):
+    options = ["--config=configs/gpt_balanced.yaml", "--steps=2", f"--device={target.device}"]
+    done = subprocess.run(DEMO + options, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "layout=balanced" in done.stdout
+
+
 def is_running(pid):
     try:
         return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
@@ -112,6 +120,7 @@ def test_the_verdict_holds_every_step_to_the_bound(loss, passes, capsys):
         ("steps: 16", "steps: 0", "steps=0 must be a positive int"),
         ("seq_length: 256", "seq_length: 254", "seq_length=254 must be a multiple"),
         ("packed: false", "packed: true", "micro_batch_size=2 must be 1"),
+        ("enabled: true", "layout: balanced", "only with packed: true"),
         ("training:", "trainer:", "Did you mean 'training'"),
     ],
 )
