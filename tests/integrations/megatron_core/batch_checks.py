@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from te_cp_attention import unshard
 from te_cp_attention.integrations.megatron import shard_packed_batch
 from tests.support.megatron_core.layers import make_config, raises
 
@@ -60,7 +61,7 @@ def _as_lists(part, params, entries=None):
 def check_offsets_filled_to_a_fixed_count_change_nothing():
     batch = {"tokens": TOKENS}
     packs = [([0, 3, 8], None), ([0, 3, 5], [0, 4, 8])]
-    layouts = "zigzag", "contiguous"
+    layouts = "zigzag", "contiguous", "balanced"
     for (real, padded), pad_to, layout, rank in itertools.product(
         packs, (None, 16), layouts, (0, 1)
     ):
@@ -130,8 +131,24 @@ def check_a_bad_argument_is_refused_by_name_and_value():
         ("^pad_to=16.0 .* an integer", {"pad_to": 16.0}),
         ("^pad_to=8 .* at least the 12 tokens", {"pad_to": 8}),
         ("^pad_to=14 .* multiple = 4 ", {"pad_to": 14}),
+        (r"^pad_to=9 .* of cp_size \* multiple = 2 ", {"pad_to": 9, "layout": "balanced"}),
         ("^pad_to=12 .* multiple = 16 ", whole | {"pad_to": 12, "multiple": 4}),
         ("^pad_to=None .* multiple = 12 ", whole | {"multiple": 3}),
     ]:
         with raises(ValueError, pattern):
             shard_packed_batch(**sound | change)
+
+
+def check_the_balanced_layout_pads_only_the_packs_end():
+    batch = {"tokens": torch.arange(1, 12)[None]}
+    parts = [shard_packed_batch(batch, [0, 1, 6, 11], 2, r, layout="balanced") for r in (0, 1)]
+    rejoined = unshard(
+        [part["tokens"][0] for part, _ in parts], cu_seqlens_padded=[0, 1, 6, 12], layout="balanced"
+    )
+    assert rejoined.tolist() == [*range(1, 12), 0]
+    for part, params in parts:
+        assert torch.equal(part["loss_mask"] > 0, part["tokens"] > 0)
+        assert params.te_cp_pack.cu_seqlens.tolist() == [0, 1, 6, 11]
+        assert (params.cu_seqlens_q_padded.tolist(), params.max_seqlen_q) == ([0, 1, 6, 12], 6)
+    _, params = shard_packed_batch(batch, [0, 1, 6, 11], 2, 0, multiple=4, layout="balanced")
+    assert params.cu_seqlens_q_padded.tolist() == [0, 1, 6, 16]

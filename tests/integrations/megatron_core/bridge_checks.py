@@ -7,10 +7,16 @@ import tempfile
 from pathlib import Path
 from unittest import TestCase, mock
 
+import torch
+
 from tests.support.megatron_core import stand_ins
 
 stand_ins.install(
-    "megatron.core.ssm.ops.mamba2.batch_invariant_decode",  # needs triton
+    # The first needs triton. The rest are for parts of the training step that do not run here.
+    """megatron.core.ssm.ops.mamba2.batch_invariant_decode modelopt
+    megatron.bridge.training.config megatron.bridge.training.global_batch_packing
+    megatron.bridge.training.losses megatron.bridge.training.post_training
+    megatron.bridge.training.state megatron.bridge.training.utils.flop_utils""",
     bare="""megatron.bridge megatron.bridge.training megatron.bridge.models
     megatron.bridge.models.gpt megatron.bridge.models.conversion""",
 )
@@ -18,12 +24,13 @@ stand_ins.install(
 from megatron.bridge.models import gpt_provider  # noqa: E402
 from megatron.bridge.models.gpt import gpt_builder  # noqa: E402
 from megatron.bridge.models.transformer_config import TransformerConfig  # noqa: E402
+from megatron.bridge.training import gpt_step  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
 from megatron.core.transformer.enums import AttnBackend  # noqa: E402
 
 from te_cp_attention.config import ConfigError  # noqa: E402
 from te_cp_attention.integrations.bridge import process_config_with_overrides  # noqa: E402
-from tests.support.megatron_core import steps  # noqa: E402
+from tests.support.megatron_core import packs, steps  # noqa: E402
 from tests.support.megatron_core.layers import LocalAttention, raises  # noqa: E402
 from tests.support.snippets import run_snippet  # noqa: E402
 
@@ -94,6 +101,24 @@ def check_a_provider_cannot_undo_the_switch_with_the_local_attention_backend():
     provider = process_config_with_overrides(Recipe(_provider()), None, overrides).model
     assert provider.attention_backend is AttnBackend.local
     assert steps.all_ours(*_provide(provider))
+
+
+def check_bridges_own_cut_of_a_pack_follows_the_balanced_layout():
+    def cut(documents, _):
+        loaded = packs.as_loaded(documents)
+        unused = torch.tensor([[-1]], dtype=torch.int32)
+        offsets = torch.cat([loaded.pop("cu_seqlens_padded"), unused], 1)
+        batch = loaded | {"cu_seqlens": offsets}
+        group = ProcessGroupCollection.use_mpu_process_groups().cp
+        batch = gpt_step._partition_packed_batch_for_cp(batch, group)
+        return batch, gpt_step.get_packed_seq_params(batch)
+
+    expected = packs.on_each_document(packs.config_for(num_layers=2), packs.PACKS)
+    process_config_with_overrides(Recipe(_provider()), None, ["+cp_attention.layout=balanced"])
+    chunks = packs.model_for(packs.config_for(cp=2, pp=2, num_layers=2))
+    found = packs.step(chunks, [packs.documents_of(each) for each in packs.PACKS], cut)
+    errors = packs.errors(found, expected)
+    assert all(error < 1e-4 for error in errors.values()), errors
 
 
 def check_an_override_turns_the_files_block_off():

@@ -85,7 +85,7 @@ def check_multi_latent_attention():
     assert dist.get_rank() != 0 or "swapped 2 of its 2" in lines[0]  # each slot is filled twice
 
 
-def _hybrid(config, pattern):
+def hybrid(config, pattern):
     """Of attention (*) and MLP (-) layers. The state-space mixer runs only on a GPU."""
     if __version__.startswith("0.12"):
         raise SkipTest("this release's hybrid stack imports TE")
@@ -124,10 +124,10 @@ def _hybrid(config, pattern):
 
 
 def _hybrid_pipeline(pattern):
-    expected = step(_hybrid(small_config(), pattern))
+    expected = step(hybrid(small_config(), pattern))
     enable({})
     with announcements() as lines:
-        assert_same_step(step(_hybrid(small_config(cp=2, pp=2), pattern)), expected)
+        assert_same_step(step(hybrid(small_config(cp=2, pp=2), pattern)), expected)
     return [line.split(":")[0] for line in lines]
 
 
@@ -144,7 +144,7 @@ def check_a_hybrid_whose_last_stage_has_no_attention():
 
 def check_a_pipeline_with_no_attention_fails_on_its_last_stage():
     enable({})
-    model = _hybrid(small_config(pp=2), "----")
+    model = hybrid(small_config(pp=2), "----")
     if parallel_state.is_pipeline_first_stage():
         model(torch.zeros(1, TOKENS, dtype=torch.long), None, None)
     dist.barrier()

@@ -78,6 +78,11 @@ def check_windows_and_sinks_with_tensor_parallelism_and_selective_recompute():
     )
 
 
+def check_the_balanced_layout_with_tensor_parallelism():
+    sizes = {"context_parallel_size": 2, "tensor_model_parallel_size": 2}
+    _assert_matches_stock({"layout": "balanced"}, packed=True, num_layers=1, **sizes)
+
+
 def check_fewer_kv_heads_than_tensor_parallel_ranks():
     sizes = {"context_parallel_size": 2, "tensor_model_parallel_size": 2}
     _assert_matches_stock({}, num_layers=1, num_query_groups=1, **sizes)

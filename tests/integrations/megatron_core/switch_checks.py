@@ -8,7 +8,7 @@ from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import __version__, dist_checkpointing, parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -178,3 +178,13 @@ def check_the_documented_layer_spec_and_packed_batch():
     loss = names["loss"].detach()
     dist.all_reduce(loss, group=parallel_state.get_context_parallel_group())
     close(loss, expected)
+
+
+def check_a_layout_is_imposed_only_on_releases_that_we_know():
+    if __version__.startswith(("0.16.", "0.21.")):
+        enable({"layout": "balanced"})
+    else:
+        with raises(SwitchError, "layout is balanced, but megatron-core .* differs from 0.16"):
+            enable({"layout": "balanced"})
+        enable({"layout": "zigzag"})
+    assert all_ours(gpt(small_config(cp=2, num_layers=1)))

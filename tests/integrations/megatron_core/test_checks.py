@@ -15,6 +15,15 @@ NEWEST = "0.21.0"
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 EVERY_RELEASE = ["switch_checks", "family_checks"]
 RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", "spec_checks"]
+RECENT += ["layout_checks", "layout_refusal_checks"]
+# Variations of a check that runs by default.
+LONG = {
+    "layout_checks.check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker",
+    "layout_checks.check_learned_positions",
+    "layout_checks.check_the_contiguous_layout_is_followed_too",
+    "layout_checks.check_dense_batches_of_a_length_that_zigzag_could_not_cut",
+    "layout_checks.check_the_experts_auxiliary_loss_is_as_in_zigzag",
+}
 # Each release of megatron-core, its checks, and the frameworks that are built on it.
 SUITES = {
     "installed": ([*RECENT, *EVERY_RELEASE], {}),
@@ -24,14 +33,14 @@ SUITES = {
 }
 
 
-def marks_of(release, module):
+def marks_of(release, name):
     """By default a check runs on the newest release only, and NeMo 2's on the one that it needs."""
-    is_long = release != NEWEST and module != "nemo2_checks"
+    is_long = name in LONG or (release != NEWEST and not name.startswith("nemo2_checks."))
     return [pytest.mark.xdist_group(release), *[pytest.mark.long] * is_long]
 
 
 CASES = [
-    pytest.param(release, name, marks=marks_of(release, module))
+    pytest.param(release, name, marks=marks_of(release, name))
     for release, (modules, _) in SUITES.items()
     for module in modules
     for name in check_names(module)
@@ -49,7 +58,7 @@ def run_suite(release, session):
     command = [sys.executable, "-m", "tests.support.megatron_core.runner", *names]
     with subprocess.Popen(command, cwd=ROOT, env=environment(*folders), **PIPES) as runner:
         try:
-            return runner.communicate(timeout=300)
+            return runner.communicate(timeout=500)
         except subprocess.TimeoutExpired:  # the checks before the one that hung still count
             runner.kill()
             return runner.communicate()

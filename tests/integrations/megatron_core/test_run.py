@@ -166,3 +166,12 @@ def test_a_stage_that_passed_with_the_others_is_not_judged_alone_at_exit(monkeyp
         last.require_a_swap(in_forward=False)
     last.require_a_swap(in_forward=True)
     last.require_a_swap(in_forward=False)
+
+
+@pytest.mark.long
+def test_run_ends_a_script_that_slices_zigzag_under_another_layout():
+    command = ["-m", "te_cp_attention", "run", "--config=configs/gpt_balanced.yaml"]
+    command += ["-m", "examples.plain_gpt", "--cp=2", "--packed"]
+    done = python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", *command)
+    assert "te-cp-attention: cp_attention.layout is balanced, but this batch" in done.stderr
+    assert re.search(r"exitcode *: 2 ", done.stderr) and "loss" not in done.stdout

@@ -1,0 +1,185 @@
+"""With `layout: balanced`, a GPT on packs takes stock Megatron's step on each document alone."""
+
+import contextlib
+import pickle
+from unittest import SkipTest, mock
+
+from megatron.core import __version__, parallel_state
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer import (
+    MLATransformerConfig,
+    multi_latent_attention,
+    multi_token_prediction,
+)
+from megatron.core.transformer.moe import moe_utils
+
+from te_cp_attention.integrations.megatron import disable, enable
+from tests.support.megatron_core import packs
+from tests.support.megatron_core.packs import PACKS, config_for, documents_of, model_for
+from tests.support.megatron_core.steps import all_ours
+
+BOUND = 1e-4
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+RECOMPUTE |= {"recompute_num_layers": 1}
+EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "allgather", "num_layers": 2}
+LATENT = {"config_class": MLATransformerConfig, "num_layers": 2, "num_query_groups": 4}
+LATENT |= {"q_lora_rank": None, "kv_lora_rank": 16, "qk_head_dim": 16, "v_head_dim": 8}
+LATENT |= {"qk_pos_emb_head_dim": 8}
+
+
+def _by_us(documents, _):
+    return packs.cut_by_us(documents)
+
+
+def _by_megatron(documents, chunk):
+    """As in pretrain_gpt.py, a middle stage has only the offsets, which go through no slicer."""
+    if chunk.pre_process or chunk.post_process:
+        return packs.cut_by_megatron(documents)
+    return {}, packs.params_of(packs.as_loaded(documents))
+
+
+def _step(config, cut=_by_us, lengths=PACKS, layout="balanced", **model):
+    disable()
+    enable({"layout": layout})
+    chunks = model_for(config, **model)
+    assert all_ours(*chunks)
+    return packs.step(chunks, [documents_of(each) for each in lengths], cut)
+
+
+def _assert_close(found, expected):
+    errors = packs.errors(found, expected)
+    assert all(error < BOUND for error in errors.values()), errors
+
+
+def _assert_matches_stock(sizes, cut=_by_us, lengths=PACKS, positions="rope", **fields):
+    expected = packs.on_each_document(config_for(**fields), lengths, positions=positions)
+    found = _step(config_for(**sizes, **fields), cut, lengths, positions=positions)
+    _assert_close(found, expected)
+
+
+def check_a_rope_gpt_with_a_pipeline_and_recompute():
+    _assert_matches_stock({"cp": 2, "pp": 2, **RECOMPUTE}, num_layers=2)
+
+
+def check_the_comparison_sees_wrong_positions():
+    expected = packs.on_each_document(config_for(num_layers=1), PACKS[:1])
+    with packs.wrong_positions():
+        found = _step(config_for(cp=2, num_layers=1), lengths=PACKS[:1])
+    assert max(packs.errors(found, expected).values()) > 1000 * BOUND
+
+
+def check_megatrons_own_slicer_and_middle_stages_that_have_only_offsets():
+    sizes = {"cp": 2, "pp": 2, "vpp": 2, "recompute_granularity": "selective"}
+    _assert_matches_stock(sizes, _by_megatron, PACKS[:2])
+
+
+def check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker():
+    def pickled(documents, _):
+        return pickle.loads(pickle.dumps(packs.cut_by_us(documents)))
+
+    _assert_matches_stock({"cp": 4}, pickled, num_layers=1, window_size=(5, 0))
+
+
+def check_learned_positions():
+    _assert_matches_stock({"cp": 2}, positions="learned_absolute", num_layers=1)
+
+
+def check_the_contiguous_layout_is_followed_too():
+    expected = packs.on_each_document(config_for(num_layers=1), PACKS)
+    found = _step(config_for(cp=4, num_layers=1), _by_megatron, layout="contiguous")
+    _assert_close(found, expected)
+
+
+def check_dense_batches_of_a_length_that_zigzag_could_not_cut():
+    def cut(documents, _):
+        return packs.cut_dense(dict(documents[0])), None
+
+    with _multi_token_prediction():
+        _assert_matches_stock({"cp": 4}, cut, [[28], [32]], num_layers=1, mtp_num_layers=1)
+
+
+@contextlib.contextmanager
+def _multi_token_prediction():
+    needs_te = {"is_inference_column_parallel_linear": lambda _: False}
+    multi_token_prediction.MTPLossLoggingHelper.tracker.clear()  # The first model sizes it.
+    with mock.patch.dict(vars(multi_token_prediction), needs_te):
+        yield
+    multi_token_prediction.MTPLossLoggingHelper.tracker.clear()
+
+
+def check_multi_token_prediction():
+    fields = {"num_layers": 2, "mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
+    # With any attention, 0.16 fails to recompute all of such a layer on packed input.
+    recompute = {"recompute_granularity": "selective"} if __version__ < "0.17" else RECOMPUTE
+    with _multi_token_prediction():
+        _assert_matches_stock({"cp": 2, "pp": 2, **recompute}, **fields)
+
+
+def _experts():
+    return mock.patch.object(moe_utils, "te_general_gemm", None, create=True)  # unset without TE
+
+
+def check_a_mixture_of_experts():
+    with _experts():
+        _assert_matches_stock({"cp": 2, "pp": 2}, moe_router_load_balancing_type="none", **EXPERTS)
+
+
+def check_the_experts_auxiliary_loss_is_as_in_zigzag():
+    """It is no sum over documents, and 0.16 scales it by the CP size, so the reference has CP."""
+    fields = EXPERTS | {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 1.0}
+    unpadded = [[8, 40, 16], [12, 20, 4, 28]]
+
+    def in_zigzag(documents, _):
+        return packs.cut_by_us(documents, layout="zigzag")
+
+    with _experts():
+        zigzag = _step(config_for(cp=2, **fields), in_zigzag, unpadded, "zigzag")
+        found = _step(config_for(cp=2, **fields), _by_us, unpadded)
+    _assert_close(found, packs.summed(zigzag, zigzag))
+
+
+def _latent_step_on_each_document(**fields):
+    """With our attention on one rank, since Megatron's local one takes no MLA."""
+    # Without TE these names are None or mocks, and Megatron passes them to isinstance.
+    for name in ("TELinear", "TEColumnParallelLinear", "QuantizedTensor"):
+        if not isinstance(getattr(multi_latent_attention, name, None), type):
+            setattr(multi_latent_attention, name, type(name, (), {}))
+    enable({})
+    return packs.on_each_document(config_for(**LATENT, **fields), PACKS)
+
+
+def check_multi_latent_attention_with_yarn():
+    expected = _latent_step_on_each_document(rope_type="yarn")
+    _assert_close(_step(config_for(cp=2, pp=2, rope_type="yarn", **LATENT)), expected)
+
+
+def check_fused_rope_gets_the_pack_as_one_dense_sequence():
+    """TE's kernel needs a GPU, so Megatron's unfused one stands in for it."""
+
+    def dense(t, freqs, interleaved):
+        return rope_utils._apply_rotary_pos_emb_bshd(t, freqs, interleaved)
+
+    expected = packs.on_each_document(config_for(num_layers=1), PACKS)
+    config = config_for(cp=2, num_layers=1)
+    config.apply_rope_fusion = True  # The constructor would look for TE.
+    with mock.patch.object(rope_utils, "fused_apply_rotary_pos_emb", side_effect=dense) as kernel:
+        _assert_close(_step(config), expected)
+    assert kernel.call_count == 2 * len(PACKS)
+
+
+def check_the_slicer_that_would_pad_each_document():
+    try:
+        from megatron.core import context_parallel
+    except ImportError:
+        raise SkipTest("this release has no get_batches_on_this_cp_rank") from None
+
+    def cut(documents, _):
+        batch = packs.as_loaded(documents)
+        batch["loss_mask"][:, batch["cu_seqlens"][0, -1] :] = 1  # This slicer masks the padding.
+        group = parallel_state.get_context_parallel_group()
+        views = context_parallel.get_batches_on_this_cp_rank(
+            batch, "zigzag", False, group, use_per_sequence_balancing=True
+        )
+        return views.batches_by_layout["zigzag"], views.packed_seq_params_by_layout["zigzag"]
+
+    _assert_matches_stock({"cp": 2}, cut, num_layers=1)

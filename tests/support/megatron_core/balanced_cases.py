@@ -1,0 +1,76 @@
+"""One rank of `test_megatron_balanced.py`. On a CPU it takes Megatron's local layers."""
+
+import contextlib
+import os
+import time
+import traceback
+from unittest import mock
+
+import torch
+from megatron.core.fusions import fused_mla_yarn_rope_apply
+from megatron.core.transformer import MLATransformerConfig
+from megatron.core.transformer.enums import AttnBackend
+
+from te_cp_attention.integrations.megatron import disable, enable
+from tests.support.megatron_core import packs
+from tests.support.megatron_core.steps import all_ours
+
+# A document that must be spread, among short ones; and short ones alone. Neither fills the pack.
+PACKS, TOTAL = ([37, 301, 5, 90, 18, 59], [83, 61, 120, 45, 99, 101]), 512
+MODEL = {"num_layers": 2, "hidden_size": 256, "ffn_hidden_size": 256, "kv_channels": 128}
+MODEL |= {"bf16": True, "params_dtype": torch.bfloat16, "pipeline_dtype": torch.bfloat16}
+LATENT = {"config_class": MLATransformerConfig, "num_query_groups": 4, "rope_type": "yarn"}
+LATENT |= {"q_lora_rank": None, "kv_lora_rank": 64, "qk_head_dim": 128, "v_head_dim": 128}
+LATENT |= {"qk_pos_emb_head_dim": 64}
+# Every token takes both experts, since in bf16 a choice between them would flip now and then.
+EXPERTS = {"num_moe_experts": 2, "moe_router_topk": 2, "moe_router_load_balancing_type": "none"}
+EXPERTS |= {"moe_token_dispatcher_type": "allgather"}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+RECOMPUTE |= {"recompute_num_layers": 1}
+FUSED = {"apply_rope_fusion": True}
+
+# The model, and what only the run under CP has.
+CASES = {
+    "fused RoPE, recompute": ({}, FUSED | RECOMPUTE),
+    "wrong positions": ({}, FUSED),
+    "multi-token prediction": ({"mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}, {}),
+    "experts": (EXPERTS, FUSED),
+    "MLA, fused RoPE": (LATENT, FUSED),
+}
+
+
+def _errors(name, device):
+    model, ours = CASES[name]
+    # cuDNN would build a graph for each document's length.
+    stock = packs.config_for(**MODEL | model, attention_backend=AttnBackend.unfused)
+    expected = packs.on_each_document(stock, PACKS, device)
+    enable({"layout": "balanced", "backend": "auto"})
+    config = packs.config_for(cp=2, pp=2, **MODEL | model | ours)
+    chunks = packs.model_for(config, device)
+    assert all_ours(*chunks)
+    slicer = packs.cut_by_megatron if name == "multi-token prediction" else packs.cut_by_us
+    microbatches = [packs.documents_of(lengths, device) for lengths in PACKS]
+    with packs.wrong_positions() if name == "wrong positions" else contextlib.nullcontext():
+        found = packs.step(chunks, microbatches, lambda each, _: slicer(each, TOTAL), TOTAL)
+    return packs.errors(found, expected, device)
+
+
+def _skip_tuning():
+    """Megatron's Triton kernels for MLA would each compile eight variants, to choose a fast one."""
+    for kernel in vars(fused_mla_yarn_rope_apply).values():
+        if type(kernel).__name__ == "Autotuner":
+            kernel.configs = kernel.configs[:1]
+
+
+def outcomes(device):
+    """Each case's name, seconds, and its errors or its traceback."""
+    _skip_tuning()
+    for name in CASES:
+        start = time.monotonic()
+        try:
+            with mock.patch.dict(os.environ):  # A model sets NVTE_* for the whole process.
+                result = _errors(name, device)
+        except Exception:
+            result = traceback.format_exc()
+        disable()
+        yield name, time.monotonic() - start, result
