@@ -13,6 +13,7 @@ from te_cp_attention.integrations.megatron import groups, masks, options
 from te_cp_attention.integrations.megatron.errors import cannot_follow
 from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
 from te_cp_attention.integrations.megatron.layouts.patching import followed_layout
+from te_cp_attention.layout import BALANCED
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
 from te_cp_attention.te.settings import layout_of
@@ -64,6 +65,8 @@ class CoreAttention(DotProductAttention):
             obstacles.refuse_config(settings.layout, config)
             if obstacles.is_imposed(settings.layout, config):
                 _require_patches(settings.layout)
+        if config.context_parallel_size > 1:
+            _refuse_other_patches(settings.layout or obstacles.framework_layout(config))
         integer("layer_number", layer_number, 0)
         cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
         cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
@@ -186,10 +189,12 @@ class CoreAttention(DotProductAttention):
                 f"is {layout!r}. Give shard_packed_batch the layout of the cp_attention block, or "
                 "without one, Megatron's attention_cp_layout."
             )
-        if self.settings.layout in (None, obstacles.framework_layout(self.config)):
-            return
         ranks = ranks_of(group)
         if ranks.size == 1:
+            return
+        _refuse_other_patches(layout)
+        is_megatrons = self.settings.layout in (None, obstacles.framework_layout(self.config))
+        if is_megatrons and layout != BALANCED:  # which a caller may have bound by hand
             return
         _require_patches(layout)
         if (offsets := cuts.storage_offsets(packed_seq_params)) is not None:
@@ -268,3 +273,10 @@ def _require_patches(layout: str) -> None:
     if followed_layout() != layout:
         what = "the switch is not on with it, so Megatron's RoPE would still assume zigzag"
         raise cannot_follow(layout, what, "Launch through `run` or call enable(config)")
+
+
+def _refuse_other_patches(layout: str) -> None:
+    followed = followed_layout()
+    if followed is not None and followed != layout:
+        what = f"an attention layer has settings of its own, under which its layout is {layout}"
+        raise cannot_follow(followed, what, "Build it after the switch and without layer_spec")

@@ -159,6 +159,25 @@ def check_routes_that_patch_nothing():
         packs.call(model, *packs.cut_by_us(packs.documents_of(EVEN)))
 
 
+def check_a_layer_whose_own_settings_lack_the_key():
+    spec = layer_spec(get_gpt_layer_local_spec())
+    earlier = gpt(small_config(cp=2, num_layers=1), spec)
+    enable(BALANCED)
+    with raises(SwitchError, "settings of its own, under which its layout is zigzag"):
+        gpt(small_config(cp=2), spec)
+    with raises(SwitchError, "settings of its own, under which its layout is zigzag"):
+        packs.call(earlier, *packs.cut_by_megatron(packs.documents_of(EVEN)))
+
+
+def check_a_layer_that_was_bound_to_the_layout_by_hand():
+    enable({})
+    model = gpt(small_config(cp=2, num_layers=1))
+    (slot,) = slots(model)
+    slot.set_context_parallel_group(slot.cp_group, None, None, None, "balanced")
+    with raises(SwitchError, "RoPE would still assume zigzag"):
+        packs.call(model, *packs.cut_by_us(packs.documents_of(EVEN)))
+
+
 def check_rebinding_keeps_the_layout():
     (slot,) = slots(_model())
     slot.set_context_parallel_group(slot.cp_group)
