@@ -1,9 +1,12 @@
 """With `layout: balanced`, a GPT on packs takes stock Megatron's step on each document alone."""
 
 import contextlib
+import itertools
 import pickle
+import random
 from unittest import SkipTest, mock
 
+import torch
 from megatron.core import __version__, parallel_state
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer import (
@@ -12,9 +15,11 @@ from megatron.core.transformer import (
     multi_token_prediction,
 )
 from megatron.core.transformer.moe import moe_utils
+from torch.nn.functional import pad
 
-from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron import disable, enable, shard_packed_batch
 from tests.support.megatron_core import packs
+from tests.support.megatron_core.layers import draw, use_layout
 from tests.support.megatron_core.packs import PACKS, config_for, documents_of, model_for
 from tests.support.megatron_core.steps import all_ours
 
@@ -113,6 +118,27 @@ def check_multi_token_prediction():
     recompute = {"recompute_granularity": "selective"} if __version__ < "0.17" else RECOMPUTE
     with _multi_token_prediction():
         _assert_matches_stock({"cp": 2, "pp": 2, **recompute}, **fields)
+
+
+def check_each_token_gets_its_successor_and_gradients_go_back():
+    enable({"layout": "balanced"})
+    use_layout(cp=4)
+    group, generator = parallel_state.get_context_parallel_group(), random.Random(0)
+    for _ in range(20):
+        lengths = generator.choices([1, 2, 3, 7, 30, 90], k=generator.randint(1, 9))
+        lengths[-1] += -sum(lengths) % 4
+        whole = draw(1, sum(lengths), 3).requires_grad_()
+        rolled = torch.cat([pad(x[:, 1:], (0, 0, 0, 1)) for x in whole.split(lengths, 1)], 1)
+        upstream = draw(*whole.shape, seed=1)
+        rolled.backward(upstream)
+        tensors = {"x": whole.detach(), "rolled": rolled, "upstream": upstream, "grad": whole.grad}
+        offsets = [0, *itertools.accumulate(lengths)]
+        mine, params = shard_packed_batch(tensors, offsets, *packs.place(), layout="balanced")
+        x = mine["x"].requires_grad_()
+        found, total = multi_token_prediction.roll_tensor(x, -1, 1, group, params)
+        found.backward(mine["upstream"])
+        assert torch.equal(found, mine["rolled"]) and torch.equal(x.grad, mine["grad"]), lengths
+        assert total == found.sum()
 
 
 def _experts():

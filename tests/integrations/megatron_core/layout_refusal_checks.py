@@ -9,6 +9,7 @@ from megatron.core import parallel_state, utils
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.T5 import T5Model
 from megatron.core.transformer import attention, multi_token_prediction
 
 from te_cp_attention import shard
@@ -21,7 +22,7 @@ from te_cp_attention.integrations.megatron import (
 )
 from tests.integrations.megatron_core.family_checks import hybrid
 from tests.support.megatron_core import packs
-from tests.support.megatron_core.layers import LocalAttention, raises
+from tests.support.megatron_core.layers import LocalAttention, ours, raises
 from tests.support.megatron_core.steps import announcements, gpt, slots, small_config
 from tests.support.snippets import run_snippet
 
@@ -109,6 +110,19 @@ def check_state_space_models():
     enable(BALANCED)
     with raises(SwitchError, "the model has a (Mamba|Hybrid)Model.*state-space layers"):
         hybrid(small_config(cp=2), "*-*-")
+
+
+def check_encoders():
+    enable(BALANCED)
+    config, spec = small_config(cp=2), get_gpt_layer_local_spec()
+    with raises(SwitchError, "the model has a T5Model"):
+        T5Model(config, config, spec, spec, 64, 64)
+
+
+def check_megatrons_own_setting_must_not_disagree():
+    enable(BALANCED)
+    with raises(SwitchError, "layout is balanced, but attention_cp_layout='contiguous'"):
+        ours(arguments={"settings": BALANCED}, attention_cp_layout="contiguous")
 
 
 def check_features_that_assume_zigzag():
