@@ -107,6 +107,8 @@ class _Attention:
     def backward(self, x: Places) -> Places:
         """Each stage's keys come again, and their gradients go straight to the owners."""
         w, dbias = self.w, None
+        # Saved keys need no fetch to be hidden, so the rank's own come last and hide the return.
+        own_last = bool(self.halo) and self.stages[0].route is None
         if self.tensors.sinks:
             w.steps.append(Sink(self.first_head, x["out"], x["lse"], x["dout"], x.get("dlse")))
         if self.tensors.bias_gradient:
@@ -144,7 +146,7 @@ class _Attention:
                 )
                 held_back.append((call.rows, dq))
                 # The dQ of saved keys waits for that of all rows, which then holds the sum.
-                while held_back and not self.stages[at].saved:
+                while held_back and not (own_last and at):
                     part.sums[0].add(*held_back.pop())
                 key_sums[0].add(call.keys, dk)
                 key_sums[1].add(call.keys, dv)
@@ -169,7 +171,7 @@ class _Attention:
         ready: list[Exchange] = []
         for at, stage, keys in self._with_keys(x):
             if stage.route is None:
-                if not self.halo:  # They hide the first fetch.
+                if not own_last:
                     run(parts[0], at, keys, parts[0].sums[1:])
                 continue
             going = Exchange(w, stage.route, keys, back=True)
@@ -179,9 +181,7 @@ class _Attention:
             run_fetched(late, at, keys, going)
             settle(returning)
         returning = [exchange.post() for exchange in ready]
-        if wholes or (
-            self.halo and self.stages[0].route is None
-        ):  # What is left of the rank's own keys hides the last return.
+        if wholes or own_last:  # What is left of the rank's own keys hides the last return.
             run(late, 0, [x["k"], x["v"]], late.sums[1:])
         for term in held_back:
             late.sums[0].add(*term)

@@ -223,6 +223,11 @@ def test_register_does_nothing_when_disabled():
     assert not mask.called
 
 
+def test_a_layout_that_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match="layout is 'balanced'"):
+        register({"enabled": True, "layout": "balanced"})
+
+
 def test_shift_labels_stops_at_documents_and_padding():
     labels, positions = torch.arange(7)[None], torch.tensor([[0, 0, 1, 0, 1, 2, 3]])
     mask = torch.tensor([[0, 1, 1, 1, 1, 1, 0]])

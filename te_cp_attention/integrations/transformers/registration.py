@@ -6,7 +6,7 @@ from functools import cache, partial, wraps
 from typing import Any
 
 from ...arguments import instance
-from ...config import Config, ConfigSource, load_config
+from ...config import Config, ConfigError, ConfigSource, load_config
 from .attention import attend
 from .forwards import NAME
 from .masks import describe_mask
@@ -24,6 +24,11 @@ def register(config: ConfigSource | None = None) -> None:
     settings = Config() if config is None else load_config(config)
     if not settings.enabled:
         return
+    if settings.layout not in (None, "zigzag"):
+        raise ConfigError(
+            f"cp_attention.layout is {settings.layout!r}, which only Megatron follows. Remove the "
+            "key for Hugging Face models."
+        )
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, partial(attend, settings))
