@@ -245,7 +245,7 @@ def _rounds(survey: Survey, peers: int) -> list[list[int]]:
     """The distances of each stage's senders. Few keys all come at once."""
     problem = survey.problem
     if survey.is_listed and survey.fetches_at_most(peers * problem.keys.share):
-        return [list(range(1, problem.size))] if survey.share.fetched else []
+        return [list(range(1, problem.size))] if survey.fetched.any() else []
     distances = survey.distances
     if peers < len(distances) and survey.fetches_at_most(peers * problem.keys.share):
         return [distances]

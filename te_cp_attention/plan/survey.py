@@ -24,7 +24,7 @@ def work_of(x: Slices) -> np.ndarray:
 
 
 class Share(NamedTuple):
-    """About what the busiest rank has, for one head."""
+    """About what the busiest rank has, for one head. It sets prices, never what is sent."""
 
     work: float
     own_work: float  # of that, on its own keys
@@ -93,7 +93,7 @@ class Survey:
     @cached_property
     def share(self) -> Share:
         layout = self.problem.queries.layout
-        if not self.is_exact or (self.problem.packed and layout.is_zigzag):
+        if not self.is_exact or (self.problem.packed and layout.is_zigzag and not self.is_listed):
             return _even_share(self.problem.slices, layout)
         pieces, owner, _ = self._all
         work, rows = work_of(pieces), pieces.q1 - pieces.q0

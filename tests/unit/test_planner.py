@@ -161,6 +161,20 @@ def test_random_packs_compute_each_visible_pair_once(rngs):
         assert_band_is_exact(*sides, window, rng.random() < 0.5, True, *how)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_queries_and_keys_that_balance_differently_compute_each_visible_pair_once(size):
+    """One side may come out as zigzag while the other does not."""
+    rooms = [size, 2 * size, 3 * size, 4 * size]
+    for rows, keys, real, corner in itertools.product(rooms, rooms, [1, size], [False, True]):
+        queries, keys = [(0, rows, rows)], [(0, real, keys)]
+        sides = documents(queries), documents(keys)
+        found = programs(banded(*sides, (-1, 0), corner, True), "balanced", size, "all_gather")
+        layouts = [Layout.balanced(Mask.documents(x.offsets.tolist()), size) for x in sides]
+        held = ([layout.indices(rank).numpy() for rank in range(size)] for layout in layouts)
+        tokens = oracle.tokens_of([queries]), oracle.tokens_of([keys])
+        assert_exact(found, *held, oracle.visible(*tokens, (-1, 0), corner)[0].numpy())
+
+
 def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs):
     for rng in rngs:
         size = rng.randint(1, 8)
