@@ -18,7 +18,7 @@ from te_cp_attention.integrations.transformers import (
     set_context_parallel_group,
     shift_labels,
 )
-from te_cp_attention.integrations.transformers.rows import PADDING, read_row, token_order
+from te_cp_attention.integrations.transformers.rows import PADDING, read_row
 from tests.support.hugging_face import refused, small_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +33,7 @@ class Input(NamedTuple):
     documents: list
     offsets: list | None = None
     whole_mask: bool = False
+    layout: str = "zigzag"
 
 
 def input_of(rows, tokens, padding_position=0, masked=True, **how):
@@ -48,6 +49,7 @@ def input_of(rows, tokens, padding_position=0, masked=True, **how):
 
 PADDED = [[(0, 24)], [(0, 13)], [(9, 15)], []]
 GAPS, OFFSETS = [[(0, 21), (24, 2), (36, 10)]], [0, 24, 36, 48]
+UNEVEN = [[(0, 3), (3, 17), (20, 4)]]
 INPUTS = {
     "dense": input_of([[(0, 24)]] * 2, 24, masked=False),
     "left and right padding": input_of(PADDED, 24, padding_position=1),
@@ -58,6 +60,10 @@ INPUTS = {
     "pack by document, masked": input_of(GAPS, 48, offsets=OFFSETS),
     "pack by document, whole mask": input_of(GAPS, 48, offsets=OFFSETS, whole_mask=True),
     "pack by document, unmasked zeros": input_of(GAPS, 48, masked=False, offsets=OFFSETS),
+    "balanced pack": input_of(UNEVEN, 24, masked=False, offsets=[0, 3, 20, 24], layout="balanced"),
+    "balanced, masked": input_of(GAPS, 48, offsets=OFFSETS, layout="balanced"),
+    "balanced padded rows": input_of(PADDED, 24, layout="balanced"),
+    "contiguous pack": input_of(UNEVEN, 24, masked=False, layout="contiguous"),
 }
 
 
@@ -81,9 +87,11 @@ def ours(model, given, group):
     size, rank = (group.size(), group.rank()) if group else (1, 0)
 
     def own(x):
-        return shard(x, size, rank, seq_dim=1, cu_seqlens_padded=given.offsets).to(model.device)
+        how = {"cu_seqlens_padded": given.offsets, "layout": given.layout}
+        return shard(x, size, rank, seq_dim=1, **how).to(model.device)
 
-    set_context_parallel_group(model, group)
+    set_context_parallel_group(model, group, layout=given.layout)
+    offsets = torch.tensor(given.offsets) if given.offsets and given.layout == "balanced" else None
     targets = shift_labels(given.ids, given.positions, given.mask)
     mask = given.mask
     if mask is not None:
@@ -95,6 +103,7 @@ def ours(model, given, group):
         labels=own(targets),
         shift_labels=own(targets),
         num_items_in_batch=(targets != -100).sum(),
+        cu_seq_lens_q=offsets,
     )
     out.loss.backward()
     loss, gradients = out.loss.detach(), gradients_of(model)
@@ -179,7 +188,7 @@ def test_a_sharded_pack_is_read_rightly_or_refused(size, padding):
         except ValueError:
             refused += 1
             continue
-        whole = names.ravel()[token_order(row.cuts, size).argsort()]
+        whole = names.ravel()[row.stripes.order().argsort()]
         found = [whole[at : at + n].tolist() for at, n in zip(*row[1:], strict=True)]
         expected = [list(range(at, at + n)) for at, n in zip(bounds, lengths, strict=False)]
         assert sorted(each for each in found if each != [-1]) == expected
@@ -223,9 +232,23 @@ def test_register_does_nothing_when_disabled():
     assert not mask.called
 
 
-def test_a_layout_that_would_be_ignored_is_refused():
-    with pytest.raises(ValueError, match="layout is 'balanced'"):
-        register({"enabled": True, "layout": "balanced"})
+def follows_the_registered_layout(place, device):
+    model, given = small_model("llama").to(device), INPUTS["balanced pack"]
+    whole = {"input_ids": given.ids.to(device), "position_ids": given.positions.to(device)}
+    how = {"seq_dim": 1, "cu_seqlens_padded": given.offsets, "layout": "balanced"}
+    own = {name: shard(x, 2, place.rank, **how) for name, x in whole.items()}
+    expected = shard(model(**whole).logits, 2, place.rank, **how)
+    for arguments in {"config": {"layout": "balanced"}}, {"layout": "balanced"}:
+        register(**arguments)
+        set_context_parallel_group(model, place.group)
+        found = model(**own, cu_seq_lens_q=torch.tensor(given.offsets)).logits
+        torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-4)
+    with refused("cu_seq_lens_q is missing"):
+        model(**own)
+
+
+def test_the_layout_defaults_to_the_one_that_register_got(ranks, target):
+    ranks.run(2, follows_the_registered_layout, target.device)
 
 
 def test_shift_labels_stops_at_documents_and_padding():

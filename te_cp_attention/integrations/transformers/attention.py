@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import functional
 from ...config import Config
+from ...layout import ZIGZAG
 from .batches import Batch, batch_after_history, whole_batch
 from .documents import counted
 from .forwards import NAME, comparing, group_of, running
@@ -73,7 +74,7 @@ def _whole_batch(
     elif position_ids.dim() == 3:
         position_ids = counted(position_ids)
     arguments = {"position_ids": position_ids, "attention_mask": mask.padding}
-    return whole_batch(shards_of(arguments | {"cu_seq_lens_q": cu_seq_lens}, {}, shape, 1))
+    return whole_batch(shards_of(arguments | {"cu_seq_lens_q": cu_seq_lens}, {}, shape, 1, ZIGZAG))
 
 
 def attend(

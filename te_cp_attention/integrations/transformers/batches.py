@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...encoding import of_any_length
-from ...layout import CONTIGUOUS, ZIGZAG, Layout, stripes_named
+from ...layout import CONTIGUOUS, ZIGZAG, Layout
 from ...mask import Documents, Mask, banded
 from ...offsets import preview
-from ...plan.runs import Ints
+from ...plan.runs import Ints, exclusive_sum
+from ...plan.stripes import Stripes
 from ...sharding import gather
 from .rows import Row, read_row
 from .shards import WHOLE, Shards, check_digests, check_seams, message_of
@@ -57,7 +58,8 @@ def batch_after_history(real: Tensor | None, tokens: int, keys: int) -> Batch:
 @torch.compiler.disable  # Tracing this NumPy work only breaks the graph many more times.
 def whole_batch(shards: Shards) -> Batch:
     """Without CP. One wait for the device."""
-    return _batch_of([read_row(row[None]) for row in shards.positions.cpu().numpy()], shards, None)
+    rows = [read_row(row[None]) for row in shards.positions.cpu().numpy()]
+    return _batch_of(rows, _offsets(shards))
 
 
 @torch.compiler.disable
@@ -69,37 +71,59 @@ def gather_batch(shards: Shards, group: dist.ProcessGroup) -> Batch:
     planes = messages[:, len(WHOLE) :].reshape(size, 3, *shards.positions.shape)
     positions, ids, targets = planes.transpose(1, 2, 0, 3)  # each [batch, ranks, tokens]
     masks: Any = [None] * len(positions) if mask is None else mask.bool().cpu().numpy()
-    rows = [read_row(row, real) for row, real in zip(positions, masks, strict=True)]
+    offsets, tokens = _offsets(shards), positions[0].size
+    rows = [
+        read_row(row, real, shards.layout, _in_row(offsets, number, tokens))
+        for number, (row, real) in enumerate(zip(positions, masks, strict=True))
+    ]
     check_seams(rows, ids, targets)
-    return _batch_of(rows, shards, group)
+    return _batch_of(rows, offsets)
 
 
-def _batch_of(rows: list[Row], shards: Shards, group: dist.ProcessGroup | None) -> Batch:
-    tokens = int(rows[0].cuts[-1])
+def _offsets(shards: Shards) -> Ints | None:
+    return None if shards.cu_seq_lens is None else shards.cu_seq_lens.cpu().numpy()
+
+
+def _in_row(offsets: Ints | None, number: int, tokens: int) -> Ints | None:
+    if offsets is None:
+        return None
+    inside = offsets[(offsets > number * tokens) & (offsets < (number + 1) * tokens)]
+    return np.concatenate([[0], inside - number * tokens, [tokens]])
+
+
+def _batch_of(rows: list[Row], offsets: Ints | None) -> Batch:
+    tokens = rows[0].stripes.tokens
     pack = _end_to_end(rows, tokens)
-    if shards.cu_seq_lens is not None:
-        _check_boundaries(shards.cu_seq_lens.cpu().numpy(), pack)
+    if offsets is not None:
+        _check_boundaries(offsets, pack)
     if len(pack.starts) == len(rows) and (pack.lengths == tokens).all():
-        return Batch(Documents.one(tokens), Documents.one(tokens), packed=False)
+        one = Documents.one(tokens)
+        return Batch(one, one, packed=False, layout=Layout.of(rows[0].stripes))
     # An empty document holds the padding before the first real one.
     starts, lengths = np.append(0, pack.starts), np.append(0, pack.lengths)
-    documents = Documents(np.append(starts, pack.cuts[-1]), starts, lengths)
-    stripes = stripes_named(ZIGZAG, "position_ids", pack.cuts, group.size() if group else 1)
-    return Batch(documents, documents, packed=True, layout=Layout.of(stripes))
+    documents = Documents(np.append(starts, pack.stripes.tokens), starts, lengths)
+    return Batch(documents, documents, packed=True, layout=Layout.of(pack.stripes))
 
 
 def _end_to_end(rows: list[Row], tokens: int) -> Row:
-    cuts = [row.cuts[:-1] + number * tokens for number, row in enumerate(rows)]
+    dealt = [row.stripes for row in rows]
+    columns = zip(*((np.diff(x.bounds), x.first, x.ranks, x.passes) for x in dealt), strict=True)
+    lengths, *others = map(np.concatenate, columns)
     return Row(
-        np.append(np.concatenate(cuts), len(rows) * tokens),
+        Stripes(dealt[0].size, exclusive_sum(lengths), *others),
         np.concatenate([row.starts + number * tokens for number, row in enumerate(rows)]),
         np.concatenate([row.lengths for row in rows]),
     )
 
 
 def _check_boundaries(given: Ints, pack: Row) -> None:
-    bounds = np.concatenate([pack.cuts, pack.starts, pack.starts + pack.lengths])
-    if not np.isin(given, bounds).all() or not np.isin(pack.starts[pack.lengths > 1], given).all():
+    """An offset may lie anywhere in padding. A document's may lie before its left padding."""
+    ends = pack.starts + pack.lengths
+    splits = given.searchsorted(ends, "left") > given.searchsorted(pack.starts, "right")
+    earliest = np.append(0, ends[:-1])
+    marked = given.searchsorted(pack.starts, "right") > given.searchsorted(earliest, "left")
+    is_ordered = (np.diff(given) >= 0).all() and given.max(initial=0) <= pack.stripes.tokens
+    if not is_ordered or splits.any() or not marked[pack.lengths > 1].all():
         raise ValueError(
             f"cu_seq_lens_q={preview(given)}, but position_ids start documents at "
             f"{preview(pack.starts)} of the whole batch. Restart position_ids at 0 with each "

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from ...config import Config
 from ...runtime.agreement import (
     PATH,
     Facts,
@@ -27,6 +28,7 @@ MARK = "_te_cp_group"  # on each module of a model that has CP on
 @dataclass(frozen=True)
 class Mark:
     group: dist.ProcessGroup
+    layout: str
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self  # A process group cannot be copied, and a model's copy runs on the same ranks.
@@ -78,13 +80,15 @@ def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator
         pass
 
 
-def _checks_ranks(group: dist.ProcessGroup | None) -> bool:
-    if group is None:
-        return False
+def registered() -> Config:
+    """The settings of the latest `register`."""
     from transformers import AttentionInterface
 
-    (settings,) = AttentionInterface()[NAME].args  # those of the latest `register`
-    return checks_ranks(settings.check_ranks)
+    return AttentionInterface()[NAME].args[0]
+
+
+def _checks_ranks(group: dist.ProcessGroup | None) -> bool:
+    return group is not None and checks_ranks(registered().check_ranks)
 
 
 @contextmanager

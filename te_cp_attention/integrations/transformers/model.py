@@ -9,20 +9,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...arguments import optional_group, refusal
+from ...arguments import choose, optional_group, refusal
+from ...layout import NAMES, ZIGZAG
 from . import losses
 from .batches import gather_batch
 from .callers import refuse_stock_evaluation, unseen_head_arguments
 from .documents import packed_lengths
-from .forwards import MARK, NAME, Forward, Mark, comparing, entering, group_of
+from .forwards import MARK, NAME, Forward, Mark, comparing, entering, group_of, registered
 from .obstacles import decoder_of, refuse_other_layers, refuse_pack, refuse_shards, refuse_unused
 from .shards import Shards, shards_of
 
 Call = Callable[..., Any]
 
 
-def set_context_parallel_group(model: torch.nn.Module, group: dist.ProcessGroup | None) -> None:
-    """From now on `model` takes, and returns, this rank's shard. None turns CP off again."""
+def set_context_parallel_group(
+    model: torch.nn.Module, group: dist.ProcessGroup | None, *, layout: str | None = None
+) -> None:
+    """From now on `model` takes, and returns, this rank's shard. None turns CP off again.
+
+    `layout` names how the shards are cut: by default as `register` was told, or else zigzag.
+    A pack in the balanced layout comes with `cu_seq_lens_q`, the offsets by which it was cut.
+    """
     from transformers import PreTrainedModel
 
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -30,9 +37,12 @@ def set_context_parallel_group(model: torch.nn.Module, group: dist.ProcessGroup 
     if head is None:
         raise refusal("model", model, "a model of transformers, or a module that holds one")
     group = optional_group("group", group)
-    mark = None if group is None or group.size() == 1 else Mark(group)
-    if mark is not None:
+    if layout is not None:
+        choose("layout", layout, NAMES)
+    mark = None
+    if group is not None and group.size() > 1:
         refuse_shards(head)
+        mark = Mark(group, layout or registered().layout or ZIGZAG)
     for module in head.modules():
         vars(module).pop(MARK, None)
     _unwrap(head, "forward", _guarded)
@@ -121,6 +131,7 @@ def _call_on_shards(decoder: Any, forward: Forward, group: dist.ProcessGroup, pl
     with comparing(group, "the decoder's input") as facts:
         shards = _checked_shards(decoder, forward, group)
         facts["shape of the input"] = str(tuple(shards.positions.shape))
+        facts["layout"] = shards.layout
     forward.batch = gather_batch(shards, group)
     output = plain(**{**forward.given, "attention_mask": None, "use_cache": False})
     refuse_other_layers(decoder, forward.attention_calls, sharded=True)
@@ -152,4 +163,4 @@ def _checked_shards(decoder: Any, forward: Forward, group: dist.ProcessGroup) ->
     of_head = forward.outwards()[-1].given if forward.outer else unseen_head_arguments()
     known = {name: x for each in (of_head, given) for name, x in each.items() if x is not None}
     losses.check_targets(decoder, known)
-    return shards_of(given, known, shape, group.size())
+    return shards_of(given, known, shape, group.size(), vars(decoder)[MARK].layout)

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any
 
 from ...arguments import instance
-from ...config import Config, ConfigError, ConfigSource, load_config
+from ...config import Config, ConfigSource, load_config
 from .attention import attend
 from .forwards import NAME
 from .masks import describe_mask
@@ -14,21 +15,18 @@ from .model import call_model
 from .obstacles import fill_attention_tables, refuse_own_attention
 
 
-def register(config: ConfigSource | None = None) -> None:
+def register(config: ConfigSource | None = None, *, layout: str | None = None) -> None:
     """Make `attn_implementation="te_cp"` available. `config` is a `cp_attention` block.
 
-    With `enabled: false` it does nothing.
+    `layout` takes the place of the block's. With `enabled: false` it does nothing.
     """
     kinds = Config, str, os.PathLike, Mapping, type(None)
     instance("config", config, kinds, "the path of a YAML file, a mapping, or None")
     settings = Config() if config is None else load_config(config)
+    if layout is not None:
+        settings = replace(settings, layout=layout)
     if not settings.enabled:
         return
-    if settings.layout not in (None, "zigzag"):
-        raise ConfigError(
-            f"cp_attention.layout is {settings.layout!r}, which only Megatron follows. Remove the "
-            "key for Hugging Face models."
-        )
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, partial(attend, settings))

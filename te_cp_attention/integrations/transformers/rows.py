@@ -1,7 +1,7 @@
 """Find the documents of one batch row, and how it was sharded, from every rank's positions.
 
-`shard` cuts either the whole row, or each padded document on its own. Both readings are tried, and
-one counts only if it puts every position in order.
+A reading counts only if it puts every position in order. Zigzag cuts either the whole row, or each
+padded document on its own, and both are tried. The balanced layout cannot be told from positions.
 """
 
 from typing import NamedTuple
@@ -9,31 +9,27 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...layout import ZIGZAG, stripes_named
+from ...layout import BALANCED, ZIGZAG, stripes_named
 from ...offsets import preview
 from ...plan.runs import Ints, expand_runs
+from ...plan.stripes import Stripes
 
 PADDING = -1  # in place of the position of a token that the attention mask hides
 
 
 class Row(NamedTuple):
-    cuts: Ints  # bounds of the stretches that were each sharded on their own
+    stripes: Stripes
     starts: Ints  # of the documents, in the whole row
     lengths: Ints
 
 
-def token_order(cuts: Ints, size: int) -> Ints:
-    """For the shards laid end to end in rank order, each token's place in the whole."""
-    return stripes_named(ZIGZAG, "position_ids", cuts, size).order()
-
-
-def _whole(shards: Ints, cuts: Ints, real: NDArray[np.bool_] | None) -> Ints:
+def _whole(shards: Ints, stripes: Stripes, real: NDArray[np.bool_] | None) -> Ints:
     positions = np.empty(shards.size, np.int64)
-    positions[token_order(cuts, len(shards))] = shards.ravel()
+    positions[stripes.order()] = shards.ravel()
     return positions if real is None else np.where(real, positions, PADDING)
 
 
-def _documents(positions: Ints, cuts: Ints) -> Row | None:
+def _documents(positions: Ints, stripes: Stripes) -> Row | None:
     """None unless each document is one unbroken run, and all but the first start at position 0."""
     real = positions != PADDING
     continues = np.append(False, real[:-1] & (np.diff(positions) == 1))
@@ -41,7 +37,7 @@ def _documents(positions: Ints, cuts: Ints) -> Row | None:
     if positions[starts[1:]].any():
         return None
     ends = np.flatnonzero(real & ~np.append(continues[1:], False)) + 1
-    return Row(cuts, starts, ends - starts)
+    return Row(stripes, starts, ends - starts)
 
 
 def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
@@ -66,39 +62,56 @@ def _read_by_document(shards: Ints, real: NDArray[np.bool_] | None) -> Row | Non
     cuts = _cuts_by_document(shards[0], len(shards))
     if cuts is None or len(cuts) == 2:
         return None
-    row = _documents(_whole(shards, cuts, real), cuts)
+    stripes = stripes_named(ZIGZAG, "position_ids", cuts, len(shards))
+    row = _documents(_whole(shards, stripes, real), stripes)
     # Unmasked zeros from `pad_packed` look like documents of one token; nothing else may lie there.
     return row if row and np.isin(row.starts[row.lengths > 1], cuts).all() else None
 
 
-def _predecessors(row: Row, size: int) -> Ints:
+def _predecessors(row: Row) -> Ints:
     """For each stored token, where the one before it in its document is stored, or -1."""
-    order = token_order(row.cuts, size)
+    order = row.stripes.order()
     stored, before = np.argsort(order), np.full(len(order), -1)
     later = expand_runs(row.starts + 1, row.lengths - 1)
     before[later] = stored[later - 1]
     return before[order]
 
 
-def read_row(shards: Ints, real: NDArray[np.bool_] | None = None) -> Row:
-    """`shards` is `[ranks, local tokens]`. `real` is a whole attention mask, if one was given."""
-    size, cuts = len(shards), np.array([0, shards.size])
-    positions = _whole(shards, cuts, real)
-    by_row = _documents(positions, cuts)
-    by_document = _read_by_document(shards, real) if size > 1 else None
+def read_row(
+    shards: Ints,
+    real: NDArray[np.bool_] | None = None,
+    layout: str = ZIGZAG,
+    offsets: Ints | None = None,
+) -> Row:
+    """`shards` is `[ranks, local tokens]`. `real` is a whole attention mask, if one was given.
+
+    `offsets` are the row's part of `cu_seq_lens_q`, from 0 to its length.
+    """
+    size, is_balanced = len(shards), layout == BALANCED and len(shards) > 1
+    cuts = offsets if is_balanced and offsets is not None else np.array([0, shards.size])
+    stripes = stripes_named(layout, "position_ids", cuts, size)
+    positions = _whole(shards, stripes, real)
+    by_row = _documents(positions, stripes)
+    if is_balanced and offsets is None and (by_row is None or len(by_row.starts) > 1):
+        raise ValueError(
+            "cu_seq_lens_q is missing, and position_ids are not those of one document in the "
+            "balanced layout. Pass the offsets that shard() got as cu_seqlens_padded, whole."
+        )
+    by_document = _read_by_document(shards, real) if size > 1 and layout == ZIGZAG else None
     if by_row and by_document:
-        if not np.array_equal(_predecessors(by_row, size), _predecessors(by_document, size)):
+        if not np.array_equal(_predecessors(by_row), _predecessors(by_document)):
             raise ValueError(
                 "position_ids fit two packs: one sharded as a whole row, and one sharded with "
-                f"cu_seqlens_padded={preview(by_document.cuts)}. For the second, let position_ids "
-                "count on through each document's padding, with no attention_mask. For the first, "
-                "reorder the documents."
+                f"cu_seqlens_padded={preview(by_document.stripes.bounds)}. For the second, let "
+                "position_ids count on through each document's padding, with no attention_mask. "
+                "For the first, reorder the documents."
             )
         return by_row
     if row := by_row or by_document:
         return row
     how = (
-        f"Give each of the {size} ranks shard(position_ids, ..., seq_dim=1), cut as input_ids is."
+        f"Give each of the {size} ranks shard(position_ids, ..., seq_dim=1, layout={layout!r}), "
+        "cut as input_ids is."
         if size > 1
         else "If they are a shard, first call set_context_parallel_group(model, group)."
     )

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ...arguments import optional_tensor, tensor
-from ...layout import ZIGZAG, check_divisible
+from ...layout import check_divisible
 from ...plan.runs import Ints, expand_runs
-from .rows import PADDING, Row, token_order
+from .rows import PADDING, Row
 
 WHOLE = "attention_mask", "cu_seq_lens_q", "num_items_in_batch"  # alike on all ranks
 ABSENT = -1
@@ -23,10 +23,15 @@ class Shards(NamedTuple):
     whole_mask: Tensor | None
     cu_seq_lens: Tensor | None
     evidence: Mapping[str, Any]  # the arguments that can show different batches
+    layout: str
 
 
 def shards_of(
-    given: Mapping[str, Any], evidence: Mapping[str, Any], shape: tuple[int, ...], size: int
+    given: Mapping[str, Any],
+    evidence: Mapping[str, Any],
+    shape: tuple[int, ...],
+    size: int,
+    layout: str,
 ) -> Shards:
     """`shape` is this rank's `(batch, tokens)`. All that one rank can check is checked here."""
     batch, tokens = shape
@@ -44,11 +49,11 @@ def shards_of(
             "padding mask of that shape, and describe packed documents with position_ids."
         )
     whole = np.array([0, tokens * size])
-    check_divisible(f"The input has {tokens} tokens per rank", whole, size, ZIGZAG)
+    check_divisible(f"The input has {tokens} tokens per rank", whole, size, layout)
     positions = position_ids.long().expand(shape)
     if mask is not None and mask.shape == shape:
         positions, mask = positions.masked_fill(mask.to(positions.device) == 0, PADDING), None
-    return Shards(positions, mask, cu_seq_lens, {**evidence, "attention_mask": mask})
+    return Shards(positions, mask, cu_seq_lens, {**evidence, "attention_mask": mask}, layout)
 
 
 def _digest(value: Any) -> int:
@@ -92,7 +97,7 @@ def check_seams(rows: list[Row], ids: Ints, targets: Ints) -> None:
     for row, row_ids, row_targets in zip(rows, ids, targets, strict=True):
         size, tokens = row_ids.shape
         stored = np.empty(size * tokens, np.int64)
-        stored[token_order(row.cuts, size)] = np.arange(size * tokens)
+        stored[row.stripes.order()] = np.arange(size * tokens)
         earlier = expand_runs(row.starts, row.lengths - 1)
         here, after = stored[earlier], stored[earlier + 1]
         target, following = row_targets.ravel()[here], row_ids.ravel()[after]
