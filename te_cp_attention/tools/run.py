@@ -1,4 +1,4 @@
-"""Run an unmodified Megatron, Megatron-Bridge or NeMo script with the attention swapped.
+"""Run an unmodified Megatron, NeMo, Trainer or SFTTrainer script with the attention swapped.
 
     torchrun --nproc-per-node 8 -m te_cp_attention run --config FILE SCRIPT ARGS...
 
@@ -15,6 +15,7 @@ from pathlib import Path
 from ..config import ConfigError
 from ..integrations.megatron import SwitchError, disable, enable, verify
 from ..integrations.megatron.switch import FAILURE_STATUS
+from ..integrations.transformers.trainers import switch as trainers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,16 +39,26 @@ def run(options: argparse.Namespace) -> int:
         )
     if options.module and not _is_importable(command[0]):
         raise ConfigError(f"there is no module '{command[0]}'. For a script's path, leave out -m.")
-    enable(options.config)
+    trainers.watch(enable(options.config))
     try:
         _run_as_main(command, options.module)
-        verify()
+        _require_a_swap()
     except SwitchError as error:
         print(f"te-cp-attention: {error}", file=sys.stderr)
         return FAILURE_STATUS
     finally:
+        trainers.disable()
         disable()
     return 0
+
+
+def _require_a_swap() -> None:
+    if trainers.has_swapped():
+        return
+    try:
+        verify()
+    except SwitchError as error:
+        raise SwitchError(f"{error} Also, {trainers.NO_TRAINER} in this process.") from None
 
 
 def _is_importable(module: str) -> bool:

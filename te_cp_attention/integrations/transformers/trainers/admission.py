@@ -1,0 +1,159 @@
+"""The releases, trainers and options that the switch refuses, all before the first step."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+from packaging.version import Version
+
+from ...megatron.errors import SwitchError
+
+SFT_MODULE = "trl.trainer.sft_trainer"
+TESTED = "transformers 5.17 to 5.27, accelerate 1.16 and TRL 1.20"
+_OLDEST = {"transformers": "5.17", "accelerate": "1.16"}
+_OLDEST_TRL = "1.20"
+
+_TRAINER = "transformers.trainer:Trainer"
+_ACCELERATOR = "accelerate:Accelerator"
+_SFT = f"{SFT_MODULE}:SFTTrainer"
+# Each method that we wrap or rely on, and the parameters that it must begin with.
+HOOKS = {
+    f"{_TRAINER}.training_step": ("model", "inputs"),
+    f"{_TRAINER}.prediction_step": ("model", "inputs", "prediction_loss_only"),
+    f"{_TRAINER}.compute_loss": ("model", "inputs", "return_outputs", "num_items_in_batch"),
+    f"{_TRAINER}.evaluation_loop": ("dataloader",),
+    f"{_TRAINER}.call_model_init": (),
+    f"{_TRAINER}.floating_point_ops": ("inputs",),
+    f"{_TRAINER}._prepare_inputs": ("inputs",),
+    f"{_TRAINER}._prepare_context_parallel_inputs": ("model", "inputs"),
+    f"{_TRAINER}._get_num_items_in_batch": ("batch_samples", "device"),
+    f"{_TRAINER}._track_num_input_tokens": ("inputs",),
+    f"{_ACCELERATOR}._prepare_cp": ("args",),
+    f"{_ACCELERATOR}.gather_for_metrics": ("input_data", "use_gather_object"),
+}
+_SFT_HOOKS = {
+    f"{_SFT}.{name}": HOOKS[f"{_TRAINER}.{name}"] for name in ("prediction_step", "compute_loss")
+}
+# An override of one of these might call the model, or count tokens, where we cannot see it.
+_STEPS = (
+    "compute_loss",
+    "training_step",
+    "prediction_step",
+    "evaluation_loop",
+    "get_batch_samples",
+    "_get_num_items_in_batch",
+    "_prepare_context_parallel_inputs",
+)
+_STOCK = {"transformers.trainer.Trainer", "trl.trainer.base_trainer._BaseTrainer"} | {
+    f"{SFT_MODULE}.SFTTrainer"
+}
+
+
+def _release_of(library: str) -> Version:
+    return Version(Version(version(library)).base_version)
+
+
+def has_recent_transformers() -> bool:
+    return _release_of("transformers") >= Version(_OLDEST["transformers"])
+
+
+def _check_release(library: str, oldest: str) -> None:
+    if (found := _release_of(library)) < Version(oldest):
+        raise SwitchError(
+            f"cp_attention needs {library} {oldest} or later for this trainer, but {found} is "
+            "installed. Upgrade it."
+        )
+
+
+def _check_hooks(hooks: dict[str, tuple[str, ...]]) -> None:
+    for path, wanted in hooks.items():
+        try:
+            found = tuple(inspect.signature(pkgutil.resolve_name(path)).parameters)[1:]
+        except (AttributeError, ImportError):
+            found = None
+        if found is None or found[: len(wanted)] != wanted:
+            library, name = path.replace(":", ".").partition(".")[0], path.partition(":")[2]
+            raise SwitchError(
+                f"{library} {version(library)} has moved {name}({', '.join(wanted)}), which "
+                f"cp_attention relies on. Install a release that is tested: {TESTED}."
+            )
+
+
+def check_libraries() -> None:
+    for library, oldest in _OLDEST.items():
+        _check_release(library, oldest)
+    _check_hooks(HOOKS)
+
+
+def cp_size_of(trainer: Any) -> int:
+    parallelism = trainer.accelerator.parallelism_config
+    return 1 if parallelism is None else parallelism.cp_size
+
+
+def is_sft(trainer: Any) -> bool:
+    return isinstance(trainer, getattr(sys.modules.get(SFT_MODULE), "SFTTrainer", ()))
+
+
+def _obstacles_in_class(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        if f"{base.__module__}.{base.__name__}" in _STOCK:
+            continue
+        if base.__module__.startswith(("transformers.", "trl.")):
+            yield f"{base.__name__} is not supported. Use Trainer or SFTTrainer"
+        elif own := [name for name in _STEPS if name in vars(base)]:
+            yield (
+                f"{base.__name__} overrides {', '.join(own)}. Use the stock methods; a loss of "
+                "your own can be given as compute_loss_func"
+            )
+
+
+def _obstacles_in_options(trainer: Any) -> Iterator[str]:
+    args, accelerator = trainer.args, trainer.accelerator
+    if not accelerator.is_fsdp2:
+        yield "FSDP2 is off. Set fsdp=True, with fsdp_config={'version': 2}"
+    if (tp_size := accelerator.parallelism_config.tp_size) > 1:
+        yield f"tp_size={tp_size} is not supported. Set it to 1"
+    if args.neftune_noise_alpha is not None:
+        yield (
+            f"neftune_noise_alpha={args.neftune_noise_alpha} would scale its noise by a shard's "
+            "length. Leave it out"
+        )
+    if args.use_liger_kernel:
+        yield "use_liger_kernel=True replaces the model's forward. Leave it out"
+    if not accelerator.even_batches:
+        yield "even_batches=False would leave some ranks without a last batch. Leave it out"
+
+
+def obstacles_in_adapters(model: Any) -> Iterator[str]:
+    """Plain LoRA treats each token alone. Others add tokens, or search the text."""
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type != "LORA":
+            yield f"its adapter is a {type(adapter).__name__}. Use a LoraConfig"
+        elif getattr(adapter, "alora_invocation_tokens", None):
+            yield "alora_invocation_tokens would be sought in one shard. Leave them out"
+
+
+def refuse_under_cp(trainer: Any, obstacles: list[str]) -> None:
+    if obstacles:
+        raise SwitchError(
+            f"{type(trainer).__name__} cannot run with cp_size={cp_size_of(trainer)}: "
+            f"{'. Also, '.join(obstacles)}. Or run without context parallelism."
+        )
+
+
+def check_trainer(trainer: Any) -> None:
+    parallelism = trainer.accelerator.parallelism_config
+    if parallelism is not None and parallelism.sp_size > 1:
+        raise SwitchError(
+            f"sp_size={parallelism.sp_size} puts DeepSpeed's attention where cp_attention puts "
+            "ours. Use cp_size instead, or set cp_attention.enabled to false."
+        )
+    if cp_size_of(trainer) == 1:
+        return
+    refuse_under_cp(trainer, [*_obstacles_in_class(type(trainer)), *_obstacles_in_options(trainer)])
+    if is_sft(trainer):
+        _check_release("trl", _OLDEST_TRL)
+        _check_hooks(_SFT_HOOKS)

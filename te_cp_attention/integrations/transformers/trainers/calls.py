@@ -1,0 +1,91 @@
+"""A model that takes a whole batch and returns whole results, and runs on shards in between.
+
+Every rank of the group then computes the same loss, and a gather's backward sums over the ranks.
+So each rank's gradient is its share times the CP size, which FSDP's average makes the whole.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ....layout import CONTIGUOUS
+from ....sharding import gather
+from ..model import set_context_parallel_group
+from . import routers
+from .batches import IGNORED, Cut, refuse_different_batches, sharded
+from .swap import head_of
+
+_OF_TOWERS = "image_", "video_", "audio_"
+
+
+class WholeBatchModel:
+    """Call `release` after the backward, in which checkpointed layers still need the group."""
+
+    def __init__(
+        self, model: Any, group: dist.ProcessGroup, layout: str | None, wants_logits: bool
+    ) -> None:
+        """`wants_logits` says whether they are read beside a loss. Without one they always are."""
+        self._model, self._head, self._group = model, head_of(model), group
+        self._layout, self._wants_logits = layout, wants_logits
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_model"), name)
+
+    def release(self) -> None:
+        set_context_parallel_group(self._head, None)
+
+    def __call__(self, **batch: Any) -> Any:
+        refuse_different_batches(batch, self._group)
+        head, is_fused = self._head, batch.get("fused_lm_head", False)
+        own, cut = sharded(batch, head, self._group, self._layout)
+        has_loss = batch.get("labels") is not None
+        if not has_loss:
+            own.pop("shift_labels", None)
+        elif "num_items_in_batch" not in own:
+            own["num_items_in_batch"] = self._sum((own["shift_labels"] != IGNORED).sum())
+        if has_loss and not is_fused:  # TRL's fused head needs none, and returns no loss of ours.
+            own["labels"] = own["shift_labels"]
+        if has_routers := routers.wants_routers(head, batch):
+            own[routers.FLAG] = False
+        set_context_parallel_group(head, self._group, layout=cut.layout)
+        with routers.diverted_routers(head) if has_routers else nullcontext([]) as router_shards:
+            output = self._model(**own | {"use_cache": False})
+        if not isinstance(output, dict):
+            raise NotImplementedError(
+                f"{type(head).__name__} returned a {type(output).__name__}, in which shards cannot "
+                "be told from the rest. Set return_dict=True in its config."
+            )
+        skipped = {"loss"} | ({"logits"} if has_loss and not self._wants_logits else set())
+        fields = {name: _whole(name, x, cut) for name, x in output.items() if name not in skipped}
+        if has_loss:
+            fields["loss"] = self._sum(output["loss"])
+        if has_routers:
+            self._add_routers(fields, routers.whole_routers(router_shards, cut), batch)
+        return type(output)(**fields)
+
+    def _sum(self, share: Tensor) -> Tensor:
+        return gather(share[None], self._group, layout=CONTIGUOUS).sum()
+
+    def _add_routers(
+        self, fields: dict[str, Any], logits: tuple[Tensor, ...], batch: dict[str, Any]
+    ) -> None:
+        is_fused = batch.get("fused_lm_head", False)
+        loss = routers.router_loss(self._head, logits, batch.get("attention_mask"), is_fused)
+        if is_fused:  # TRL weighs it itself.
+            fields["aux_loss"] = fields["loss"].new_zeros(()) if loss is None else loss
+            return
+        if logits:
+            fields["router_logits"] = logits
+        if loss is not None:
+            fields["aux_loss"] = loss
+            if "loss" in fields:
+                fields["loss"] = fields["loss"] + routers.router_weight(self._head) * loss
+
+
+def _whole(name: str, x: Any, cut: Cut) -> Any:
+    if isinstance(x, tuple):
+        return tuple(_whole(name, each, cut) for each in x)
+    is_shard = isinstance(x, Tensor) and cut.is_shard(x) and not name.startswith(_OF_TOWERS)
+    return cut.whole(x) if is_shard else x

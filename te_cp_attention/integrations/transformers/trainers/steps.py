@@ -1,0 +1,125 @@
+"""Every change that the switch makes to a trainer. They live on that object, not on its class."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ....config import Config
+from .admission import cp_size_of
+from .batches import refuse_targets_in_padding
+from .calls import WholeBatchModel
+from .replicas import Replica, drop_repeats
+from .swap import swap_attention
+
+Call = Callable[..., Any]
+
+
+def _wrap(trainer: Any, name: str, wrapper: Call) -> None:
+    setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
+
+
+def take_over(trainer: Any, settings: Config) -> None:
+    _wrap(trainer, "call_model_init", partial(_swapped_model, trainer, settings))
+    _wrap(trainer, "_prepare_inputs", _checked_inputs)
+    if cp_size_of(trainer) == 1:
+        return
+    steps = _Steps(trainer, Replica(trainer.accelerator), settings.layout)
+    _wrap(trainer, "training_step", steps.training_step)
+    _wrap(trainer, "prediction_step", steps.prediction_step)
+    _wrap(trainer, "evaluation_loop", steps.evaluation_loop)
+    _wrap(trainer, "_get_num_items_in_batch", steps.count_targets)
+    _wrap(trainer, "_track_num_input_tokens", steps.as_replica)
+    _wrap(trainer, "floating_point_ops", steps.own_operations)
+    trainer.gather_function = partial(
+        steps.replica.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
+    )
+    # It would install torch's CP, whose hooks drop the mask and refuse windowed models.
+    trainer.accelerator._prepare_cp = _unchanged
+    if trainer.label_smoother is not None:
+        # Trainer decides this by the name of the model's class, which FSDP2 changes.
+        trainer.label_smoother = partial(trainer.label_smoother, shift_labels=True)
+
+
+def _unchanged(*objects: Any) -> tuple[Any, ...]:
+    return objects
+
+
+def _swapped_model(trainer: Any, settings: Config, plain: Call, *args: Any, **kwargs: Any) -> Any:
+    model = plain(*args, **kwargs)
+    swap_attention(trainer, model, settings)
+    return model
+
+
+def _checked_inputs(plain: Call, inputs: Any) -> Any:
+    inputs = plain(inputs)
+    refuse_targets_in_padding(inputs)
+    return inputs
+
+
+@dataclass(eq=False)
+class _Steps:
+    trainer: Any
+    replica: Replica
+    layout: str | None
+    counted_all_replicas: bool = False
+
+    def as_replica(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
+        before, self.trainer.accelerator = self.trainer.accelerator, self.replica
+        try:
+            return plain(*args, **kwargs)
+        finally:
+            self.trainer.accelerator = before
+
+    @contextmanager
+    def _on_shards(self, model: Any, wants_logits: bool) -> Iterator[WholeBatchModel]:
+        """Only for a step, so that callbacks and the rest of the script meet a plain model."""
+        group = self.replica.torch_device_mesh["cp"].get_group()
+        whole = WholeBatchModel(model, group, self.layout, wants_logits)
+        try:
+            yield whole
+        finally:
+            whole.release()
+
+    def training_step(self, plain: Call, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._on_shards(model, wants_logits=False) as whole:
+            return self.as_replica(plain, whole, *args, **kwargs)
+
+    def prediction_step(
+        self,
+        plain: Call,
+        /,
+        model: Any,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self.counted_all_replicas = False
+        with self._on_shards(model, wants_logits=not prediction_loss_only) as whole:
+            loss, *others = self.as_replica(
+                plain, whole, inputs, prediction_loss_only, *args, **kwargs
+            )
+        if loss is not None and self.counted_all_replicas:
+            # Each has a share of one loss. The loop would weigh the shares by their examples.
+            loss = self.replica.gather(loss).sum() / self.replica.num_processes
+        return loss, *others
+
+    def evaluation_loop(self, plain: Call, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        drop_repeats(dataloader)
+        self.replica.is_evaluating = True
+        try:
+            return self.as_replica(plain, dataloader, *args, **kwargs)
+        finally:
+            self.replica.is_evaluating = False
+
+    def count_targets(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
+        count = self.as_replica(plain, *args, **kwargs)
+        if count is not None:
+            self.counted_all_replicas = self.trainer.args.average_tokens_across_devices
+        return count
+
+    def own_operations(self, plain: Call, /, inputs: Any) -> float:
+        """The trainer adds up those of all processes."""
+        return plain(inputs) / self.replica.of_process.parallelism_config.cp_size

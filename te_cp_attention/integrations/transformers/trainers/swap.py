@@ -1,0 +1,60 @@
+"""Put our attention into a trainer's model, and say so."""
+
+from typing import Any
+
+from ....config import Config
+from ....layout import BALANCED, ZIGZAG
+from ...megatron.census import announce
+from ...megatron.errors import SwitchError
+from ..forwards import NAME
+from ..obstacles import decoder_of, refuse_own_attention, refuse_shards
+from ..registration import register
+from . import admission
+
+
+def head_of(model: Any) -> Any:
+    """The model of transformers inside PEFT's, FSDP's or the compiler's wrappers, or None."""
+    from transformers import PreTrainedModel
+
+    return next((x for x in model.modules() if isinstance(x, PreTrainedModel)), None)
+
+
+def _nothing_swapped(model: Any, cause: str) -> SwitchError:
+    return SwitchError(
+        f"cp_attention is enabled, but nothing was swapped: {type(model).__name__} {cause}. Train "
+        "a causal language model of transformers, or set cp_attention.enabled to false."
+    )
+
+
+def _attention_layers(decoder: Any) -> int:
+    named = (x for x in decoder.modules() if "Attention" in type(x).__name__)
+    return sum(hasattr(x, "is_causal") or hasattr(x, "layer_idx") for x in named)
+
+
+def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
+    register(settings)
+    if (head := head_of(model)) is None:
+        raise _nothing_swapped(model, "holds no model of transformers")
+    decoder = decoder_of(head)
+    before = decoder.config._attn_implementation
+    if not (layers := _attention_layers(decoder)):
+        raise _nothing_swapped(head, "has no attention layer")
+    refuse_own_attention(decoder.config)
+    # Towers keep the attention that the script chose for them.
+    parts = (
+        name for name in head.config.sub_configs if getattr(head.config, name) is decoder.config
+    )
+    head.set_attn_implementation(dict.fromkeys(("", *parts), NAME))
+    decoder.set_attn_implementation({"": NAME})
+    if decoder.config._attn_implementation != NAME:
+        raise _nothing_swapped(head, f"cannot change its attention from {before!r}")
+    how = f"backend={settings.backend or 'auto'}, cp_size={admission.cp_size_of(trainer)}"
+    if admission.cp_size_of(trainer) > 1:
+        admission.refuse_under_cp(trainer, list(admission.obstacles_in_adapters(model)))
+        refuse_shards(head)
+        how += f", layout={settings.layout or f'{BALANCED} for packs, else {ZIGZAG}'}"
+    if trainer.accelerator.is_main_process:
+        announce(
+            f"rank 0 swapped {layers} attention layers of {type(head).__name__} in "
+            f"{type(trainer).__name__}: {before} -> {NAME}({how})"
+        )

@@ -1,0 +1,204 @@
+"""Stock scripts through the switch, against the same script on one process without it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import trainers
+from tests.support.ranks import Pool
+from tests.support.trainers import Script, assert_same_run, failure_of, run, stock_run
+
+SFT = Script("SFTTrainer")
+PACKING = SFT.with_args(packing=True)
+FLAT = Script(collator="flatten")
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+ROUTED = EXPERTS | {"output_router_logits": True}
+ACCUMULATING = {"gradient_checkpointing": True, "gradient_accumulation_steps": 2}
+
+
+@pytest.fixture(scope="module")
+def two():
+    """Pools of their own, since accelerate takes the whole world."""
+    pool = Pool(2)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="module")
+def four():
+    pool = Pool(4, timeout=240)
+    yield pool
+    pool.close()
+
+
+def own_loss(kind, given):
+    def loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        total = torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+        return total / num_items_in_batch
+
+    given["compute_loss_func"] = loss
+
+
+def by_model_init(kind, given):
+    del given["model"]
+    given["model_init"] = lambda: trainers.model_of(Script())
+
+
+def harmless_subclass(kind, given):
+    return type("Logging", (kind,), {"log": lambda self, *args: kind.log(self, *args)})
+
+
+SCRIPTS = {
+    "padded": Script(metrics=True),
+    "flattened": replace(FLAT, metrics=True, args=ACCUMULATING),
+    "packing": replace(PACKING, metrics=True),
+    "padding_free, LoRA": replace(SFT.with_args(padding_free=True, **ACCUMULATING), lora={}),
+    "window": replace(PACKING, family="mistral", model={"sliding_window": 5}),
+    "experts": Script(family="mixtral", model=ROUTED),
+    "experts in TRL": replace(PACKING, family="mixtral", model=EXPERTS),
+}
+LONG_SCRIPTS = {
+    "left padding": Script(collator="left", metrics=True),
+    "padded in TRL": replace(SFT, metrics=True),
+    "TRL's own padding": PACKING.with_args(pad_to_multiple_of=16),
+    "packing, padding_free": PACKING.with_args(padding_free=True),
+    "wrapped packing": PACKING.with_args(packing_strategy="wrapped"),
+    "dft": PACKING.with_args(loss_type="dft"),
+    "flash arguments": replace(
+        FLAT, collator_args={"return_flash_attn_kwargs": True, "return_seq_idx": True}
+    ),
+    "zigzag packs": replace(PACKING, block={"layout": "zigzag"}),
+    "contiguous packs": replace(FLAT, block={"layout": "contiguous"}),
+    "balanced padding": Script(block={"layout": "balanced"}),
+    "checked ranks": replace(PACKING, block={"check_ranks": True, "cp_comm_type": "a2a"}),
+    "tied weights": replace(PACKING, model={"tie_word_embeddings": True}),
+    "LoRA in Trainer": Script(lora={}, metrics=True),
+    "LoRA with a trained head": replace(PACKING, lora={"modules_to_save": ["lm_head"]}),
+    "LoRA with experts": Script(family="mixtral", model=ROUTED, lora={}),
+    "softcap": Script(family="gemma2", model={"sliding_window": 5, "attn_logit_softcapping": 0.5}),
+    "sinks": replace(SFT, family="gpt_oss", model=EXPERTS | {"sliding_window": 5}),
+    "learned positions": replace(
+        PACKING,
+        family="gpt2",
+        model=dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    ),
+    "router logits in metrics": Script(family="mixtral", model=ROUTED, metrics=True),
+    "checkpointed experts": Script(family="mixtral", model=ROUTED, args=ACCUMULATING),
+    "label smoothing": Script(args={"label_smoothing_factor": 0.1}),
+    "label smoothing in TRL": PACKING.with_args(label_smoothing_factor=0.1),
+    "a loss function": Script(edit=own_loss),
+    "local averages": Script(args={"average_tokens_across_devices": False, **ACCUMULATING}),
+    "model_init": Script(edit=by_model_init),
+    "a subclass": replace(PACKING, edit=harmless_subclass),
+    "gathered objects": Script(args={"eval_use_gather_object": True}),
+    "evaluation between steps": FLAT.with_args(
+        eval_strategy="steps", eval_steps=1, eval_on_start=True
+    ),
+    "a whole epoch": SFT.with_args(
+        max_steps=-1, num_train_epochs=1, per_device_train_batch_size=23
+    ),
+    "compiled": FLAT.with_args(torch_compile=True, torch_compile_backend="aot_eager"),
+    "compiled experts": Script(
+        family="mixtral",
+        model=ROUTED,
+        args={"torch_compile": True, "torch_compile_backend": "eager"},
+    ),
+}
+ROUTED_FAMILIES = {
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    },
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 8},
+    "olmoe": {"num_experts": 4, "head_dim": 8},
+    "granitemoe": {"head_dim": 8},
+    "phimoe": {"router_jitter_noise": 0.0},
+}
+LONG_SCRIPTS |= {
+    family: Script(family=family, model=ROUTED | changes)
+    for family, changes in ROUTED_FAMILIES.items()
+}
+
+
+def cases(short, long):
+    return [
+        pytest.param(script, id=name, marks=[pytest.mark.long] * (name in long))
+        for name, script in (short | long).items()
+    ]
+
+
+@pytest.mark.parametrize("script", cases(SCRIPTS, LONG_SCRIPTS))
+def test_two_ranks_train_and_evaluate_as_one_process(two, script):
+    stock = stock_run(script)
+    for seen in two.run(2, run, script):
+        assert_same_run(seen, stock)
+
+
+REPLICATED = {
+    "padded": Script(metrics=True, args=ACCUMULATING),
+    "packing": replace(PACKING, metrics=True),
+}
+LONG_REPLICATED = {
+    f"{name}, {count} to evaluate": replace(script, eval_examples=count)
+    for name, script in {"padded": Script(metrics=True), "flattened": FLAT, "TRL": SFT}.items()
+    for count in (1, 5, 6, 8)
+}
+
+
+@pytest.mark.parametrize("script", cases(REPLICATED, LONG_REPLICATED))
+def test_two_replicas_of_two_ranks_train_and_evaluate_as_one_process(four, script):
+    stock = stock_run(script)
+    # TRL's two means are taken over each step of all replicas.
+    uneven = "total_flos", "eval_entropy", "eval_mean_token_accuracy"
+    if script.args.get("packing"):
+        uneven += "num_tokens", "eval_num_tokens"
+    for seen in four.run(4, run, script, 2):
+        assert_same_run(seen, stock, without=uneven)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_four_ranks_train_and_evaluate_as_one_process(four, name):
+    stock = stock_run(SCRIPTS[name])
+    for seen in four.run(4, run, SCRIPTS[name]):
+        assert_same_run(seen, stock)
+
+
+@pytest.mark.parametrize("name", ["padded", "packing"])
+def test_one_process_is_swapped_too_and_says_so(name, capsys):
+    assert_same_run(run(None, SCRIPTS[name]), stock_run(SCRIPTS[name]))
+    report = "rank 0 swapped 2 attention layers of LlamaForCausalLM in"
+    assert capsys.readouterr().err.count(report) == 1
+
+
+LOADS = """
+import sys, torch
+sys.modules["te_cp_attention"] = None
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+assert model.config._attn_implementation == "sdpa"
+torch.load(sys.argv[1] + "/training_args.bin", weights_only=False)
+torch.testing.assert_close(model.state_dict(), torch.load(sys.argv[2]), rtol=0, atol=0)
+"""
+
+
+@pytest.mark.parametrize(
+    "script", cases({"packing": PACKING}, {"padded": Script(), "LoRA": replace(PACKING, lora={})})
+)
+def test_a_resumed_run_ends_on_the_same_weights_which_load_without_us(two, script, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "optim": "adamw_torch"}
+    script = script.with_args(output_dir=str(tmp_path), learning_rate=0.01, **saving)
+    script = replace(script, model={"attention_dropout": 0.2})
+    unbroken = two.run(2, run, script)[0]
+    resumed = two.run(2, run, script, 1, True, str(tmp_path / "checkpoint-2"))[0]
+    assert len(resumed["gradients"]) == 2
+    torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
+    if script.lora is None:
+        torch.save(unbroken["weights"], tmp_path / "expected.pt")
+        command = sys.executable, "-c", LOADS, tmp_path, tmp_path / "expected.pt"
+        subprocess.run(command, check=True, cwd=tmp_path)
