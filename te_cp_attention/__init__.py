@@ -4,7 +4,7 @@ from .attention import DotProductAttention
 from .config import load_config
 from .functional import attend
 from .layout import Layout
-from .mask import Mask
+from .mask import Mask, tree_position_ids
 from .sharding import gather, pad_packed, shard, unshard
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "load_config",
     "pad_packed",
     "shard",
+    "tree_position_ids",
     "unshard",
 ]

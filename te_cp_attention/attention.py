@@ -13,6 +13,7 @@ from . import arguments as check
 from .backends.selection import switches_now
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
 from .functional import attend_rows, deterministic_default, is_deterministic
+from .mask import Mask
 from .runtime import trackers
 from .runtime.agreement import checks_ranks, sharing_refusals
 from .runtime.groups import check_group, comm_type_for, groups_in, ranks_of
@@ -30,6 +31,7 @@ from .te.settings import (
     layout_of,
     mask_type_of,
     refuse_unsupported,
+    settings_under,
     window_of,
 )
 from .te.tensors import Arguments, Arranged, arrange, restore, spelling_of, unpack_qkv
@@ -194,12 +196,15 @@ class DotProductAttention(torch.nn.Module):
         qkv_interleave_dim: int = -3,
         thd_attention_policies: Any = None,
         thd_attention_policy_dispatch: str = "auto",
+        *,
+        mask: Mask | None = None,
     ) -> Any:
         """The output with its heads flattened; with `return_max_logit`, also each head's top score.
 
         Under CP the tensors are this rank's shard, and `cu_seqlens` and padding masks are global.
         Padding is zeroed whichever way `fast_zero_fill` asks for it to be done.
         FP8 attention, KV caches and `score_mod` run on TransformerEngine's own module.
+        A `mask` replaces the module's mask type, and every argument that describes one.
         """
         layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
         ranks = ranks_of(self.cp_group)
@@ -233,7 +238,21 @@ class DotProductAttention(torch.nn.Module):
                 boundaries_of("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded),
             )
             overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal
-            settings = self._settings(*overrides, core_attention_bias_type)
+            settings = self._settings(*overrides, core_attention_bias_type, warns=mask is None)
+            if mask is not None:
+                descriptions = {
+                    "attention_mask": attention_mask,
+                    "attn_mask_type": attn_mask_type,
+                    "bottom_right_diagonal": bottom_right_diagonal,
+                    "cu_seqlens_q": cu_seqlens_q,
+                    "cu_seqlens_kv": cu_seqlens_kv,
+                    "cu_seqlens_q_padded": cu_seqlens_q_padded,
+                    "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+                    "max_seqlen_q": max_seqlen_q,
+                    "max_seqlen_kv": max_seqlen_kv,
+                    "pad_between_seqs": pad_between_seqs,
+                }
+                settings = settings_under(mask, settings, descriptions)
             hints = Hints(None, None, check.optional_flag("pad_between_seqs", pad_between_seqs))
             if not torch.compiler.is_compiling():  # Any look would recompile for each new length.
                 longest = check_hint("max_seqlen_q", max_seqlen_q)
@@ -241,12 +260,14 @@ class DotProductAttention(torch.nn.Module):
             arranged = arrange(arguments, settings, ranks)
             spelling = spelling_of(arranged, ranks.size)
             options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)
-            mask = mask_of(*arranged[1:3], spelling, hints, self, ranks, self.check_ranks)
-            return arranged, mask, options
+            if mask is not None:
+                return arranged, mask.encoded, options
+            encoded = mask_of(*arranged[1:3], spelling, hints, self, ranks, self.check_ranks)
+            return arranged, encoded, options
 
-        arranged, mask, options = sharing_refusals(translated, ranks, self.check_ranks)
+        arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)
         out, _, max_logit = attend_rows(
-            arranged.operands, mask, None, ranks, options, self._tracker
+            arranged.operands, encoded, None, ranks, options, self._tracker
         )
         out = restore(out, arranged)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
@@ -258,6 +279,7 @@ class DotProductAttention(torch.nn.Module):
         window_size: tuple[int, int] | None,
         bottom_right_diagonal: bool | None,
         bias_type: str,
+        warns: bool,
     ) -> Settings:
         mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
         if window_size is None and self.window_size not in ((-1, -1), (-1, 0)):
@@ -269,7 +291,7 @@ class DotProductAttention(torch.nn.Module):
                 "qkv_format", self.qkv_format if qkv_format is None else qkv_format, QKV_FORMATS
             ),
             mask_type=mask_type,
-            window=window_of(window_size, mask_type),
+            window=window_of(window_size, mask_type, warns),
             bottom_right=is_bottom_right(mask_type, corner),
             attention_type=self.attention_type,
             heads=self._heads[0],

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .arguments import instance, integer
 from .encoding import check_encoded, content_of, decode, encode, of_any_length
-from .mask import Mask
+from .mask import Contents, Mask
 from .offsets import MOST_TOKENS
 from .plan.balance import balanced
 from .plan.runs import Ints
@@ -52,14 +52,14 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _dealt(layout: str, content: bytes, size: int) -> Stripes:
+def _dealt(layout: str, content: bytes, size: int, weights: bytes = b"") -> Stripes:
     """Sharding, positions and attention all ask for a pack's layout."""
     offsets = np.frombuffer(content, np.int64)
     if layout.endswith(OF_A_BATCH):
         one = _dealt(layout.removesuffix(OF_A_BATCH), offsets[:2].tobytes(), size)
         return one.repeated(len(offsets) - 1)
     if layout == BALANCED:
-        return balanced(offsets, size)
+        return balanced(offsets, size, np.frombuffer(weights, np.int64) if weights else None)
     return Stripes.over_all(offsets, size, 1 + (layout == ZIGZAG))
 
 
@@ -69,6 +69,16 @@ def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
     if size == 1 or layout == CONTIGUOUS:
         layout, offsets = CONTIGUOUS, np.array([0, offsets[-1]])
     return _dealt(layout, offsets.astype(np.int64).tobytes(), size)
+
+
+def stripes_for(layout: str, mask: Contents, offsets: Ints, size: int) -> Stripes:
+    """Of one side of a mask. Only the balanced layout looks into trees."""
+    if not len(mask.weights):
+        return stripes_named(layout, "mask", offsets, size)
+    if layout != BALANCED or size == 1:
+        return stripes_named(layout, "mask", offsets[[0, -1]], size)
+    check_divisible("mask", offsets, size, layout)
+    return _dealt(layout, offsets.tobytes(), size, mask.weights.tobytes())
 
 
 def forget_layouts() -> None:
@@ -145,5 +155,5 @@ def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:
 
 @torch._disable_dynamo
 def _named(layout: str, mask: Mask, cp_size: int) -> Layout:
-    offsets = instance("mask", mask, Mask, "a Mask").contents.query_offsets
-    return Layout.of(stripes_named(layout, "mask", offsets, size_of(cp_size)))
+    contents = instance("mask", mask, Mask, "a Mask").contents
+    return Layout.of(stripes_for(layout, contents, contents.query_offsets, size_of(cp_size)))

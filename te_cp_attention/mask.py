@@ -1,5 +1,6 @@
 """Who sees whom."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,24 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arguments import flag, refusal, window
+from .arguments import flag, integer, refusal, window
 from .encoding import check_encoded, content_of, decode, encode, of_any_length
-from .offsets import MOST_TOKENS, Offsets, check_count, check_padded, host_offsets
+from .offsets import Offsets, check_count, check_padded, host_offsets
+from .patterns import intervals, trees
+from .patterns.documents import Documents, checked_spans, reach, slices_of_documents
+from .patterns.limits import within_limits
 from .plan.runs import Ints
-from .plan.slices import UNBOUNDED, Slices
+from .plan.slices import Slices
 
-
-class Documents(NamedTuple):
-    """The sequences of the queries or of the keys. Everything outside them is padding."""
-
-    offsets: Ints  # [n + 1] bounds of each one's storage
-    starts: Ints  # [n] where its first real token is stored
-    lengths: Ints  # [n] real tokens
-
-    @staticmethod
-    def one(tokens: int) -> "Documents":
-        offsets = np.array([0, tokens])
-        return Documents(offsets, offsets[:1], offsets[1:])
+Table = Tensor | Ints | Sequence[Sequence[int]]
 
 
 class Contents(NamedTuple):
@@ -35,9 +28,11 @@ class Contents(NamedTuple):
     key_offsets: Ints
     diagonals: Ints  # per document, the `key - query` from which bands and ALiBi measure
     packed: bool  # The lengths change from step to step, so kernels take them as data.
+    # Only for trees: what a row of each document weighs. Their offsets are not the caller's.
+    weights: Ints = np.zeros(0, np.int64)
 
     def encoded(self, note: int = 0) -> Tensor:
-        return encode([*self.slices, *self[1:4], [int(self.packed)]], note)
+        return encode([*self.slices, *self[1:4], self.weights, [int(self.packed)]], note)
 
     @staticmethod
     def is_packed(content: bytes) -> bool:
@@ -46,8 +41,8 @@ class Contents(NamedTuple):
 
     @staticmethod
     def of(content: bytes) -> "Contents":
-        *slices, query_offsets, key_offsets, diagonals, (packed,) = decode(content)
-        return Contents(Slices(*slices), query_offsets, key_offsets, diagonals, bool(packed))
+        *slices, queries, keys, diagonals, weights, (packed,) = decode(content)
+        return Contents(Slices(*slices), queries, keys, diagonals, bool(packed), weights)
 
 
 def banded(
@@ -57,9 +52,21 @@ def banded(
     q0, k0 = queries.starts, keys.starts
     q1, k1 = q0 + queries.lengths, k0 + keys.lengths
     diagonals = k1 - q1 if bottom_right else k0 - q0
-    left, right = (side if 0 <= side <= MOST_TOKENS else UNBOUNDED for side in sides)
+    left, right = map(reach, sides)
     slices = Slices(q0, q1, k0, k1, diagonals - left, diagonals + right, np.arange(len(q0)))
     return Contents(slices.trimmed(), queries.offsets, keys.offsets, diagonals, packed)
+
+
+def _sides(window_size: object, causal: bool) -> tuple[int, int]:
+    left, right = (-1, -1) if window_size is None else window("window_size", window_size)
+    if causal and right > 0:
+        raise refusal("window_size", window_size, f"({left}, 0), since the mask is causal")
+    return left, 0 if causal else right
+
+
+def _self_attention(name: str, slices: Slices, offsets: Ints) -> Contents:
+    checked = within_limits(name, slices, int(offsets[-1]))
+    return Contents(checked, offsets, offsets, 0 * offsets[1:], packed=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +79,7 @@ class Mask:
     encoded: Tensor
 
     def __post_init__(self) -> None:
-        check_encoded("Mask", self.encoded, "Mask.documents")
+        check_encoded("Mask", self.encoded, "Mask.documents, tree or intervals")
 
     @staticmethod
     @torch._disable_dynamo
@@ -82,25 +89,60 @@ class Mask:
         cu_seqlens_padded: Offsets | None = None,
         causal: bool = True,
         window_size: tuple[int, int] | None = None,
+        spans: Table | None = None,
+        chunk: int | None = None,
+        sink_tokens: int = 0,
     ) -> "Mask":
         """Documents that lie one after another, and see only themselves.
 
         `cu_seqlens` count real tokens, and `cu_seqlens_padded` say where the documents start.
         `window_size` is the keys seen to the left and the right of a query, or -1 for all of them.
+        In each `(start, stop)` of `spans`, a query also sees the later tokens. It stays within its
+        `chunk`, but always sees its document's first `sink_tokens`, causally.
         """
         real = offsets = host_offsets("cu_seqlens", cu_seqlens)
         check_count("cu_seqlens", len(real) - 1)
         if cu_seqlens_padded is not None:
             offsets = host_offsets("cu_seqlens_padded", cu_seqlens_padded)
             check_padded("cu_seqlens", real, offsets)
-        left, right = (-1, -1) if window_size is None else window("window_size", window_size)
         if causal is None:
             raise refusal("causal", causal, "True or False")
-        if flag("causal", causal) and right > 0:
-            raise refusal("window_size", window_size, f"({left}, 0), or causal=False to look ahead")
+        sides = _sides(window_size, flag("causal", causal))
         documents = Documents(offsets, offsets[:-1], np.diff(real))
-        packed = len(real) > 2 or real[-1] != offsets[-1]
-        contents = banded(documents, documents, (left, 0 if causal else right), False, packed)
+        chunk = None if chunk is None else integer("chunk", chunk)
+        sinks = integer("sink_tokens", sink_tokens, 0)
+        if spans is None and chunk is None and not sinks:
+            packed = len(real) > 2 or real[-1] != offsets[-1]
+            return Mask.of(banded(documents, documents, sides, False, packed))
+        runs = None if spans is None else checked_spans(spans, documents)
+        slices = slices_of_documents(documents, sides, chunk, runs, sinks)
+        return Mask.of(_self_attention("spans, chunk and sink_tokens", slices, offsets))
+
+    @staticmethod
+    @torch._disable_dynamo
+    def tree(
+        lengths: Offsets, parents: Offsets, *, window_size: tuple[int, int] | None = None
+    ) -> "Mask":
+        """Nodes that lie one after another. Each sees itself causally, and all its ancestors.
+
+        A parent comes earlier than its children, and a root's is -1. A window counts the positions
+        that `tree_position_ids` gives.
+        """
+        forest = trees.Forest.of(lengths, parents)
+        slices = forest.slices(reach(_sides(window_size, causal=True)[0]))
+        contents = _self_attention(trees.NAMES, slices, forest.offsets)
+        return Mask.of(contents._replace(weights=forest.weights))
+
+    @staticmethod
+    @torch._disable_dynamo
+    def intervals(starts: Table, stops: Table) -> "Mask":
+        """A query sees the keys in any `starts[j, query] <= key < stops[j, query]`."""
+        start, stop = intervals.checked_intervals(starts, stops)
+        slices, offsets = intervals.slices_of_intervals(start, stop), np.array([0, start.shape[1]])
+        return Mask.of(_self_attention(intervals.NAMES, slices, offsets))
+
+    @staticmethod
+    def of(contents: Contents) -> "Mask":
         return Mask(of_any_length(contents.encoded()))
 
     @property
@@ -115,3 +157,9 @@ class Mask:
 
     def __repr__(self) -> str:
         return f"Mask({len(self.contents.diagonals)} documents in {self.tokens} tokens)"
+
+
+@torch._disable_dynamo
+def tree_position_ids(lengths: Offsets, parents: Offsets) -> Tensor:
+    """Each token's position on its path from the root of `Mask.tree`, as int64 on the CPU."""
+    return torch.from_numpy(trees.Forest.of(lengths, parents).positions().astype(np.int64))

@@ -65,18 +65,20 @@ def check_padded(name: str, real: Ints, padded: Ints) -> None:
         )
 
 
-def host_offsets(name: str, offsets: Any) -> Ints:
-    wanted = "integer running totals, such as [0, 8, 24]"
-    instance(name, offsets, (Tensor, np.ndarray, Sequence), wanted)
+def host_integers(name: str, given: Any, wanted: str) -> Ints:
+    """A copy, in 64 bits."""
+    instance(name, given, (Tensor, np.ndarray, Sequence), wanted)
     try:
-        values = np.asarray(
-            known_on_host(offsets).cpu() if isinstance(offsets, Tensor) else offsets
-        )
+        values = np.asarray(known_on_host(given).cpu() if isinstance(given, Tensor) else given)
     except (TypeError, ValueError, RuntimeError) as error:  # ragged, or of no NumPy dtype
-        raise refusal(name, offsets, wanted) from error
-    if values.dtype.kind not in "iu":
-        raise refusal(name, offsets, wanted)
-    values = values.astype(np.int64)
+        raise refusal(name, given, wanted) from error
+    if values.size and values.dtype.kind not in "iu":
+        raise refusal(name, given, wanted)
+    return values.astype(np.int64)
+
+
+def host_offsets(name: str, offsets: Any) -> Ints:
+    values = host_integers(name, offsets, "integer running totals, such as [0, 8, 24]")
     check_offsets(name, values)
     check_total(f"{name} describes", int(values[-1]))
     return values

@@ -43,11 +43,11 @@ def _subset_making(total: int, values: list[int]) -> list[int] | None:
 class _Pool:
     """The documents that still have rows to give, shortest first, and the rank being filled."""
 
-    def __init__(self, lengths: Ints) -> None:
+    def __init__(self, rows: Ints, lengths: Ints) -> None:
         order = lengths.argsort(kind="stable")
         self.numbers: list[int] = order.tolist()
         self.lengths: list[int] = lengths[order].tolist()
-        self.left = self.lengths.copy()
+        self.left: list[int] = rows[order].tolist()
         self.owners = [0] * len(order)  # of the last rows that each gave
         self.cuts: list[tuple[int, int, int]] = []  # a document, a rank, and the rows it gave
         self.rank = self.free = self.weight = 0
@@ -144,13 +144,14 @@ def _as_stripes(offsets: Ints, pool: _Pool, size: int) -> Stripes:
     return Stripes.of_runs(Runs(bounds[:-1], bounds[1:]), owner[first], size)
 
 
-def balanced(offsets: Ints, size: int) -> Stripes:
-    """The total divides by `size`."""
-    offsets = np.unique(offsets)
-    lengths = offsets[1:] - offsets[:-1]
+def balanced(offsets: Ints, size: int, weights: Ints | None = None) -> Stripes:
+    """The total divides by `size`. `weights` stand for the lengths of documents that are trees."""
+    counts = offsets[1:] - offsets[:-1]
+    lengths = (counts if weights is None else weights)[counts > 0]
+    offsets, counts = np.unique(offsets), counts[counts > 0]
     if len(lengths) < 2 and offsets[-1] % (2 * size) == 0:
         return Stripes.over_all(offsets, size, 2)
-    pool, rows, rest = _Pool(lengths), int(offsets[-1]) // size, int(lengths @ lengths)
+    pool, rows, rest = _Pool(counts, lengths), int(offsets[-1]) // size, int(counts @ lengths)
     limit, most_for_later = (rest * x // (100 * size) for x in (HEAVIEST_RANK, HEAVIEST_REST))
     for rank in range(size - 1):
         later = size - 1 - rank

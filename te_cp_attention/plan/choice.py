@@ -129,14 +129,14 @@ def _exactly(
 
 def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candidate]:
     tensors, (work, own, needed), x = of.tensors, survey.share, problem.slices
-    if problem.packed and (x.shared_keys[0] > x.k0).any():
+    if problem.packed and x.has_window:
         work *= SLOW_WINDOW_FACTOR
     row_bytes = (tensors.qk_dim + tensors.v_dim) * tensors.batch * tensors.element_size
     held = of.keys * (3 * tensors.kv_heads + tensors.heads) * row_bytes
     most = max(1, min(of.size - 1, STAGE_BYTES // max(1, held)))
     fetched = round(_rounded(max(needed, 1), 4))
     rounded = _rounded(work), min(_rounded(own / max(work, 1)), 1)
-    saved = needed <= most_saved_keys(tensors, of.rows, of.keys, survey.is_listed)
+    saved = needed <= most_saved_keys(tensors, of.rows, of.keys, survey.keeps_documents_whole)
     for peers in sorted({1, min(2, most), most}):
         is_one = survey.is_exact and needed <= peers * of.keys
         ways = {False: 1 if is_one else -(-(of.size - 1) // peers)}
@@ -165,8 +165,8 @@ def moving_heads(problem: Problem, placement: Placement, ranks: int) -> Iterator
         tails = 0.0
         if not cuts_by_heads(tensors, kv_deal, waves) and waves > 1:
             # Only zigzag gives every rank the same share of each wave of documents.
-            is_even = problem.queries.layout.is_zigzag and ranks == of.size
-            if len(problem.diagonals) < waves or not is_even:
+            layout = problem.queries.layout
+            if not layout.is_zigzag or ranks < of.size or len(layout.first) < waves:
                 continue
             tails = (waves - 1) * _longest_of_later_waves(x) / KERNEL_BLOCK * BLOCK_SECONDS
         strategy = Strategy(ranks, 1, waves)

@@ -17,7 +17,7 @@ from .tiling import Call, Keys, Locate, Tiler
 
 # Fetched keys are saved for backward if they add no more than this to Q, K, V and the output. A
 # pack of mostly whole documents has too little work to hide a second fetch, so it may save more.
-SAVED_SHARE, SAVED_SHARE_IF_LISTED = 1 / 16, 1 / 3
+SAVED_SHARE, SAVED_SHARE_IF_WHOLE = 1 / 16, 1 / 3
 
 
 class Route(NamedTuple):
@@ -236,8 +236,8 @@ def shape_on_any_rank(problem: Problem, peers: int, natural: bool) -> Shape:
     )
 
 
-def most_saved_keys(tensors: Tensors, rows: int, keys: int, is_listed: bool) -> float:
-    share = SAVED_SHARE_IF_LISTED if is_listed else SAVED_SHARE
+def most_saved_keys(tensors: Tensors, rows: int, keys: int, mostly_whole: bool) -> float:
+    share = SAVED_SHARE_IF_WHOLE if mostly_whole else SAVED_SHARE
     return share * (rows * tensors.heads / tensors.kv_heads + keys)
 
 
@@ -259,7 +259,7 @@ def schedule_for(problem: Problem, rank: int, strategy: Strategy, survey: Survey
     tensors, rounds = problem.tensors, _rounds(survey, strategy.peers_per_stage)
     peers = max([strategy.peers_per_stage, *map(len, rounds)])
     shape = shape_on_any_rank(problem, peers, natural=False)
-    together = strategy.together or tensors.alibi or (shape.varlen and shape.windowed)
+    together = strategy.together or tensors.alibi or (shape.varlen and problem.slices.has_window)
     if len(rounds) == 1 and together:
         # Each query meets all its keys in one call, its rank's own too. Nothing is merged, and
         # causal rows keep their diagonal.
@@ -269,7 +269,7 @@ def schedule_for(problem: Problem, rank: int, strategy: Strategy, survey: Survey
     else:
         stages = [ring.own_stage(), *map(ring.stage, rounds)]
     shares = problem.queries.share, problem.keys.share
-    room = most_saved_keys(tensors, *shares, survey.is_listed)
+    room = most_saved_keys(tensors, *shares, survey.keeps_documents_whole)
     if len(rounds) == 1 and survey.fetches_at_most(room):
         stages[-1] = stages[-1]._replace(saved=True)
     return Schedule(stages, [shape])

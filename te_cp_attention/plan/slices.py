@@ -1,5 +1,6 @@
 """Who sees whom, and how that looks from the rows of one rank."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,17 @@ class Slices(NamedTuple):
     lo: Ints
     hi: Ints
     document: Ints
+
+    @staticmethod
+    def of(*columns: Ints | int) -> "Slices":
+        """Trimmed, from columns of which some may be one number for all."""
+        return Slices(*np.broadcast_arrays(*columns)).trimmed()
+
+    @staticmethod
+    def union(parts: Sequence["Slices"]) -> "Slices":
+        """Of parts that do not overlap, in the order of their documents."""
+        x = Slices(*map(np.concatenate, zip(*parts, strict=True)))
+        return x.take(x.document.argsort(kind="stable"))
 
     @property
     def size(self) -> int:
@@ -69,6 +81,12 @@ class Slices(NamedTuple):
     def is_unmasked(self) -> bool:
         first, stop = self.shared_keys
         return bool((first == self.k0).all() and (stop == self.k1).all())
+
+    @property
+    def has_window(self) -> bool:
+        """Whether a slice is cut on both sides. Other cuts become causal calls."""
+        first, stop = self.shared_keys
+        return bool(((first > self.k0) & (stop < self.k1)).any())
 
     def of_queries(self, held: Runs) -> tuple["Slices", Ints]:
         """The pieces whose queries are `held`, numbered as its rows; and the run of each."""

@@ -71,9 +71,20 @@ class Survey:
         return _seen_from(self.problem.slices, *self.problem.queries.layout.chunks)
 
     @property
+    def _is_even(self) -> bool:
+        """Whether each slice is likely to be dealt to all ranks alike."""
+        layout = self.problem.queries.layout
+        return layout.is_zigzag and self.problem.slices.size <= len(layout.first)
+
+    @property
     def is_listed(self) -> bool:
         """Whether no two ranks are likely to be alike, so that `needs` is the quickest guide."""
-        return self.is_exact and self.problem.is_ragged and not self.problem.keys.layout.is_zigzag
+        is_even = self._is_even and self.problem.keys.layout.is_zigzag
+        return self.is_exact and self.problem.is_ragged and not is_even
+
+    @property
+    def keeps_documents_whole(self) -> bool:
+        return self.is_listed and not self.problem.keys.layout.is_zigzag
 
     @cached_property
     def needs(self) -> tuple[Ints, Ints, Ints]:
@@ -93,7 +104,7 @@ class Survey:
     @cached_property
     def share(self) -> Share:
         layout = self.problem.queries.layout
-        if not self.is_exact or (self.problem.packed and layout.is_zigzag and not self.is_listed):
+        if not self.is_exact or (self.problem.packed and self._is_even and not self.is_listed):
             return _even_share(self.problem.slices, layout)
         pieces, owner, _ = self._all
         work, rows = work_of(pieces), pieces.q1 - pieces.q0

@@ -4,10 +4,10 @@ Every call is unmasked, or has a band aligned bottom right, with no more rows th
 row. Fast kernels agree on those.
 """
 
-import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ SMALL_TRIANGLE_PAIRS = 1 << 25
 # A kernel skips the gaps between sequences, but they are filled and merged like any row. So the
 # queries of keys from many ranks are copied out, if they are less than this share of all.
 LEAST_COVER = 0.75
+
+MOST_COPIES = 8  # of a buffer's keys, in one call
 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
@@ -87,16 +89,29 @@ def _by_band(x: Slices) -> Iterator[tuple[Slices, _Band]]:
 
 
 def _layers(x: Slices) -> Iterator[Slices]:
-    """As few as can be, each with ascending and distinct rows."""
-    if ascend_apart(x.q0, x.q1):
+    """Each with ascending and distinct rows. Slices that lie within another's rows come later.
+
+    So small additions to a band, such as spans, share calls with each other and leave it whole.
+    """
+    if not ascend_apart(x.q0, x.q1):
+        x = x.take(np.lexsort((-x.q1, x.q0)))
+    while not ascend_apart(x.q0, x.q1):
+        is_outer = x.q1 > np.append(-1, np.maximum.accumulate(x.q1[:-1]))
+        outer, x = x.where(is_outer), x.where(~is_outer)
+        depth = int((outer.q0.searchsorted(outer.q1) - np.arange(outer.size)).max())
+        yield from (outer.take(slice(at, None, depth)) for at in range(depth))
+    if x.size:
+        yield x
+
+
+def _with_few_keys(x: Slices, most: int) -> Iterator[Slices]:
+    """Slices that share keys each get a copy, so one call must not take too many."""
+    totals = (x.k1 - x.k0).cumsum()
+    if totals[-1] <= most:
         yield x
         return
-    x, busy, layer_of = x.take(x.q0.argsort(kind="stable")), list[tuple[int, int]](), []
-    for q0, q1 in zip(x.q0.tolist(), x.q1.tolist(), strict=True):
-        layer_of.append(heapq.heappop(busy)[1] if busy and busy[0][0] <= q0 else len(busy))
-        heapq.heappush(busy, (q1, layer_of[-1]))
-    layers = np.array(layer_of)
-    yield from (x.where(layers == layer) for layer in range(len(busy)))
+    cuts = np.diff(totals // most).nonzero()[0] + 1
+    yield from (x.take(slice(*ends)) for ends in pairwise([0, *cuts, x.size]))
 
 
 @dataclass(frozen=True)
@@ -108,7 +123,9 @@ class Tiler:
     def calls(self, slices: Slices, keys: Keys) -> list[Call]:
         """They compute each pair of `slices` once."""
         parts = _by_band if self.problem.is_ragged else partial(self._dense, keys=keys)
-        found = (part for layer in _layers(slices) for part in parts(layer))
+        most = MOST_COPIES * max(keys.size, self.rows)
+        groups = (group for layer in _layers(slices) for group in _with_few_keys(layer, most))
+        found = (part for group in groups for part in parts(group))
         return [self._call(x, band, keys) for x, band in found if x.size]
 
     def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
 from ..backends.selection import allowed_under, require_kernel
-from ..layout import check_fit, forget_layouts, stripes_in, stripes_named
+from ..layout import check_fit, forget_layouts, stripes_for, stripes_in
 from ..mask import Contents
 from ..plan.planner import plan
 from ..plan.problem import Placement, Problem, Side, Tensors
@@ -92,7 +92,7 @@ class Job:
 def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors) -> Problem:
     def side(offsets: np.ndarray) -> Side:
         if isinstance(layout, str):
-            return Side(offsets, stripes_named(layout, "mask", offsets, size))
+            return Side(offsets, stripes_for(layout, mask, offsets, size))
         return Side(offsets, check_fit(stripes_in(layout), size, int(offsets[-1])))
 
     queries = side(mask.query_offsets)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..layout import ZIGZAG
-from ..plan.keys import SAVED_SHARE, SAVED_SHARE_IF_LISTED
+from ..plan.keys import SAVED_SHARE, SAVED_SHARE_IF_WHOLE
 from ..plan.program import BIAS, GIVEN, HIDDEN, Place
 from ..rowops import sum_dtype
 from .jobs import Job, Options, Order
@@ -67,7 +67,7 @@ def room_for(sizes: Sequence[Any], dtype: torch.dtype, options: Options) -> Any:
     rows, keys, batch, heads, kv_heads, qk_dim, v_dim = sizes
     share = (rows * heads + keys * kv_heads) * batch * (qk_dim + v_dim) * dtype.itemsize
     lse = rows * batch * heads * sum_dtype(dtype).itemsize
-    halo = SAVED_SHARE if options.layout.startswith(ZIGZAG) else SAVED_SHARE_IF_LISTED
+    halo = SAVED_SHARE if options.layout.startswith(ZIGZAG) else SAVED_SHARE_IF_WHOLE
     return share + share // round(1 / halo) + lse + _ALIGNMENT * _MOST_BUFFERS
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..arguments import optional_tensor
 from ..host_values import known_on_host, read_once
 from ..layout import CONTIGUOUS, check_divisible
-from ..mask import Documents
 from ..offsets import check_count, check_offsets, check_padded, preview
+from ..patterns.documents import Documents
 from ..plan.runs import Ints
 
 _NAMES = "cu_seqlens_q", "cu_seqlens_kv"

@@ -144,6 +144,11 @@ class Delegate:
             vars(module)["softmax_offset"] = None
 
     def _ready_for(self, owner: Any, feature: str, arguments: dict[str, Any]) -> Any:
+        if "mask" in arguments:
+            raise NotImplementedError(
+                f"{feature} runs on TransformerEngine's own attention, which takes no mask=. Make "
+                "the call without one of the two."
+            )
         if feature == FP8 and transformer_engine.is_capturing_fp8_graph():
             raise NotImplementedError(
                 "FP8 attention cannot be delegated inside make_graphed_callables, which would not "

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..host_values import unwatched
 from ..layout import check_divisible
-from ..mask import Documents, banded
+from ..mask import banded
 from ..offsets import MOST_TOKENS, preview
+from ..patterns.documents import Documents
 from ..runtime.agreement import sharing_errors
 from ..runtime.groups import Ranks, name_of, ranks_named
 from ..runtime.operator import TAGS, library

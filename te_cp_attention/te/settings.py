@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import choose, integer, number, window
+from ..arguments import choose, instance, integer, number, refusal, window
 from ..choices import MASK_TYPES
 from ..layout import BALANCED, CONTIGUOUS, ZIGZAG
+from ..mask import Mask
 
+GIVEN_MASK = "a Mask"  # in place of a mask type
 STRATEGIES = {ZIGZAG: "dual_chunk_swap", CONTIGUOUS: "no_load_balance", BALANCED: "balanced"}
 _LAYOUTS = {strategy: layout for layout, strategy in STRATEGIES.items()}
 
@@ -43,7 +45,7 @@ def mask_type_of(name: Any) -> str:
     return choose("attn_mask_type", name, MASK_TYPES)
 
 
-def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
+def window_of(window_size: Any, mask_type: str, warns: bool = True) -> tuple[int, int]:
     """The window that TransformerEngine would use with this mask type."""
     causal = "causal" in mask_type
     if window_size is None:
@@ -55,7 +57,7 @@ def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
             "Use (-1, 0), or a mask type without 'causal'."
         )
     used = (left, 0) if causal else (-1, -1) if (left, right) == (-1, 0) else (left, right)
-    if used != (left, right):
+    if used != (left, right) and warns:
         warn(f"window_size={window_size!r} becomes {used} with attn_mask_type={mask_type!r}.")
     return used
 
@@ -70,6 +72,20 @@ def is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
             f"attn_mask_type={mask_type!r} overrides bottom_right_diagonal={bottom_right_diagonal}."
         )
     return corner
+
+
+def settings_under(mask: Any, settings: Settings, descriptions: dict[str, Any]) -> Settings:
+    """With `mask=`, which says everything about who sees whom."""
+    instance("mask", mask, Mask, "a Mask, or None. A tensor goes to attention_mask")
+    for name, value in descriptions.items():
+        if value is not None:
+            raise refusal(name, value, "None, since mask= already says who sees whom")
+    if settings.window not in ((-1, -1), (-1, 0)):
+        raise ValueError(
+            f"window_size={settings.window} cannot be used with mask=. Build the mask with that "
+            "window_size, and pass window_size=(-1, -1) to this call."
+        )
+    return settings._replace(mask_type=GIVEN_MASK)
 
 
 def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:

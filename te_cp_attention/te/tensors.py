@@ -23,7 +23,7 @@ from ..operands import (
 from ..runtime.groups import Ranks
 from .boundaries import Boundaries
 from .masks import Spelling
-from .settings import Settings, warn
+from .settings import GIVEN_MASK, Settings, warn
 
 _NAMES = "query_layer", "key_layer", "value_layer"
 _AXES = {"sbhd": "tokens, batch", "bshd": "batch, tokens", "thd": "tokens"}
@@ -135,6 +135,8 @@ def _bias(given: Arguments, settings: Settings, q: Tensor, all_keys: int) -> Ten
 
 def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Boundaries]:
     queries, keys, mask = given.queries, given.keys, given.attention_mask
+    if settings.mask_type == GIVEN_MASK:
+        return queries, keys
     is_pair = isinstance(mask, (list, tuple)) and len(mask) == 2
     has_lengths = queries.cu_seqlens is not None and keys.cu_seqlens is not None
     if settings.qkv_format == "thd":

@@ -27,7 +27,7 @@ def fetching(together, saved_share, place, *arguments):
     strategy = Strategy(1, 3, together=together)
     with (
         mock.patch.object(planner, "choose", lambda *_: (strategy, None)),
-        mock.patch.object(keys, "SAVED_SHARE_IF_LISTED", saved_share),
+        mock.patch.object(keys, "SAVED_SHARE_IF_WHOLE", saved_share),
         fresh_plans(),
     ):
         return run_again(place, *arguments)

@@ -83,7 +83,7 @@ def small_limits(monkeypatch, seed, target):
     rng = random.Random(-seed)
     monkeypatch.setattr(passes, "HALVED_FROM", 0)
     saved_share = rng.choice([0, 10])
-    for name in "SAVED_SHARE", "SAVED_SHARE_IF_LISTED":
+    for name in "SAVED_SHARE", "SAVED_SHARE_IF_WHOLE":
         monkeypatch.setattr(keys, name, saved_share)
     monkeypatch.setattr(survey, "MOST_CHUNKS", rng.choice([-99, 2048, 2048]))
     monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))

@@ -17,6 +17,7 @@ from te_cp_attention.plan.program import Attend, Copy, K, New, Post, Q, Spread
 from te_cp_attention.plan.teams import halved
 from te_cp_attention.runtime.jobs import problem_of
 from tests.support import oracle
+from tests.support.patterns import PATTERNS
 from tests.support.shapes import random_layout, random_mask
 
 
@@ -180,9 +181,20 @@ def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs):
         size = rng.randint(1, 8)
         layout, held = random_layout(rng, size)
         assert all((layout.indices(rank).numpy() == held[rank]).all() for rank in range(size))
-        mask, dense = random_mask(rng, size * len(held[0]))
+        mask, dense = rng.choice([random_mask, *PATTERNS])(rng, size * len(held[0]))
         comm_type = rng.choice(["p2p", "p2p", "all_gather", "all_gather", "a2a", "a2a+p2p", "auto"])
         assert_exact(programs(mask.contents, layout, size, comm_type), held, held, dense)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_each_kind_of_mask_in_each_named_layout_computes_each_visible_pair_once(rngs, pattern):
+    for rng in rngs:
+        size, name = rng.randint(1, 6), rng.choice(["zigzag", "contiguous", "balanced"])
+        multiple = 2 * size if name == "zigzag" else 1
+        mask, dense = pattern(rng, size * rng.randint(1, 16) * (1 + (name == "zigzag")), multiple)
+        held = [getattr(Layout, name)(mask, size).indices(rank).numpy() for rank in range(size)]
+        comm_type = rng.choice(["p2p", "all_gather", "a2a", "a2a+p2p", "auto"])
+        assert_exact(programs(mask.contents, name, size, comm_type), held, held, dense)
 
 
 @pytest.mark.parametrize("comm_type", ["auto", "p2p", "all_gather"])
