@@ -109,12 +109,12 @@ class Layout:
     @staticmethod
     def zigzag(mask: Mask, cp_size: int) -> "Layout":
         """Rank `r` holds chunks `r` and `2 * cp_size - 1 - r` of each document."""
-        return _named(ZIGZAG, mask, cp_size)
+        return layout_named(ZIGZAG, mask, cp_size)
 
     @staticmethod
     def contiguous(mask: Mask, cp_size: int) -> "Layout":
         """Rank `r` holds the `r`-th of `cp_size` slices, wherever documents begin."""
-        return _named(CONTIGUOUS, mask, cp_size)
+        return layout_named(CONTIGUOUS, mask, cp_size)
 
     @staticmethod
     def balanced(mask: Mask, cp_size: int) -> "Layout":
@@ -122,7 +122,7 @@ class Layout:
 
         Only the total must divide by `cp_size`. A later release may deal differently.
         """
-        return _named(BALANCED, mask, cp_size)
+        return layout_named(BALANCED, mask, cp_size)
 
     @property
     @torch._disable_dynamo
@@ -154,6 +154,6 @@ def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:
 
 
 @torch._disable_dynamo
-def _named(layout: str, mask: Mask, cp_size: int) -> Layout:
+def layout_named(layout: str, mask: Mask, cp_size: int) -> Layout:
     contents = instance("mask", mask, Mask, "a Mask").contents
     return Layout.of(stripes_for(layout, contents, contents.query_offsets, size_of(cp_size)))

@@ -155,6 +155,10 @@ class Mask:
         """Over all ranks, with padding."""
         return int(self.contents.query_offsets[-1])
 
+    @property
+    def is_tree(self) -> bool:
+        return len(self.contents.weights) > 0
+
     def __repr__(self) -> str:
         return f"Mask({len(self.contents.diagonals)} documents in {self.tokens} tokens)"
 

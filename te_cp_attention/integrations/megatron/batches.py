@@ -46,8 +46,6 @@ def shard_packed_batch(
     `layout` must be the layers'. With "balanced" no document is padded, only the pack's end, to a
     multiple of `cp_size * multiple`. Offsets that are given on the CPU are never read from a GPU.
     """
-    from megatron.core.packed_seq_params import PackedSeqParams
-
     cp_size = integer("cp_size", cp_size)
     cp_rank = rank_of(cp_rank, cp_size)
     multiple = integer("multiple", multiple)
@@ -60,18 +58,18 @@ def shard_packed_batch(
     too_long = f"less: with cp_size={cp_size}, the padded pack exceeds {MOST_TOKENS} tokens"
     if cu_seqlens_padded is None and layout == BALANCED:
         padded, tokens = real.clone(), int(real[-1])
-        tensors = _tensors(batch, "cu_seqlens", tokens)
+        tensors = tensors_of(batch, "cu_seqlens", tokens)
         if pad_to is None and (pad_to := tokens + -tokens % step) > MOST_TOKENS:
             raise refusal("multiple", multiple, too_long)
     elif cu_seqlens_padded is None:
-        tensors = _tensors(batch, "cu_seqlens", int(real[-1]))
+        tensors = tensors_of(batch, "cu_seqlens", int(real[-1]))
         if sum(length + -length % step for length in real.diff().tolist()) > MOST_TOKENS:
             raise refusal("multiple", multiple, too_long)
         for name, tensor in tensors.items():
             tensors[name], padded = pad_packed(tensor, real, cp_size, seq_dim=1, multiple=multiple)
     else:
         padded = offsets_on_host("cu_seqlens_padded", cu_seqlens_padded)
-        tensors = _tensors(batch, "cu_seqlens_padded", int(padded[-1]))
+        tensors = tensors_of(batch, "cu_seqlens_padded", int(padded[-1]))
         loss_mask = tensors["loss_mask"]
         is_padding = padding_mask(real, padded).view(-1, *[1] * (loss_mask.dim() - 2))
         tensors["loss_mask"] = loss_mask.masked_fill(uploaded(is_padding, loss_mask.device), 0)
@@ -94,6 +92,16 @@ def shard_packed_batch(
 
     check_divisible("cu_seqlens_padded", padded.numpy(), cp_size, layout)
     cut = Cut.of(layout, padded.numpy(), cp_size, cp_rank)
+    local, params = shares_of(tensors, cut, real, padded)
+    return {**batch, **local}, params
+
+
+def shares_of(
+    tensors: dict[str, Tensor], cut: Cut, real: Tensor, padded: Tensor
+) -> tuple[dict[str, Tensor], Any]:
+    """With the `PackedSeqParams` that say how they were cut."""
+    from megatron.core.packed_seq_params import PackedSeqParams
+
     local = {name: cut.share_of(tensor, 1) for name, tensor in tensors.items()}
     device = next(iter(tensors.values())).device
     real, padded = uploaded(real, device), uploaded(padded, device)
@@ -109,7 +117,7 @@ def shard_packed_batch(
         max_seqlen_kv=cut.longest,
     )
     params.te_cp_pack = Pack(real, leave_receipts(cut, padded, list(local.values())))
-    return {**batch, **local}, params
+    return local, params
 
 
 def offsets_on_host(name: str, values: Any) -> Tensor:
@@ -133,7 +141,7 @@ def offsets_on_host(name: str, values: Any) -> Tensor:
     return torch.from_numpy(totals).int()
 
 
-def _tensors(batch: Any, offsets_name: str, tokens: int) -> dict[str, Tensor]:
+def tensors_of(batch: Any, offsets_name: str, tokens: int) -> dict[str, Tensor]:
     """The entries to slice, which always include a `loss_mask`."""
     instance("batch", batch, Mapping, "a dict of tensors, such as {'tokens': tokens}")
     tensors, wanted = {}, "a tensor of shape [1, tokens, ...], or None"

@@ -10,7 +10,7 @@ from te_cp_attention.arguments import integer, refusal
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, masks, options
-from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
 from te_cp_attention.integrations.megatron.layouts.patching import followed_layout
 from te_cp_attention.layout import BALANCED
@@ -182,13 +182,20 @@ class CoreAttention(DotProductAttention):
     def _check_layout(self, packed_seq_params: Any, group: CpGroup, query: Tensor) -> None:
         """Tokens in another layout than this layer's would give a wrong result, and no error."""
         layout = layout_of(self.load_balancing_strategy)
-        pack = getattr(packed_seq_params, "te_cp_pack", None)
-        if pack and pack.receipt.cut.layout != layout:
+        given = cuts.packs_own_cut(packed_seq_params)
+        if given and given.layout != layout:
             raise ValueError(
-                f"The batch was sharded with layout={pack.receipt.cut.layout!r}, but this layer's "
+                f"The batch was sharded with layout={given.layout!r}, but this layer's "
                 f"is {layout!r}. Give shard_packed_batch the layout of the cp_attention block, or "
                 "without one, Megatron's attention_cp_layout."
             )
+        if given and given.own_positions is not None:
+            is_followed = cuts.has_own_positions(cuts.storage_offsets(packed_seq_params))
+            if not (is_followed and self.has_checked_batches and followed_layout() == layout):
+                raise SwitchError(
+                    "The batch has a tree or positions of its own, which Megatron's RoPE would not "
+                    "read. Use a GPTModel, and set cp_attention.layout to balanced."
+                )
         ranks = ranks_of(group)
         if ranks.size == 1:
             return
@@ -210,6 +217,10 @@ class CoreAttention(DotProductAttention):
 
     def _mask_arguments(self, mask: Any, given_type: Any, packed_seq_params: Any) -> dict[str, Any]:
         qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
+        if (cut := cuts.packs_own_cut(packed_seq_params)) and cut.masks is not None:
+            window = None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size
+            given = cut.masks.for_window(window)
+            return {"mask": given, "qkv_format": qkv_format, "window_size": (-1, -1)}
         mask_type = self.attn_mask_type if given_type is None else _name_of(given_type)
         if qkv_format == "thd":
             mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)

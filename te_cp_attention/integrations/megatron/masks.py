@@ -1,13 +1,50 @@
-"""Notice an `attention_mask` that does not mean what the mask type will make of it."""
+"""A batch's `Mask` for each layer, and an `attention_mask` that does not mean what it seems to."""
 
 import functools
 import warnings
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from te_cp_attention.arguments import instance
+from te_cp_attention.mask import Mask
+
+Window = tuple[int, int] | None
+
 # Looking at a mask waits for the device, so each layer does it on its first calls only.
 INSPECTED_CALLS = 8
+
+
+class LayerMasks:
+    """Each is built once, for all layers and their recompute."""
+
+    def __init__(self, given: Mask | Callable[..., Mask]) -> None:
+        self._given = given
+        self._known: dict[Window, Mask] = {} if callable(given) else {None: given}
+
+    def for_window(self, window: Window) -> Mask:
+        if window not in self._known:
+            self._known[window] = self._built(window)
+        return self._known[window]
+
+    def _built(self, window: Window) -> Mask:
+        if not callable(self._given):
+            raise ValueError(
+                f"A layer has window_size={window}, but the batch has one Mask for all layers. "
+                "Give shard_masked_batch a function, such as partial(Mask.tree, lengths, parents)."
+            )
+        name = f"mask(window_size={window})"
+        mask = instance(name, self._given(window_size=window), Mask, "a function that gives a Mask")
+        found, first = mask.contents, self._known.get(None, mask).contents
+        is_alike = np.array_equal(found.query_offsets, first.query_offsets)
+        if not is_alike or not np.array_equal(found.weights, first.weights):
+            raise ValueError(
+                f"{name} has other documents than mask(window_size=None), by which the batch was "
+                "cut. Let only the window differ."
+            )
+        return mask
 
 
 def warn_if_it_says_more(mask: object, mask_type: str) -> bool:

@@ -67,6 +67,10 @@ def disable() -> None:
     workers.stop_handing_down()
 
 
+def is_on() -> bool:
+    return _active is not None
+
+
 def verify() -> None:
     """Log what was swapped so far, or raise SwitchError. Does nothing if the switch is off."""
     if _active is not None:

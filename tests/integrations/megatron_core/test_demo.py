@@ -44,6 +44,13 @@ def test_the_demo_matches_stock_megatron_in_the_balanced_layout(target):
     assert "layout=balanced" in done.stdout
 
 
+def test_a_shared_prompt_gives_the_gradients_of_the_repeated_one(target):
+    options = ["--prompt=65", "--answers=3", "--answer=16", f"--device={target.device}"]
+    command = [sys.executable, "-m", "examples.shared_prompt", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0 and "PASS" in done.stdout, done.stdout + done.stderr
+
+
 def is_running(pid):
     try:
         return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()

@@ -18,6 +18,7 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     cut_elsewhere,
     dense_cut,
     leave_receipt,
+    packs_own_cut,
     receipt_on,
     storage_offsets,
 )
@@ -25,7 +26,11 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
 
 def admit(call: Call) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
-    if obstacles.is_imposed(call.layout, call["self"].config):
+    config, cut = call["self"].config, packs_own_cut(call["packed_seq_params"])
+    has_positions = cut is not None and cut.own_positions is not None
+    if has_positions:
+        obstacles.refuse_own_positions(config)
+    if has_positions or obstacles.is_imposed(call.layout, config):
         _check(call)
     return call.proceed()
 
@@ -85,6 +90,9 @@ def _admit_pack(
         _require_same(Cut(call.layout, cut.offsets, *place), cut)
     else:
         cut = cut_by(offsets)
+        if in_params is not None:  # It may know more than the offsets do.
+            _require_same(cut, in_params.cut)
+            cut = in_params.cut
         leave_receipt(offsets, Receipt(cut, is_from_slicer=False))
     for receipt in receipts:
         _require_same(cut, receipt.cut)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
-from te_cp_attention.layout import ZIGZAG
+from te_cp_attention.integrations.megatron.masks import LayerMasks
+from te_cp_attention.layout import ZIGZAG, layout_named
 from te_cp_attention.plan.runs import Ints
 from te_cp_attention.sharding import shard, unshard
 from te_cp_attention.uploads import on_device
@@ -33,6 +34,8 @@ class Cut:
     offsets: tuple[int, ...]  # where documents are stored, without empty ones
     size: int
     rank: int
+    masks: LayerMasks | None = field(default=None, compare=False)
+    own_positions: Ints | None = field(default=None, compare=False)  # of each token of the pack
     # Each layer asks for the same rows of the same RoPE table, for queries and for keys.
     _last_lookup: list[Tensor] = field(default_factory=list, compare=False, repr=False)
 
@@ -50,18 +53,28 @@ class Cut:
 
     @cached_property
     def longest(self) -> int:
+        """The rows that a RoPE table needs."""
+        if self.own_positions is not None:
+            return int(self.own_positions.max(initial=0)) + 1
         return int(np.diff(self._bounds).max())
+
+    @property
+    def _dealing(self) -> dict[str, Any]:
+        if self.masks is None:
+            return {"cu_seqlens_padded": self._bounds, "layout": self.layout}
+        return {"layout": layout_named(self.layout, self.masks.for_window(None), self.size)}
 
     @cached_property
     def indices(self) -> Ints:
         """Each row's place in the pack."""
         places = torch.arange(self.tokens, device="cpu")
-        how: dict[str, Any] = {"cu_seqlens_padded": self._bounds, "layout": self.layout}
-        return shard(places, self.size, self.rank, **how).numpy()
+        return shard(places, self.size, self.rank, **self._dealing).numpy()
 
     @cached_property
     def positions(self) -> Ints:
-        """Each row's place in its document."""
+        """Each row's place in its document, or the position that the batch gave it."""
+        if self.own_positions is not None:
+            return self.own_positions[self.indices]
         rows_of_each = np.diff(self.indices.searchsorted(self._bounds))
         return self.indices - self._bounds[:-1].repeat(rows_of_each)
 
@@ -69,8 +82,7 @@ class Cut:
     def owners(self) -> Ints:
         """The rank that holds each token of the pack."""
         ranks = torch.arange(self.size, device="cpu")[:, None].expand(-1, len(self.indices))
-        how: dict[str, Any] = {"cu_seqlens_padded": self._bounds, "layout": self.layout}
-        return unshard(list(ranks), **how).numpy()
+        return unshard(list(ranks), **self._dealing).numpy()
 
     @cached_property
     def is_zigzag(self) -> bool:
@@ -174,6 +186,17 @@ def storage_offsets(params: Any, side: str = "q") -> Tensor | None:
         return None
     padded = getattr(params, f"cu_seqlens_{side}_padded")
     return getattr(params, f"cu_seqlens_{side}") if padded is None else padded
+
+
+def packs_own_cut(params: Any) -> Cut | None:
+    """Of `PackedSeqParams` from our slicers. Unlike a receipt on memory, it survives pickling."""
+    pack = getattr(params, "te_cp_pack", None)
+    return pack and pack.receipt.cut
+
+
+def has_own_positions(offsets: Tensor | None) -> bool:
+    receipt = receipt_on(offsets)
+    return receipt is not None and receipt.cut.own_positions is not None
 
 
 def cut_elsewhere(layout: str) -> SwitchError:

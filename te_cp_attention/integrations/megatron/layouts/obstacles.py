@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
 from te_cp_attention.layout import BALANCED, ZIGZAG
 
 _CUTS_BY_ITSELF = "cuts each microbatch in zigzag by itself"
@@ -17,6 +17,12 @@ _FEATURES = {
     "experimental_attention_variant": "brings linear or sparse attention, which assumes zigzag",
     "mtp_hsm": "shifts hidden states as they lie in zigzag",
     "mrope_section": "asks for multimodal RoPE, which assumes zigzag",
+}
+
+_NEEDS_ONE_ORDER = {
+    "mtp_num_layers": "takes each token's successor from the next row",
+    "experimental_attention_variant": "brings linear or sparse attention, which takes no mask",
+    "mrope_section": "asks for multimodal RoPE, which has positions of its own",
 }
 
 _STATE_SPACE = "state-space layers put tokens in order by undoing zigzag"
@@ -69,6 +75,16 @@ def _refuse_fields(layout: str, config: Any, reasons: dict[str, str]) -> None:
     for name, reason in reasons.items():
         if value := getattr(config, name, None):
             raise cannot_follow(layout, f"{name}={value!r} {reason}", "Turn it off")
+
+
+def refuse_own_positions(config: Any) -> None:
+    """For a batch whose rows do not simply follow one another, as in a tree."""
+    for name, reason in _NEEDS_ONE_ORDER.items():
+        if value := getattr(config, name, None):
+            raise SwitchError(
+                f"The batch has a tree or positions of its own, but {name}={value!r} {reason}. "
+                "Turn it off, or pack each sequence whole."
+            )
 
 
 def refuse_part(layout: str, owner: Module, name: str, part: Module | None) -> None:

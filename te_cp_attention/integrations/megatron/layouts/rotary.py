@@ -10,7 +10,11 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import cannot_follow
 from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
-from te_cp_attention.integrations.megatron.layouts.cuts import cut_behind, dense_cut
+from te_cp_attention.integrations.megatron.layouts.cuts import (
+    cut_behind,
+    dense_cut,
+    has_own_positions,
+)
 
 
 def cut_table(call: Call) -> Tensor:
@@ -20,10 +24,15 @@ def cut_table(call: Call) -> Tensor:
     return cut.share_of(table, axis)
 
 
+def _is_megatrons(offsets: Tensor | None, cp_size: int) -> bool:
+    """Whether its own kernels find the right positions."""
+    return offsets is None or (cp_size == 1 and not has_own_positions(offsets))
+
+
 def rotate(call: Call) -> Tensor:
     """`apply_rotary_pos_emb`: RoPE and YaRN, and multi-latent attention without its fusion."""
     x, table, offsets = call["t"], call["freqs"], call["cu_seqlens"]
-    if offsets is None or size_and_rank(call["cp_group"])[0] == 1:
+    if _is_megatrons(offsets, size_and_rank(call["cp_group"])[0]):
         return call.proceed()
     if len(table) > (call.get("max_seqlen") or len(table)):
         # That is how megatron-core 0.21 knows a table with a row for each token of the pack.
@@ -35,14 +44,14 @@ def rotate(call: Call) -> Tensor:
 
 def rotate_latent_queries(call: Call) -> Tensor:
     """`fused_apply_mla_rope_for_q`."""
-    if call["cu_seqlens_q"] is None or call["cp_size"] == 1:
+    if _is_megatrons(call["cu_seqlens_q"], call["cp_size"]):
         return call.proceed()
     return call.proceed(**_as_dense(call, "cu_seqlens_q", "t")).squeeze(1)
 
 
 def rotate_latent_keys(call: Call) -> tuple[Tensor, Tensor]:
     """`fused_apply_mla_rope_for_kv`."""
-    if call["cu_seqlens_kv"] is None or call["cp_size"] == 1:
+    if _is_megatrons(call["cu_seqlens_kv"], call["cp_size"]):
         return call.proceed()
     keys, values = call.proceed(**_as_dense(call, "cu_seqlens_kv", "kv", "k_pos_emb"))
     return keys.squeeze(1), values.squeeze(1)
