@@ -31,8 +31,10 @@ def pack(documents: int, tokens: int, size: int, seed: int, padded: bool) -> Con
     return Mask.documents(exclusive_sum(lengths), cu_seqlens_padded=exclusive_sum(rooms)).contents
 
 
-def planned(mask: Contents, size: int, heads: tuple[int, int], comm_type: str) -> Program:
-    problem = problem_of(mask, "zigzag", size, Tensors(1, *heads, 128, 128))
+def planned(
+    mask: Contents, size: int, heads: tuple[int, int], comm_type: str, layout: str = "zigzag"
+) -> Program:
+    problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128))
     program = plan(problem, Placement(size // 2, comm_type, 2))
     assert program.backward  # It is written when it is first read.
     return program
@@ -43,6 +45,20 @@ def build_indices(program: Program) -> None:
         for x in step:
             if isinstance(x, Place) and x.rows is not None and x.rows.runs:
                 _ = x.rows.index
+
+
+def time_spans(tokens: int = 1 << 17, count: int = 1400, size: int = 8) -> None:
+    print(f"{count} spans of 64 in {tokens} tokens, CP={size}, from the arguments to the steps")
+    starts = tokens // count * np.arange(count)
+    for layout, comm_type in product(["zigzag", "balanced"], ["auto", "all_gather", "p2p"]):
+        times = []
+        for seed in range(50):
+            cuts = np.sort(np.random.default_rng(seed).choice(starts[16::16], 30, replace=False))
+            start = time.perf_counter()
+            mask = Mask.documents([0, *cuts, tokens], spans=np.stack([starts, starts + 64], 1))
+            planned(mask.contents, size, (32, 8), comm_type, layout)
+            times.append(time.perf_counter() - start)
+        print(f"  {layout:8} {comm_type:10} median {1e3 * statistics.median(times):7.2f} ms")
 
 
 def main() -> None:
@@ -67,6 +83,7 @@ def main() -> None:
                 f"  {heads!s:8} {comm_type:10} median {plan_ms:7.2f} ms, {peak:5.1f} MiB; "
                 f"indices {index_ms:6.2f} ms"
             )
+    time_spans()
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ MOST_DOCUMENTS = 1 << 18
 MOST_TOKENS_PER_RANK = 1 << 24
 MOST_TOKENS = 1 << 30  # Row indices are 32-bit.
 
-Offsets = Tensor | Sequence[int]
+Offsets = Tensor | Ints | Sequence[int]
 
 
 def preview(values: Ints) -> str:

@@ -89,19 +89,18 @@ def _by_band(x: Slices) -> Iterator[tuple[Slices, _Band]]:
 
 
 def _layers(x: Slices) -> Iterator[Slices]:
-    """Each with ascending and distinct rows. Slices that lie within another's rows come later.
-
-    So small additions to a band, such as spans, share calls with each other and leave it whole.
-    """
-    if not ascend_apart(x.q0, x.q1):
-        x = x.take(np.lexsort((-x.q1, x.q0)))
-    while not ascend_apart(x.q0, x.q1):
-        is_outer = x.q1 > np.append(-1, np.maximum.accumulate(x.q1[:-1]))
-        outer, x = x.where(is_outer), x.where(~is_outer)
-        depth = int((outer.q0.searchsorted(outer.q1) - np.arange(outer.size)).max())
-        yield from (outer.take(slice(at, None, depth)) for at in range(depth))
-    if x.size:
-        yield x
+    """Each with ascending and distinct rows, and as far as can be of one kind, for one call."""
+    if ascend_apart(x.q0, x.q1):
+        yield from [x] * bool(x.size)
+        return
+    x = x.take(np.lexsort((-x.q1, x.q0)))
+    is_cut_right = x.shared_keys[1] < x.k1
+    for rest in x.where(is_cut_right), x.where(~is_cut_right):
+        while rest.size:  # Slices that lie within another's rows come in a later round.
+            is_outer = rest.q1 > np.append(-1, np.maximum.accumulate(rest.q1[:-1]))
+            outer, rest = rest.where(is_outer), rest.where(~is_outer)
+            depth = int((outer.q0.searchsorted(outer.q1) - np.arange(outer.size)).max())
+            yield from (outer.take(slice(at, None, depth)) for at in range(depth))
 
 
 def _with_few_keys(x: Slices, most: int) -> Iterator[Slices]:

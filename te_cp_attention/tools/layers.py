@@ -32,7 +32,7 @@ def layer_for(
         num_gqa_groups=workload.heads[1],
         qkv_format="thd" if workload.is_packed else "sbhd",
         attn_mask_type=masks[not workload.causal],
-        window_size=workload.window_size,
+        window_size=None if workload.pattern else workload.window_size,
         **options,
     )
     if workload.sinks:  # Large enough to take a real share of each row.
@@ -56,6 +56,8 @@ def random_inputs(
 def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[str, Any]:
     if not workload.is_packed:
         return {}
+    if workload.pattern:
+        return {"mask": workload.mask(seed)}
     ends, offsets = [0, *accumulate(workload.documents(seed))], workload.offsets(seed)
     real = padded = uploaded(torch.tensor(ends, dtype=torch.int32), device)
     if offsets != ends:

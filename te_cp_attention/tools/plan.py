@@ -7,7 +7,6 @@ layout is also compared with the same documents in zigzag.
 import argparse
 import json
 from dataclasses import asdict, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ import numpy as np
 from tabulate import tabulate
 
 from ..layout import ZIGZAG
-from ..mask import Mask
 from ..plan import choice, cost, planner
 from ..plan.problem import Placement, Problem, Strategy, Tensors
 from ..plan.program import Post
@@ -23,6 +21,7 @@ from ..plan.survey import Survey
 from ..runtime import jobs
 from ..runtime.groups import BETWEEN_HOSTS_GB_PER_S, IN_HOST_GB_PER_S, RANKS_PER_HOST
 from .loads import load_of
+from .mask_options import add_mask_arguments, with_mask
 from .options import (
     A2A_SIZE,
     add_shape_arguments,
@@ -42,6 +41,7 @@ MIB = 1 << 20
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_arguments(parser)
+    add_mask_arguments(parser)
     add = parser.add_argument
     add("--link-gb-per-s", type=positive_number, metavar="X", help="wins over the config's")
     add("--picture", type=Path, metavar="FILE", help="draw the mask by rank: .png, .svg or .pdf")
@@ -49,14 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def problem_of(workload: Workload) -> Problem:
-    mask = Mask.documents(
-        [0, *accumulate(workload.documents())],
-        cu_seqlens_padded=workload.offsets(),
-        causal=workload.causal,
-        window_size=workload.window_size,
-    )
     tensors = Tensors(workload.batch, *workload.heads, *workload.dims, workload.dtype.itemsize)
-    contents = mask.contents._replace(packed=workload.is_packed)
+    contents = workload.mask().contents._replace(packed=workload.is_packed)
     return jobs.problem_of(contents, workload.layout, workload.cp_size, tensors)
 
 
@@ -139,8 +133,9 @@ def _summary(workload: Workload, placement: Placement) -> dict[str, Any]:
 
 
 def _beside_zigzag(workload: Workload, placement: Placement) -> dict[str, Any] | None:
-    """None for all but a sharded pack in another layout, which zigzag could hold when padded."""
-    if workload.layout == ZIGZAG or workload.cp_size == 1 or not workload.is_packed:
+    """None for all but a plain pack in another layout, which zigzag could hold when padded."""
+    is_plain_pack = workload.lengths and not workload.pattern
+    if workload.layout == ZIGZAG or workload.cp_size == 1 or not is_plain_pack:
         return None
     in_zigzag = replace(workload, layout=ZIGZAG).with_documents(workload.lengths)
     if in_zigzag.tokens > most_tokens(workload.cp_size):
@@ -191,6 +186,7 @@ def _by_rank(plan: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     config, size = config_of(options), options.cp_size or CP_SIZE
     workload = workload_of(options, options.layout, size, TOKENS_PER_RANK * size, HEADS)
+    workload = with_mask(options, workload)
     guess = IN_HOST_GB_PER_S if size <= RANKS_PER_HOST else BETWEEN_HOSTS_GB_PER_S
     link = options.link_gb_per_s or config.link_gb_per_s or guess
     problem = problem_of(workload)

@@ -1,13 +1,16 @@
 """The attention call that a command checks, plans or times."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
-from ..layout import ZIGZAG
+from ..layout import ZIGZAG, Layout, layout_named
+from ..mask import Mask
 
 K = 1024
 LENGTH_SPREAD = 1.2  # of the logarithm of a document's length
@@ -37,10 +40,11 @@ class Workload:
     sinks: bool = False
     web: bool = False  # Documents are drawn from the histogram, up to a quarter of the pack.
     rounded: bool = True  # Log-normal lengths are multiples of 2 x CP, so that zigzag pads none.
+    pattern: Callable[["Workload", int], Mask] | None = None  # from a seed; None: only documents
 
     @property
     def is_packed(self) -> bool:
-        return self.median_document is not None or self.web or bool(self.lengths)
+        return self.median_document is not None or self.web or bool(self.lengths or self.pattern)
 
     @property
     def window_size(self) -> tuple[int, int] | None:
@@ -73,7 +77,7 @@ class Workload:
 
     def documents(self, seed: int = 0) -> list[int]:
         """Real lengths. Drawn ones fill the pack."""
-        if self.lengths or not self.is_packed:
+        if self.lengths or (self.median_document is None and not self.web):
             return list(self.lengths or [self.tokens])
         rng, lengths = random.Random(seed), [self.long_document] * bool(self.long_document)
         left = self.tokens - self.long_document
@@ -89,15 +93,33 @@ class Workload:
         offsets[-1] += -offsets[-1] % self.multiple
         return offsets
 
+    def documents_mask(self, seed: int = 0, **more: Any) -> Mask:
+        ends, band = [0, *accumulate(self.documents(seed))], self.window_size
+        return Mask.documents(
+            ends, cu_seqlens_padded=self.offsets(seed), causal=self.causal, window_size=band, **more
+        )
+
+    def mask(self, seed: int = 0) -> Mask:
+        return _mask_of(self, seed)
+
+    def layout_of(self, mask: Mask) -> Layout:
+        return layout_named(self.layout, mask, self.cp_size)
+
     def __str__(self) -> str:
         length = f"{self.batch} x {self.tokens:,} tokens"
-        if self.is_packed:
+        if self.is_packed and not self.pattern:
             documents = self.documents()
             padding = self.tokens - sum(documents)
             length = f"{len(documents):,} documents in {self.tokens:,} tokens"
             length += f" ({padding:,} of them padding)" if padding else ""
         mask = "causal" if self.causal else "no mask"
+        mask = self.name if self.pattern else mask
         mask += f", window {self.window_size}" if self.window else ""
         heads = "{}/{} heads of {}/{}".format(*self.heads, *self.dims)
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{length}, {mask}, {heads}, {dtype}, CP={self.cp_size}, {self.layout}"
+
+
+@lru_cache(maxsize=16)
+def _mask_of(workload: Workload, seed: int) -> Mask:
+    return (workload.pattern or Workload.documents_mask)(workload, seed)

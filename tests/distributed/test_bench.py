@@ -2,15 +2,17 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
 
-from te_cp_attention import rowops
-from te_cp_attention.tools.bench import report, tables
+from te_cp_attention import attend, rowops
+from te_cp_attention.tools.bench import flex, report, tables
 from te_cp_attention.tools.bench.measure import AUTO, Row
 from te_cp_attention.tools.bench.steps import TE, Contender
 from te_cp_attention.tools.bench.verify import compare_at_full_size
+from te_cp_attention.tools.layers import random_inputs
 from te_cp_attention.tools.main import main
 
 
@@ -31,13 +33,34 @@ def small(workload):
 
 
 @pytest.mark.xdist_group("much memory")
-@pytest.mark.parametrize("workload", tables.TABLE + tables.REAL_PACKS, ids=lambda w: w.name)
+@pytest.mark.parametrize(
+    "workload", tables.TABLE + tables.REAL_PACKS + tables.MASKS, ids=lambda w: w.name
+)
 def test_each_timed_path_is_correct_on_real_ranks(request, target, workload):
     """At the full size on a GPU."""
     pool = request.getfixturevalue("eight_ranks" if target.device == "cuda" else "ranks")
     workload = workload if target.device == "cuda" else small(workload)
     found, *_ = pool.run(workload.cp_size, compared, workload, target.device)
     assert found.passed, found.errors
+
+
+def beside_flex(place, workload, balancer, device):
+    """FlexAttention has no backward on a CPU."""
+    mask, group = workload.mask(), place.group
+    whole = random_inputs(workload, 1, device, torch.Generator(device).manual_seed(0))[:3]
+    rows = flex.token_order(mask, balancer, group.size(), device).view(group.size(), -1)[place.rank]
+    found = flex.FlexLayer(group, balancer)(*(x[rows] for x in whole), mask).float()
+    wanted = attend(*whole, mask)[rows].flatten(1).float()
+    return float((found - wanted).norm() / wanted.norm())
+
+
+@pytest.mark.parametrize(
+    ("workload", "balancer"), list(zip(tables.MASKS[1:], cycle(flex.BALANCERS))), ids=str
+)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_peer_for_masks_computes_the_same_attention(ranks, target, workload, balancer):
+    workload = replace(small(workload), tokens=512, cp_size=2)
+    assert max(ranks.run(2, beside_flex, workload, balancer, target.device)) < 1e-2
 
 
 def compared_without_merging(place, workload):

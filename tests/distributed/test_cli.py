@@ -25,6 +25,7 @@ from te_cp_attention.tools.options import workload_of
 from tests.support import support_page
 from tests.support.flash.pretend_gpu import SM90, pretend_gpu
 from tests.support.flash.stand_in_kernels import Build
+from tests.support.patterns import dense_documents, dense_intervals, dense_tree
 from tests.support.snippets import run_snippet
 from tests.support.sweeps import long
 
@@ -323,6 +324,55 @@ def test_the_picture_shows_the_modules_mask_and_shards_owners(layout):
     module = DotProductAttention(1, workload.tokens, None, 0, "thd", "padding_causal", (3, 0))
     weights = module(one_hot, one_hot, one_hot, None, None, real, real, offsets, offsets)
     assert np.array_equal(pairs, np.where(weights > 0, owner[:, None], picture.NOBODY))
+
+
+def _earlier_blocks(tmp_path):
+    query = np.arange(24)[None]
+    starts, stops = 0 * query, query - query % 6
+    np.savez(tmp_path / "mask.npz", starts=starts, stops=stops)
+    return dense_intervals(starts, stops)
+
+
+@pytest.mark.parametrize(
+    ("line", "dense"),
+    [
+        (
+            "--documents 13,8 --spans 2:9,17:20 --chunk 6 --sink-tokens 1",
+            lambda _: dense_documents(
+                [0, 13, 21], [0, 16, 24], True, None, [(2, 9), (17, 20)], 6, 1
+            ),
+        ),
+        (
+            "--documents 9,3x5 --parents root,3x0 --window 7 --layout balanced",
+            lambda _: dense_tree([9, 5, 5, 5], [-1, 0, 0, 0], (7, 0)),
+        ),
+        ("--intervals mask.npz", _earlier_blocks),
+    ],
+)
+def test_plan_takes_and_draws_any_mask(tmp_path, monkeypatch, capsys, line, dense):
+    monkeypatch.chdir(tmp_path)
+    seen = dense(tmp_path)
+    with patch.object(plan, "draw", wraps=plan.draw) as draw:
+        report = planned(capsys, f"{line} --cp-size 2 --picture mask.png")
+    owner, pairs = picture.coloured_mask(draw.call_args.args[0])
+    assert np.array_equal(pairs, np.where(seen, owner[:, None], picture.NOBODY))
+    assert len(report["plans"][0]["ranks"]) == 2 and (tmp_path / "mask.png").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--documents 16,16 --spans 9:20", "across two documents"),
+        ("--documents 16,16 --parents root", "--parents has 1 entries"),
+        ("--documents 16,16 --parents 1,root", "must come earlier"),
+        ("--documents 16,16 --parents root,0 --chunk 4", "Leave --chunk out"),
+        ("--parents root", "needs --documents"),
+        ("--intervals absent.npz", "absent.npz cannot be read"),
+    ],
+)
+def test_plan_explains_a_bad_mask(capsys, line, message):
+    assert main(["plan", *line.split()]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_the_documented_plans_run(tmp_path, monkeypatch, capsys):

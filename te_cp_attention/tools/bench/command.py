@@ -18,9 +18,9 @@ from ...choices import BACKENDS
 from ...layout import ZIGZAG
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
-from . import report, tables
+from . import flex, report, tables
 from .measure import AUTO, AUTO_IN_ZIGZAG, MODES, measure
-from .steps import OURS, TE, Contender
+from .steps import FLEX, OURS, TE, Contender
 from .verify import compare_at_full_size
 
 TIMEOUT_SECONDS = 600
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cases = parser.add_mutually_exclusive_group()
     for flag, table, what in (
         ("--real-packs", tables.REAL_PACKS, "packs of any lengths, short and from the web"),
+        ("--masks", tables.MASKS, "spans, chunks, trees and video, beside FlexAttention"),
         ("--other-shapes", tables.OTHER_SHAPES, "the cases outside the tables"),
     ):
         cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
@@ -89,8 +90,10 @@ def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bo
             if wrong := [error for error in found.errors if not error.passed]:
                 progress(f"{workload.name}, {contender}: {wrong[0]}")
                 return 1
-        in_zigzag = [AUTO_IN_ZIGZAG] * (workload.layout != ZIGZAG)
-        how = link, cluster, ours + in_zigzag + theirs, options.backend, options.one_rank
+        others = [AUTO_IN_ZIGZAG] * (workload.layout != ZIGZAG) + theirs
+        if workload.pattern:
+            others = [Contender(FLEX, balancer) for balancer in flex.BALANCERS]
+        how = link, cluster, ours + others, options.backend, options.one_rank
         rows.append(measure(workload, *how, progress))
     method = report.method(link, cluster)
     if speaks and options.json:

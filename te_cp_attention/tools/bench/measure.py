@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ...adapters import transformer_engine
 from ..workload import Workload
 from .link import replayed_rank
-from .steps import OURS, TE, Contender, Step
+from .steps import FLEX, OURS, TE, Contender, Step
 
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
@@ -31,13 +31,18 @@ class Row:
     peak_mib: dict[Contender, float] = field(default_factory=dict)
     refused: dict[Contender, str] = field(default_factory=dict)
 
+    @property
+    def peer(self) -> str:
+        """TransformerEngine runs no other masks than bands under CP."""
+        return FLEX if self.workload.pattern else TE
+
     def best_forced(self, library: str) -> Contender | None:
-        forced = [each for each in self.ms if each.library == library and each.mode in MODES]
+        forced = [each for each in self.ms if each.library == library and each.mode != AUTO.mode]
         return min(forced, key=self.ms.__getitem__, default=None)
 
     def is_close(self, contender: Contender) -> bool:
         best = self.best_forced(contender.library)
-        if contender.mode not in MODES or best is None:
+        if contender.mode == AUTO.mode or best is None:
             return True
         return self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
 
@@ -67,8 +72,11 @@ def measure(
     progress: Callable[[str], None] = lambda _: None,
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
-    has_te, row = transformer_engine.why_unavailable() is None, Row(workload)
-    whole = Step.of(workload, Contender(TE if has_te else OURS, "p2p"), None, backend="fused")
+    row = Row(workload)
+    if row.peer == TE and transformer_engine.why_unavailable() is None:
+        whole = Step.of(workload, Contender(TE, "p2p"), None, backend="fused")
+    else:
+        whole = Step.of(workload, AUTO, None, backend="auto" if workload.pattern else "fused")
     whole.warm_up()
     whole_ms = [whole.time(expected_ms=math.inf)]
     shuffler = random.Random(0)  # Real ranks must draw the same orders.

@@ -26,8 +26,8 @@ def _efficiency(row: Row, contender: Contender | None, with_mode: bool = False) 
 
 
 def speed_up(row: Row) -> float | None:
-    """Of `auto`, over TransformerEngine's best mode."""
-    best = row.best_forced(TE)
+    """Of `auto`, over the peer's best mode."""
+    best = row.best_forced(row.peer)
     return best and row.ms[best] / row.ms[AUTO]
 
 
@@ -39,10 +39,11 @@ def _cells(row: Row) -> dict[str, str]:
     if forced := row.best_forced(OURS):
         cells["Ours, best forced"] = _efficiency(row, forced, with_mode=True)
     cells["Peak, MiB"] = f"{row.peak_mib[AUTO]:.0f}"
-    if best := row.best_forced(TE):
-        cells["TE default"] = _efficiency(row, Contender(TE, "p2p"))
-        cells["TE best"] = _efficiency(row, best, with_mode=True)
-        cells["TE peak, MiB"] = f"{row.peak_mib[best]:.0f}"
+    if best := row.best_forced(row.peer):
+        if row.peer == TE:
+            cells["TE default"] = _efficiency(row, Contender(TE, "p2p"))
+        cells[f"{row.peer} best"] = _efficiency(row, best, with_mode=True)
+        cells[f"{row.peer} peak, MiB"] = f"{row.peak_mib[best]:.0f}"
         cells["Speed-up"] = f"{speed_up(row):.2f}x"
     return cells
 
@@ -53,7 +54,8 @@ def table(rows: list[Row]) -> str:
         [_cells(row) for row in rows], "keys", "github", missingval="-", disable_numparse=True
     )
     if ratios := [ratio for row in rows if (ratio := speed_up(row))]:
-        text += f"\n\nGeometric mean over TE's best mode: {statistics.geometric_mean(ratios):.2f}x"
+        mean = statistics.geometric_mean(ratios)
+        text += f"\n\nGeometric mean over {rows[0].peer}'s best mode: {mean:.2f}x"
     return text
 
 
@@ -67,4 +69,5 @@ def as_json(row: Row) -> dict[str, Any]:
         name: {str(who): x for who, x in found.items()} for name, found in by_contender.items()
     }
     workload = asdict(row.workload) | {"dtype": str(row.workload.dtype)}
+    workload["pattern"] = row.workload.pattern and row.workload.pattern.__name__
     return {"workload": workload, "ideal_ms": row.ideal_ms, **named}

@@ -15,6 +15,7 @@ from ...layout import CONTIGUOUS, ZIGZAG
 from ...runtime.jobs import forget_plans
 from ..layers import layer_for, pack_arguments, random_inputs
 from ..workload import Workload
+from .flex import FlexLayer
 from .timing import milliseconds, peak_mib
 
 LAYERS = 8  # that share each pack
@@ -22,19 +23,19 @@ PACKS, MOST_PACKS = 3, 201  # that are timed, and that a step may be prepared fo
 WARM_MS = 200  # A shorter step follows another, so that all run at the clock of sustained work.
 LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
-OURS, TE = "ours", "TE"
+OURS, TE, FLEX = "ours", "TE", "Flex"
 
 
 class Contender(NamedTuple):
     library: str
-    mode: str  # a cp_comm_type
+    mode: str  # a cp_comm_type, or a balancer of FlexAttention
     keeps_zigzag: bool = False  # whatever the workload's layout, as all other libraries do
 
     def __str__(self) -> str:
         return f"{self.library} {self.mode}" + " in zigzag" * self.keeps_zigzag
 
     def sees(self, workload: Workload) -> Workload:
-        follows = self.library == OURS and not self.keeps_zigzag
+        follows = self.library in (OURS, FLEX) and not self.keeps_zigzag
         return workload if follows else replace(workload, layout=ZIGZAG)
 
 
@@ -80,6 +81,9 @@ class Step:
     def of(
         workload: Workload, contender: Contender, group: dist.ProcessGroup | None, **ours: Any
     ) -> "Step":
+        if contender.library == FLEX:
+            assert group is not None
+            return Step(workload, [FlexLayer(group, contender.mode)] * LAYERS, group.size())
         how = group, contender.mode, LIBRARIES[contender.library].attention
         workload = contender.sees(workload) if group else replace(workload, layout=CONTIGUOUS)
         layers = [layer_for(workload, *how, **ours) for _ in range(LAYERS)]

@@ -4,6 +4,7 @@ from functools import partial
 
 from ...layout import BALANCED
 from ..workload import K, Workload
+from . import patterns
 
 _pack = partial(Workload, layout=BALANCED)
 
@@ -25,6 +26,14 @@ REAL_PACKS = (
     _pack("short 128k, 8/1", 128 * K, (8, 1), median_document=500, rounded=False),
     _pack("web 64k", 64 * K, web=True),
     _pack("web 128k, 8/1", 128 * K, (8, 1), web=True),
+)
+_pictures = partial(_pack, tokens=128 * K, median_document=4000, pattern=patterns.image_spans)
+MASKS = (
+    _pictures("image spans"),
+    _pictures("image spans, window 1024", window=1024),
+    _pack("chunks of 8192", 128 * K, median_document=16000, pattern=patterns.chunks),
+    _pack("shared prefixes", 128 * K, pattern=patterns.shared_prefixes),
+    Workload("block-causal video", 128 * K, pattern=patterns.video),
 )
 OTHER_SHAPES = (
     Workload("causal 16k, CP=2", 16 * K, cp_size=2),

@@ -22,11 +22,10 @@ def compare_at_full_size(
     heads, kv_heads = workload.heads
     part = replace(workload, heads=(heads // kv_heads, 1))
     pack, generator = pack_arguments(workload, 0, device), torch.Generator(device).manual_seed(0)
-    unsharded, offsets = layer_for(part, None, **options), pack.get("cu_seqlens_q_padded")
+    unsharded, layout = layer_for(part, None, **options), workload.layout_of(workload.mask())
 
     def own(x: torch.Tensor) -> torch.Tensor:
-        size, rank = group.size(), group.rank()
-        return shard(x, size, rank, cu_seqlens_padded=offsets, layout=workload.layout)
+        return shard(x, group.size(), group.rank(), layout=layout)
 
     inputs, wanted = [], []
     for _ in range(kv_heads):  # The whole sequence is held for one K/V head at a time.
