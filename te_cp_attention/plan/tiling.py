@@ -4,10 +4,10 @@ Every call is unmasked, or has a band aligned bottom right, with no more rows th
 row. Fast kernels agree on those.
 """
 
-import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ SMALL_TRIANGLE_PAIRS = 1 << 25
 # A kernel skips the gaps between sequences, but they are filled and merged like any row. So the
 # queries of keys from many ranks are copied out, if they are less than this share of all.
 LEAST_COVER = 0.75
+
+MOST_COPIES = 8  # of a buffer's keys, in one call
 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
@@ -87,16 +89,28 @@ def _by_band(x: Slices) -> Iterator[tuple[Slices, _Band]]:
 
 
 def _layers(x: Slices) -> Iterator[Slices]:
-    """As few as can be, each with ascending and distinct rows."""
+    """Each with ascending and distinct rows, and as far as can be of one kind, for one call."""
     if ascend_apart(x.q0, x.q1):
+        yield from [x] * bool(x.size)
+        return
+    x = x.take(np.lexsort((-x.q1, x.q0)))
+    is_cut_right = x.shared_keys[1] < x.k1
+    for rest in x.where(is_cut_right), x.where(~is_cut_right):
+        while rest.size:  # Slices that lie within another's rows come in a later round.
+            is_outer = rest.q1 > np.append(-1, np.maximum.accumulate(rest.q1[:-1]))
+            outer, rest = rest.where(is_outer), rest.where(~is_outer)
+            depth = int((outer.q0.searchsorted(outer.q1) - np.arange(outer.size)).max())
+            yield from (outer.take(slice(at, None, depth)) for at in range(depth))
+
+
+def _with_few_keys(x: Slices, most: int) -> Iterator[Slices]:
+    """Slices that share keys each get a copy, so one call must not take too many."""
+    totals = (x.k1 - x.k0).cumsum()
+    if totals[-1] <= most:
         yield x
         return
-    x, busy, layer_of = x.take(x.q0.argsort(kind="stable")), list[tuple[int, int]](), []
-    for q0, q1 in zip(x.q0.tolist(), x.q1.tolist(), strict=True):
-        layer_of.append(heapq.heappop(busy)[1] if busy and busy[0][0] <= q0 else len(busy))
-        heapq.heappush(busy, (q1, layer_of[-1]))
-    layers = np.array(layer_of)
-    yield from (x.where(layers == layer) for layer in range(len(busy)))
+    cuts = np.diff(totals // most).nonzero()[0] + 1
+    yield from (x.take(slice(*ends)) for ends in pairwise([0, *cuts, x.size]))
 
 
 @dataclass(frozen=True)
@@ -108,7 +122,9 @@ class Tiler:
     def calls(self, slices: Slices, keys: Keys) -> list[Call]:
         """They compute each pair of `slices` once."""
         parts = _by_band if self.problem.is_ragged else partial(self._dense, keys=keys)
-        found = (part for layer in _layers(slices) for part in parts(layer))
+        most = MOST_COPIES * max(keys.size, self.rows)
+        groups = (group for layer in _layers(slices) for group in _with_few_keys(layer, most))
+        found = (part for group in groups for part in parts(group))
         return [self._call(x, band, keys) for x, band in found if x.size]
 
     def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
