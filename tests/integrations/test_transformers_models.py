@@ -12,17 +12,18 @@ from tests.support.model_sweep import CALLS, IDS, LENGTHS, PACKED, RIGHT, each_a
 from tests.support.tiny_models import VOCABULARY, tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4}
+ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1, "intermediate_size_mlp": 8}
+LLAMA4 = {"attention_chunk_size": 5, "floor_scale": 3, "attn_scale": 1.0, "no_rope_layers": [1, 0]}
 KEEP_THEIR_POSITIONS = {
+    "llama4_text": ONE_EXPERT | LLAMA4,  # scales queries by their index
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},  # scales queries
     "gpt_bigcode": {},  # learned positions
     "stablelm": {"head_dim": 8},  # Its layers hand on no keyword arguments.
 }
-ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1, "intermediate_size_mlp": 8}
 UNFIT = {
     "minimax": ("linear_attention", ONE_EXPERT),
     "recurrent_gemma": ("convolutions", {"lru_width": 32, "num_hidden_layers": 3}),
     "bart": ("takes no position_ids", {"decoder_layers": 1, "decoder_attention_heads": 4}),
-    "llama4_text": ("attn_temperature_tuning", ONE_EXPERT),
     "mamba": ("convolutions", {}),  # Its head drops position_ids.
 }
 

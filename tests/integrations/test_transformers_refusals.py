@@ -245,7 +245,7 @@ IDS = torch.ones(2, 4, dtype=torch.long)
         (r"labels=<Tensor \(\)", lambda: shift_labels(IDS[0, 0])),
         (r"labels=<Tensor \(2, 0\)", lambda: shift_labels(IDS[:, :0])),
         (r"position_ids=<Tensor \(2, 2\)", lambda: shift_labels(IDS, IDS[:, :2])),
-        (r"position_ids=<Tensor \(3, 2, 4\)", lambda: shift_labels(IDS, IDS.expand(3, 2, 4))),
+        (r"attention_mask=<Tensor \(3, 2", lambda: shift_labels(IDS, None, IDS.expand(3, 2, 4))),
         ("attention_mask=True", lambda: shift_labels(IDS, None, True)),
         ("ignore_index=0.5", lambda: shift_labels(IDS, ignore_index=0.5)),
         ("ignore_index=-100", lambda: shift_labels(IDS.byte())),

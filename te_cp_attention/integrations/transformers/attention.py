@@ -6,75 +6,59 @@ import torch
 from torch import Tensor
 
 from ... import functional
+from ...adapters.transformers import BYSTANDERS, TOKEN_TYPES, temperature, tunes_temperature
 from ...config import Config
-from ...layout import ZIGZAG
-from .batches import Batch, batch_after_history, whole_batch
-from .documents import counted
-from .forwards import NAME, comparing, group_of, running
-from .masks import CausalMask
-from .shards import shards_of
-
-# A model hands all its keyword arguments to attention. These tensors do not change the scores.
-_HARMLESS = frozenset(
-    ("cache_position", "cu_seq_lens_k", "labels", "logits_to_keep", "max_length_k", "max_length_q")
-) | {"num_items_in_batch", "seq_idx", "shift_labels", "token_type_ids"}
+from .forwards import NAME, Documents, Tally, comparing, current, group_of
+from .masks import Binding, CausalMask, binding_of
 
 
-def _refuse_unsupported(module: Any, mask: Any, keys: int, others: dict[str, Any]) -> None:
+def _unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
     if others.get("output_attentions"):
-        what = "output_attentions=True, since the weights are never stored"
-    elif not isinstance(mask, CausalMask):
+        return "output_attentions=True, since the weights are never stored"
+    if not isinstance(mask, CausalMask):
         shown = f"of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
-        what = f"attention_mask {shown}, only a causal mask that transformers makes from a 2-D one"
-    elif others.get("is_causal") is False or not getattr(module, "is_causal", True):
-        what = "is_causal=False"
-    elif keys != mask.key_count:
-        what = f"{keys} keys for a mask of {mask.key_count}, as it adds keys of its own"
-    else:
-        unknown = [n for n, x in others.items() if isinstance(x, Tensor) and n not in _HARMLESS]
-        what = f"the tensor {unknown[0]}" if unknown else ""
-    if what:
+        return f"attention_mask {shown}, only a causal mask that transformers makes from a 2-D one"
+    if isinstance(mask.request.rule, str):
+        return mask.request.rule
+    # Eager attention follows the mask and sdpa the flag, except where a head makes the mask.
+    is_causal = getattr(module, "is_causal", True) or mask.is_for_decoder
+    if others.get("is_causal") is False or not is_causal:
+        return "is_causal=False"
+    # A model hands all its keyword arguments to attention.
+    harmless = *BYSTANDERS, *TOKEN_TYPES
+    unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name not in harmless]
+    return f"the tensor {unknown[0]}" if unknown else ""
+
+
+def _refusal(module: Any, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"attn_implementation={NAME!r} cannot run {type(module).__name__} with {what}. Leave "
+        "that out, or use attn_implementation='eager' without context parallelism."
+    )
+
+
+def _binding(module: Any, mask: CausalMask, is_sharded: bool, documents: Documents) -> Binding:
+    """A mask has none yet if the decoder's `forward` was called directly."""
+    binding = mask.binding
+    if is_sharded and (binding is None or not binding.is_sharded):
         raise NotImplementedError(
-            f"attn_implementation={NAME!r} cannot run {type(module).__name__} with {what}. Leave "
-            "that out, or use attn_implementation='eager'."
+            f"{type(module).__name__} cannot run on shards whose positions were never "
+            "gathered. Call the model or its decoder, not the decoder's forward or a layer."
         )
+    if binding is None:
+        forward = current()
+        binding = binding_of(mask.request, documents, forward.tally if forward else Tally())
+        if not torch.compiler.is_compiling():  # A checkpointed layer may change nothing outside.
+            mask.binding = binding
+    assert binding is not None
+    return binding
 
 
-def _after_history(mask: CausalMask, tokens: int, position_ids: Tensor | None) -> Batch:
-    real = mask.padding
-    if position_ids is not None and position_ids.dim() == 2:
-        behind = position_ids[:, -1] + 1 < (mask.key_count if real is None else real.sum(1))
-        if (behind if real is None else behind & real[:, -1]).any():
-            raise NotImplementedError(
-                "position_ids start a document after the cache's first token, and a cache does not "
-                "keep documents apart. Give each document a row of its own."
-            )
-    return batch_after_history(real, tokens, mask.key_count)
-
-
-def _whole_batch(
-    mask: CausalMask, query: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None
-) -> Batch:
-    shape, given = tuple(query.shape[:2]), mask.position_ids
-    if mask.has_history:
-        positions = given if position_ids is None else position_ids
-        return _after_history(
-            mask, shape[1], None if positions is None else positions.to(query.device)
-        )
-    if position_ids is None and given is not None:
-        # Where transformers saw documents, even a gap in the positions is one, and is refused.
-        position_ids = given if mask.is_packed and given.dim() == 2 else counted(given)
-    elif position_ids is None:
-        if mask.is_packed:
-            raise NotImplementedError(
-                "position_ids describe packed documents, but this model does not hand them to its "
-                "attention. Call the model itself, not its forward."
-            )
-        position_ids = torch.arange(shape[1], device=query.device)[None]
-    elif position_ids.dim() == 3:
-        position_ids = counted(position_ids)
-    arguments = {"position_ids": position_ids, "attention_mask": mask.padding}
-    return whole_batch(shards_of(arguments | {"cu_seq_lens_q": cu_seq_lens}, {}, shape, 1, ZIGZAG))
+def _comm_type(settings: Config, module: Any) -> str:
+    if settings.cp_comm_type is None or isinstance(settings.cp_comm_type, str):
+        return settings.cp_comm_type or "auto"  # So layers that are compiled alone share one graph.
+    layer = getattr(module, "layer_idx", 0) + 1
+    return settings.layer_cp_comm_type(None, layer, module.config.num_hidden_layers)
 
 
 def attend(
@@ -100,27 +84,34 @@ def attend(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     group, comm_type = group_of(module), "auto"
     with comparing(group, "attention") as facts:
-        _refuse_unsupported(module, attention_mask, k.size(1), others)
+        if what := _unsupported(module, attention_mask, others):
+            raise _refusal(module, what)
+        documents = Documents(position_ids, cu_seq_lens_q)
+        binding = _binding(module, attention_mask, group is not None, documents)
+        (rows, queries), given = binding.shape, q.size(1)
+        if k.size(1) != binding.keys:
+            what = f"{k.size(1)} keys for a mask of {binding.keys}, as it adds keys of its own"
+            raise _refusal(module, what)
+        if (q.size(0), given) != (rows, min(attention_mask.last_queries or queries, queries)):
+            raise _refusal(module, f"{tuple(q.shape[:2])} queries for a mask of {binding.shape}")
         if group is not None:
-            if attention_mask.batch is None:
-                raise NotImplementedError(
-                    f"{type(module).__name__} cannot run on shards whose positions were never "
-                    "gathered. Call the model or its decoder, not the decoder's forward or a layer."
-                )
-            layer = (getattr(module, "layer_idx", 0) + 1, module.config.num_hidden_layers)
-            comm_type = settings.layer_cp_comm_type(None, *layer)
-            facts["queries"] = f"{tuple(q.shape)} of {q.dtype}"
-        elif attention_mask.batch is None:
-            attention_mask.batch = _whole_batch(attention_mask, q, position_ids, cu_seq_lens_q)
-    for forward in running():
-        forward.attention_calls += 1
-    batch, out_shape = attention_mask.batch, (*q.shape[:3], v.size(3))
-    if batch.packed:
+            comm_type = _comm_type(settings, module)
+            facts["queries"] = tuple(q.shape), q.dtype
+    binding.tally.add()
+    if binding.places is not None and tunes_temperature(module):
+        index, places = torch.arange(queries, device=q.device), binding.places.to(q.device)
+        correction = temperature(module, places) / temperature(module, index)
+        q = (q * correction[..., None, None]).to(q.dtype)
+    if given < queries:
+        q = torch.nn.functional.pad(q, (0, 0, 0, 0, queries - given, 0))
+    mask, layout, is_flat = binding.translation
+    out_shape = *q.shape[:3], v.size(3)
+    if is_flat:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     out = functional.attend(
-        *(q, k, v, batch.mask(attention_mask.window)),
+        *(q, k, v, mask),
         group=group,
-        layout=batch.layout,
+        layout=layout,
         cp_comm_type=comm_type,
         scale=scaling,
         softcap=softcap or 0.0,
@@ -132,4 +123,4 @@ def attend(
         check_ranks=settings.check_ranks,
         link_gb_per_s=settings.link_gb_per_s,
     )
-    return out.reshape(out_shape), None
+    return out.reshape(out_shape)[:, queries - given :], None

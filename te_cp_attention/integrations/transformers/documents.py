@@ -1,34 +1,44 @@
-"""Where documents start, from positions in any of the forms that models take."""
+"""Where documents start, from any of the forms in which collators say so."""
 
 import torch
 from torch import Tensor
 
 
-def _starts(position_ids: Tensor) -> Tensor:
-    if position_ids.dim() < 3:
-        positions = torch.atleast_2d(position_ids)
+def starts_of(position_ids: Tensor) -> Tensor:
+    """`[rows, tokens]`, from positions of that shape or with axes before it."""
+    if position_ids.dim() < 3 or len(position_ids) > 3:  # Of four axes, the first counts tokens.
+        positions = position_ids[0] if position_ids.dim() == 3 else torch.atleast_2d(position_ids)
         return positions.diff(prepend=positions[:, :1]) < 1
-    if len(position_ids) > 3:  # The first axis counts the tokens.
-        return position_ids[0] == 0
     # Time, height and width stall and fall inside a picture, so only all three at 0 are a sign.
     # HunYuan-VL's first picture starts there too, but then only the first axis moves.
     first_moves = (position_ids[0] == 1) & (position_ids[1:] == 0).all(0)
     return (position_ids == 0).all(0) & ~first_moves.roll(-1, 1)
 
 
-def counted(position_ids: Tensor) -> Tensor:
-    """`[rows, tokens]`: each token's distance from the start of its document."""
-    starts = _starts(position_ids)
+def _since(starts: Tensor) -> Tensor:
     index = torch.arange(starts.size(1), device=starts.device)
     return index - (index * starts).cummax(1).values
 
 
-@torch.compiler.disable
-def packed_lengths(position_ids: Tensor | None, padding: Tensor | None) -> list[int]:
+def counted(position_ids: Tensor) -> Tensor:
+    """`[rows, tokens]`: each token's distance from the start of its document."""
+    return _since(starts_of(position_ids))
+
+
+def counted_by_number(numbers: Tensor) -> Tensor:
+    """The same, from a number for each token's document, as in `seq_idx`."""
+    return _since(numbers.diff(prepend=numbers[:, :1]) != 0)
+
+
+def numbered(cu_seq_lens: Tensor, rows: int, tokens: int) -> Tensor:
+    """As `seq_idx`, from offsets into the rows laid end to end."""
+    index = torch.arange(rows * tokens, device=cu_seq_lens.device)
+    return torch.bucketize(index, cu_seq_lens.long(), right=True).view(rows, tokens)
+
+
+def packed_lengths(position_ids: Tensor, padding: Tensor | None) -> list[int]:
     """The lengths of the documents that share a row with another. `padding` is a 2-D mask."""
-    if position_ids is None or position_ids.size(-1) < 2:
-        return []
-    numbers = _starts(position_ids).cumsum(1).cpu()
+    numbers = starts_of(position_ids).cumsum(1).cpu()
     rows = list(numbers)
     if padding is not None and padding.size(1) >= numbers.size(1):
         real = padding[:, -numbers.size(1) :].cpu() != 0

@@ -1,42 +1,81 @@
 """What a model's layers cannot be relied on to hand down: its group, and its call's arguments."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...config import Config
 from ...runtime.agreement import (
     PATH,
-    Facts,
     RankMismatchError,
     agreement,
     checks_ranks,
     sharing_errors,
 )
 from ...runtime.groups import ranks_of
-from .batches import Batch
+
+if TYPE_CHECKING:
+    from .batches import Batch
 
 NAME = "te_cp"
-MARK = "_te_cp_group"  # on each module of a model that has CP on
+MARK = "_te_cp_group"  # on the decoder's modules and the models around it, while CP is on
+
+
+class Role(Enum):
+    DECODER = 0
+    EMBEDDER = 1  # the model around it that puts pictures among the tokens
+    OTHER = 2
 
 
 @dataclass(frozen=True)
 class Mark:
     group: dist.ProcessGroup
     layout: str
+    role: Role
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self  # A process group cannot be copied, and a model's copy runs on the same ranks.
 
 
+def mark_of(module: Any) -> Mark | None:
+    return getattr(module, MARK, None)
+
+
 def group_of(module: Any) -> dist.ProcessGroup | None:
-    mark = vars(module).get(MARK)
+    mark = mark_of(module)
     return None if mark is None else mark.group
+
+
+class Documents(NamedTuple):
+    """What a call without CP says of them."""
+
+    position_ids: Tensor | None
+    cu_seq_lens: Tensor | None
+
+
+class Tally:
+    """The calls of attention in one forward."""
+
+    def __init__(self) -> None:
+        self.calls, self.is_traced = 0, False
+
+    def add(self) -> None:
+        """Compiled layers do not count: each would be compiled again for its own number."""
+        if torch.compiler.is_compiling():
+            # A checkpointed layer may otherwise change nothing outside itself.
+            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(self._stop)
+        else:
+            self.calls += 1
+
+    def _stop(self) -> None:
+        self.is_traced = True
 
 
 @dataclass(eq=False)
@@ -45,28 +84,42 @@ class Forward:
 
     given: dict[str, Any]  # the arguments by name
     outer: "Forward | None"
-    batch: Batch | None = None  # under CP, from the decoder's gather
-    attention_calls: int = 0
+    tally: Tally
+    batch: "Batch | None" = None  # under CP, from the gather of a model around the decoder
+    is_whole: bool = False  # That model runs on whole rows.
+    source: "Batch | Documents | None" = None  # of the masks, once the decoder has been called
     loss: tuple[Tensor, int] | None = None  # from the head's `loss_function`, and its version
 
     def outwards(self) -> list["Forward"]:
         return [self, *(self.outer.outwards() if self.outer else ())]
 
 
-CURRENT: ContextVar[Forward | None] = ContextVar("te_cp_forward", default=None)
+class _Thread(threading.local):
+    """The compiler cannot trace a ContextVar."""
+
+    forward: Forward | None = None
+
+
+_thread = _Thread()
+
+
+def current() -> Forward | None:
+    return _thread.forward
 
 
 def running() -> list[Forward]:
-    forward = CURRENT.get()
+    forward = current()
     return forward.outwards() if forward else []
 
 
 @contextmanager
 def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator[Forward]:
     """With `check_ranks`, an error anywhere in the call reaches the other ranks."""
-    outer = CURRENT.get()
-    forward = Forward(given, outer, outer.batch if outer and group is not None else None)
-    CURRENT.set(forward)
+    outer = current()
+    forward = Forward(given, outer, outer.tally if outer else Tally())
+    if outer and group is not None:
+        forward.batch, forward.is_whole, forward.source = outer.batch, outer.is_whole, outer.source
+    _thread.forward = forward
     try:
         yield forward
     except RankMismatchError:
@@ -75,7 +128,7 @@ def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator
         with sharing_errors(ranks_of(group), _checks_ranks(group)):
             raise
     finally:
-        CURRENT.set(outer)
+        _thread.forward = outer
     with comparing(group, "the end of the forward"):  # Where they learn of a late error.
         pass
 
@@ -92,11 +145,12 @@ def _checks_ranks(group: dist.ProcessGroup | None) -> bool:
 
 
 @contextmanager
-def comparing(group: dist.ProcessGroup | None, step: str) -> Iterator[Facts]:
+def comparing(group: dist.ProcessGroup | None, step: str) -> Iterator[dict[str, Any]]:
     """Goes before each collective. Without `check_ranks` it sends nothing."""
-    check: AbstractContextManager[Facts] = (
-        agreement(ranks_of(group)) if _checks_ranks(group) else nullcontext({})
-    )
-    with check as facts:
-        facts[PATH] = f"transformers, at {step}"
+    facts: dict[str, Any] = {PATH: f"transformers, at {step}"}
+    if not _checks_ranks(group):
         yield facts
+        return
+    with agreement(ranks_of(group)) as words:
+        yield facts
+        words |= {name: str(x) for name, x in facts.items()}

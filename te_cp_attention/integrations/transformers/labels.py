@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...arguments import integer, refusal, tensor
+from .documents import counted
 
 
 def _fits(x: Tensor, labels: Tensor) -> bool:
@@ -28,6 +29,8 @@ def shift_labels(
     is_empty = tensor("labels", labels, wanted).shape[-1:] in ((), (0,))
     if is_empty or labels.dtype == torch.bool or labels.is_complex():
         raise refusal("labels", labels, wanted)
+    if isinstance(position_ids, Tensor) and (position_ids.dim(), labels.dim()) == (3, 2):
+        position_ids = counted(position_ids)
     for name, x in ("position_ids", position_ids), ("attention_mask", attention_mask):
         if x is not None and not _fits(tensor(name, x, "a torch tensor, or None"), labels):
             like = f"{tuple(labels.shape)} on {labels.device}"
@@ -36,7 +39,7 @@ def shift_labels(
     ignore_index = integer("ignore_index", ignore_index, held.min, held.max)
     targets = labels[..., 1:]
     if position_ids is not None:
-        targets = targets.masked_fill(position_ids[..., 1:] == 0, ignore_index)
+        targets = targets.masked_fill(position_ids.diff() < 1, ignore_index)
     if attention_mask is not None:
         padding = attention_mask == 0
         targets = targets.masked_fill(padding[..., 1:] | padding[..., :-1], ignore_index)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .forwards import Forward, running
@@ -72,7 +73,7 @@ def check_labelled_call(head: Any, given: Mapping[str, Any]) -> None:
 
 
 def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
 def checked_loss(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,34 +1,70 @@
 """What a model gets when it asks transformers for a mask: a description, not a square tensor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor
 
-from .batches import Batch
-from .forwards import CURRENT, NAME
+from ...adapters.transformers import tunes_temperature
+from .batches import Batch, whole_batch
+from .documents import counted_by_number
+from .forwards import NAME, Documents, Tally, current
+from .predicates import Rule, rule_of
+from .shards import check_shapes
+from .translation import Translation, places_in_documents, translate
 
 
 class NoTensorError(NotImplementedError, AttributeError):
     """An AttributeError too, so that `hasattr` still answers."""
 
 
-@dataclass(eq=False)
-class CausalMask:
-    """Made once per forward for each kind of layer, and kept for a checkpointed layer's rerun.
+class Request(NamedTuple):
+    rule: Rule | str  # or why there is none. A model may ask for a mask that it never uses.
+    padding: Tensor | None  # [batch, history + tokens]; True is a real token
+    shape: tuple[int, int]  # of the input
+    history: int  # the tokens that a cache has seen
+    keys: int  # the input's, and those that a cache has kept
+    needs_places: bool
 
-    It is the one thing that every model hands to its attention, so the batch travels on it.
+
+class Binding(NamedTuple):
+    """All that a layer needs, also when it is rerun after its forward has ended."""
+
+    translation: Translation
+    shape: tuple[int, int]  # of the queries on this rank
+    keys: int
+    places: Tensor | None
+    is_sharded: bool
+    tally: Tally
+
+
+class CausalMask:
+    """Made once per forward for each kind of layer.
+
+    It is the one thing that every model hands to its attention, so the batch travels on it. It is
+    no dataclass or tuple, because FSDP would copy those and cast their tensors.
     """
 
-    padding: Tensor | None  # [batch, keys]; True is a real token
-    key_count: int
-    window: int | None  # the keys that a query sees, counting its own
-    has_history: bool  # a cache holds earlier tokens
-    is_packed: bool  # transformers saw documents in the positions
-    position_ids: Tensor | None  # as the model got them
-    batch: Batch | None  # without CP, filled in by the first layer
+    ndim = 4  # PaliGemma's decoder asks transformers for a mask again, from this one.
+
+    def __init__(self, request: Request, is_for_decoder: bool) -> None:
+        self.request, self.shape = request, (request.shape[0], 1, request.shape[1], request.keys)
+        self.is_for_decoder = is_for_decoder  # A model around the decoder made it.
+        self.binding: Binding | None = None
+        self.last_queries = 0  # if only so many are left
+
+    def __getitem__(self, index: Any) -> "CausalMask":
+        """Gemma 4 runs its last layers on the tokens of `logits_to_keep` alone."""
+        is_slices = isinstance(index, tuple) and all(isinstance(x, slice) for x in index)
+        ends = [(x.start or 0, x.stop, x.step) for x in index] if is_slices else []
+        start, whole = ends[2][0] if len(ends) == 4 else 1, (0, None, None)
+        if start > 0 or ends != [whole, whole, (start, None, None), whole]:
+            self._refuse_use(index)
+        if start == 0:
+            return self
+        narrowed = CausalMask(self.request, self.is_for_decoder)
+        narrowed.binding, narrowed.last_queries = self.binding, -start
+        return narrowed
 
     def _refuse_use(self, _: object) -> NoReturn:
         raise NoTensorError(
@@ -36,14 +72,38 @@ class CausalMask:
             "as a tensor. Use attn_implementation='eager', without context parallelism."
         )
 
-    __getattr__ = __getitem__ = __add__ = __radd__ = _refuse_use
+    __getattr__ = __add__ = __radd__ = __invert__ = _refuse_use
 
 
-def _refuse(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"attn_implementation={NAME!r} runs causal and sliding-window masks, but this model asks "
-        f"for {what}. Use attn_implementation='sdpa'."
+def _whole_batch(request: Request, documents: Documents, parts: Tensor | None) -> Batch:
+    position_ids, cu_seq_lens = documents
+    if position_ids is None and parts is not None:  # A direct call of the decoder's `forward`
+        position_ids = counted_by_number(parts)
+    check_shapes(position_ids, None if request.history else request.padding, request.shape, 1)
+    return whole_batch(position_ids, request.padding, cu_seq_lens, request.shape, request.history)
+
+
+def binding_of(request: Request, source: Batch | Documents, tally: Tally) -> Binding | None:
+    """`source` is the gathered batch under CP."""
+    if isinstance(rule := request.rule, str):
+        return None
+    if is_sharded := isinstance(source, Batch):
+        batch = source
+        queries, keys = batch.tokens, batch.tokens
+    else:
+        batch = _whole_batch(request, source, rule.parts)
+        queries, keys = request.shape[1], request.keys
+    places = places_in_documents(batch) if request.needs_places else None
+    shape, own_keys = (batch.rows, queries // batch.ranks.size), keys // batch.ranks.size
+    return Binding(
+        translate(rule, batch, queries, keys), shape, own_keys, places, is_sharded, tally
     )
+
+
+def masks_in(attention_mask: Any) -> list[Any]:
+    """A decoder may be handed a mask for each kind of layer."""
+    masks = attention_mask.values() if isinstance(attention_mask, dict) else [attention_mask]
+    return [mask for mask in masks if mask is not None]
 
 
 def describe_mask(
@@ -54,37 +114,25 @@ def describe_mask(
     q_offset: int | Tensor,
     kv_offset: int,
     mask_function: Callable[..., Tensor],
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | CausalMask | None,
     config: Any,
-    device: torch.device,
-    local_size: int | None = None,
-    use_vmap: bool = False,
-    **_: Any,  # how to build a tensor, and none is built
+    **_: Any,  # how to build a tensor, and hints that repeat `mask_function`
 ) -> CausalMask:
-    if use_vmap:
-        raise _refuse("a mask function of its own")
-    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
-        raise _refuse(f"chunked attention (attention_chunk_size={local_size})")
-    # The predicate is opaque, but one step to each side of the diagonal tells what it is.
-    row = torch.arange(batch_size, device=device)[:, None]
-    token = torch.arange(q_length - 1, device=device)[None] + q_offset
-    ahead, behind = mask_function(row, 0, token, token + 1), mask_function(row, 0, token + 1, token)
-    looks_ahead, is_unbroken = torch.stack([ahead.any(), behind.all()]).tolist()
-    if looks_ahead:
-        raise _refuse("attention to later tokens")
-    if q_offset + q_length != kv_offset + kv_length:
+    if isinstance(attention_mask, CausalMask):
+        return attention_mask
+    rule, history = rule_of(mask_function), int(q_offset)
+    if not isinstance(rule, str) and history + q_length != kv_offset + kv_length:
         raise NotImplementedError(
             f"The cache or attention_mask spans {kv_offset + kv_length} tokens, but the input ends "
-            f"at token {int(q_offset) + q_length}. attn_implementation='te_cp' needs the default "
+            f"at token {history + q_length}. attn_implementation='te_cp' needs the default "
             "dynamic cache, and a mask with one entry for each token so far."
         )
-    forward = CURRENT.get()
-    return CausalMask(
-        padding=None if attention_mask is None else attention_mask[:, kv_offset:],
-        key_count=kv_length,
-        window=local_size,
-        has_history=bool(q_offset > 0),
-        is_packed=local_size != 1 and not is_unbroken,
-        position_ids=forward.given.get("position_ids") if forward else None,
-        batch=forward.batch if forward else None,
+    needs_places = tunes_temperature(config) and not history
+    request = Request(
+        rule, attention_mask, (batch_size, q_length), history, kv_length, needs_places
     )
+    forward = current()
+    mask = CausalMask(request, is_for_decoder=forward is not None and forward.source is None)
+    if forward is not None and forward.source is not None:
+        mask.binding = binding_of(request, forward.source, forward.tally)
+    return mask

@@ -11,10 +11,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-from .forwards import NAME
+from .documents import packed_lengths
+from .forwards import NAME, Tally
+from .host import host_function, on_host
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
 _WHOLE_SEQUENCE_HEADS = (
     "ForSequenceClassification",
@@ -28,8 +31,11 @@ def decoder_of(model: Any) -> Any:
     from transformers import PreTrainedModel
 
     # In a few models, `get_decoder` finds the output projection.
-    candidates = model.get_decoder(), model.base_model, model
-    return next(each for each in candidates if isinstance(each, PreTrainedModel))
+    # Llama 4's `base_model` is the head itself.
+    candidates = model.get_decoder(), model.base_model, getattr(model, "model", None), model
+    candidates = *[each for each in candidates if each is not model], model
+    inner = next(each for each in candidates if isinstance(each, PreTrainedModel))
+    return model if inner is model else decoder_of(inner)
 
 
 def _is_attention(kind: Any) -> bool:
@@ -91,26 +97,25 @@ def _obstacles(decoder: Any) -> dict[str, object]:
     takes = inspect.signature(decoder.forward).parameters
     other_layers = set(_layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
     return {
-        f"its layer_types include {sorted(other_layers)}": other_layers,
+        f"its layer_types include {', '.join(sorted(other_layers))}": other_layers,
         "it has convolutions along the sequence": any(
             isinstance(module, torch.nn.Conv1d) for module in _text_modules(decoder, config)
         ),
         "its decoder takes no position_ids": "inputs_embeds" in takes
         and "position_ids" not in takes,
-        "attn_temperature_tuning scales queries by their index, not by position_ids": getattr(
-            config, "attn_temperature_tuning", False
-        ),
     }
 
 
-def _refuse(model: Any, obstacles: dict[str, object], sharded: bool) -> None:
-    if reasons := "; ".join(reason for reason, applies in obstacles.items() if applies):
-        what, fix = (
-            ("on shards", "Run it without context parallelism")
-            if sharded
-            else ("the documents that position_ids pack", "Give each document a row of its own")
+def _reasons(obstacles: dict[str, object]) -> list[str]:
+    return [reason for reason, applies in obstacles.items() if applies]
+
+
+def refuse_on_shards(model: Any, reasons: list[str]) -> None:
+    if reasons:
+        raise NotImplementedError(
+            f"{type(model).__name__} cannot run on shards: {'; '.join(reasons)}. Run it without "
+            "context parallelism."
         )
-        raise NotImplementedError(f"{type(model).__name__} cannot run {what}: {reasons}. {fix}.")
 
 
 def refuse_shards(head: Any) -> None:
@@ -127,33 +132,59 @@ def refuse_shards(head: Any) -> None:
         f"its rope_type {ropes} would follow each shard's own length": ropes,
         "its head reads the whole sequence": type(head).__name__.endswith(_WHOLE_SEQUENCE_HEADS),
     }
-    _refuse(head, _obstacles(decoder) | obstacles, sharded=True)
+    refuse_on_shards(head, _reasons(_obstacles(decoder) | obstacles))
 
 
-def refuse_pack(model: Any, lengths: list[int], has_positions: bool) -> None:
-    decoder, shortest, longest = decoder_of(model), min(lengths), max(lengths)
-    obstacles = _obstacles(decoder) | {"its head does not hand them on": not has_positions}
-    for rope in _ropes_by_length(decoder.config):
-        if rope["rope_type"] == "longrope":
-            differs = shortest <= rope["original_max_position_embeddings"] < longest
-        else:
-            differs = max(shortest, decoder.config.max_position_embeddings) < longest
-        if differs:
-            obstacles[f"{rope['rope_type']} RoPE would scale them all as it does the longest"] = (
-                True
+def pack_obstacles(decoder: Any, has_positions: bool) -> list[str]:
+    return _reasons(_obstacles(decoder) | {"its head does not hand them on": not has_positions})
+
+
+def refuse_pack(
+    decoder: Any, reasons: list[str], position_ids: Tensor | None, padding: Tensor | None
+) -> None:
+    """If the positions hold one. They are read only if the answer matters."""
+    config, limits = decoder.config, []
+    for rope in _ropes_by_length(config):
+        is_long = rope["rope_type"] == "longrope"
+        limit = (
+            rope["original_max_position_embeddings"] if is_long else config.max_position_embeddings
+        )
+        limits += [rope["rope_type"], limit]
+    if reasons or limits:
+        words = type(decoder).__name__, "; ".join(reasons)
+        on_host(_refuse_pack, 0, position_ids, padding, *words, *limits)
+
+
+@host_function
+def _refuse_pack(
+    position_ids: Tensor, padding: Tensor | None, model: str, reasons: str, *limits: Any
+) -> Tensor:
+    if lengths := packed_lengths(position_ids, padding):
+        shortest, longest = min(lengths), max(lengths)
+        for kind, limit in zip(limits[::2], limits[1::2], strict=True):
+            if (
+                shortest <= limit < longest
+                if kind == "longrope"
+                else max(shortest, limit) < longest
+            ):
+                reasons = reasons or f"{kind} RoPE would scale them all as it does the longest"
+        if reasons:
+            raise NotImplementedError(
+                f"{model} cannot run the documents that position_ids pack: {reasons}. Give each "
+                "document a row of its own."
             )
-    _refuse(model, obstacles, sharded=False)
+    return torch.zeros(0, dtype=torch.long, device="cpu")
 
 
-def refuse_other_layers(decoder: Any, attention_calls: int, sharded: bool) -> None:
+def other_layers(decoder: Any, tally: Tally, before: int, sharded: bool) -> list[str]:
     """After a forward: the sign of a layer that mixes tokens in a way that nothing declares."""
-    config = decoder.config
+    if tally.is_traced or (not sharded and decoder.training and getattr(decoder, "layerdrop", 0)):
+        return []
+    config, calls = decoder.config, tally.calls - before
     layers = getattr(config, "num_hidden_layers", 1)
     layers -= sum(kind in _TOKENWISE_LAYERS for kind in _layer_types(config))
     layers -= len(getattr(config, "cross_attention_layers", None) or ())  # idle without pictures
-    skips_layers = not sharded and decoder.training and getattr(decoder, "layerdrop", 0)
-    reason = f"only {attention_calls} of its {layers} layers ran {NAME} attention"
-    _refuse(decoder, {reason: attention_calls < layers and not skips_layers}, sharded)
+    return [f"only {calls} of its {layers} layers ran {NAME} attention"] if calls < layers else []
 
 
 def _refuse_class(model_type: str, kind: type, *_: Any, **__: Any) -> NoReturn:

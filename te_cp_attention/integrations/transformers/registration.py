@@ -9,10 +9,11 @@ from typing import Any
 from ...arguments import instance
 from ...config import Config, ConfigSource, load_config
 from .attention import attend
+from .calls import call_model
 from .forwards import NAME
 from .masks import describe_mask
-from .model import call_model
 from .obstacles import fill_attention_tables, refuse_own_attention
+from .towers import keeping_towers, leave_towers_to_choose
 
 
 def register(config: ConfigSource | None = None, *, layout: str | None = None) -> None:
@@ -43,7 +44,7 @@ def _watch_models() -> None:
     from transformers import PreTrainedModel
 
     base: Any = PreTrainedModel
-    plain_choice = base.get_correct_attn_implementation
+    plain_choice, plain_switch = base.get_correct_attn_implementation, base.set_attn_implementation
 
     @wraps(plain_choice)
     def choose(model: Any, *args: Any, **kwargs: Any) -> str:
@@ -52,9 +53,17 @@ def _watch_models() -> None:
             if model.can_generate():  # A vision tower may keep its own attention.
                 refuse_own_attention(model.config)
             fill_attention_tables(model)
+            if not any(model.children()):  # It is being built.
+                leave_towers_to_choose(model.config)
         return implementation
+
+    @wraps(plain_switch)
+    def switch(model: Any, *args: Any, **kwargs: Any) -> None:
+        with keeping_towers(model.config):
+            plain_switch(model, *args, **kwargs)
 
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_model(model, super(base, model).__call__, args, kwargs)
 
     base.get_correct_attn_implementation, base.__call__ = choose, call
+    base.set_attn_implementation = switch

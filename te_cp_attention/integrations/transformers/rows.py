@@ -7,12 +7,14 @@ padded document on its own, and both are tried. The balanced layout cannot be to
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ...layout import BALANCED, ZIGZAG, stripes_named
 from ...offsets import preview
 from ...plan.runs import Ints, expand_runs
 from ...plan.stripes import Stripes
+from .documents import counted
 
 PADDING = -1  # in place of the position of a token that the attention mask hides
 
@@ -30,18 +32,18 @@ def _whole(shards: Ints, stripes: Stripes, real: NDArray[np.bool_] | None) -> In
 
 
 def _documents(positions: Ints, stripes: Stripes) -> Row | None:
-    """None unless each document is one unbroken run, and all but the first start at position 0."""
+    """None unless each document is one unbroken run, and starts at 0 or where the first does."""
     real = positions != PADDING
     continues = np.append(False, real[:-1] & (np.diff(positions) == 1))
     starts = np.flatnonzero(real & ~continues)
-    if positions[starts[1:]].any():
+    if not np.isin(positions[starts], [0, *positions[starts[:1]]]).all():
         return None
     ends = np.flatnonzero(real & ~np.append(continues[1:], False)) + 1
     return Row(stripes, starts, ends - starts)
 
 
 def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
-    """Rank 0 holds each document's first chunk, positions 0 to c - 1, and then c more tokens.
+    """Rank 0 holds each document's first chunk, c positions in order, and then c more tokens.
 
     A document that ends inside its first chunk seems to have a smaller c. The rest of it is then
     padding on every rank, and comes out as empty stretches, which is the same attention.
@@ -51,7 +53,7 @@ def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
     while (at := local[-1]) < len(first_shard):
         if first_shard[at] == PADDING:
             local.append(at + 2)
-        elif first_shard[at] == 0:
+        elif first_shard[at] in (0, first_shard[0]):
             local.append(2 * int(run_ends[run_ends.searchsorted(at, "right")]) - at)
         else:
             return None
@@ -77,6 +79,41 @@ def _predecessors(row: Row) -> Ints:
     return before[order]
 
 
+def stripes_of_row(layout: str, offsets: Ints | None, tokens: int, size: int) -> Stripes:
+    """For zigzag, the reading as a whole row."""
+    cuts = offsets if layout == BALANCED and offsets is not None else np.array([0, tokens])
+    return stripes_named(layout, "position_ids", cuts, size)
+
+
+def counted_shards(
+    axes: Ints,
+    kept: NDArray[np.bool_],
+    real: NDArray[np.bool_] | None,
+    layout: str,
+    offsets: Ints | None,
+) -> Ints:
+    """`[ranks, local tokens]` positions that count, from `[axes, ranks, local tokens]` that do not.
+
+    `kept` and `real` are the attention mask, as shards and whole.
+    """
+    order = stripes_of_row(layout, offsets, kept.size, len(kept)).order()
+    stored = order.argsort()
+    whole = axes.reshape(len(axes), -1)[:, stored]
+    is_real = kept.ravel()[stored] & (True if real is None else real)
+    counts = counted(torch.from_numpy(whole)[:, None])[0].numpy()
+    # All axes agree on text, and on a picture's first and last patch.
+    is_text = is_real & (whole == whole[0]).all(0)
+    is_inside_text = is_text[:-2] & is_text[1:-1] & is_text[2:] & (counts[2:] > 0)
+    is_pack = ((counts == 1) & is_real).sum() > 1
+    if (is_inside_text & (np.diff(whole[0])[1:] != 1)).any() or (is_pack and layout == ZIGZAG):
+        raise ValueError(
+            f"position_ids have {len(axes)} axes, of which the first is {preview(whole[0])}. They "
+            f"are not those of one document in the {layout} layout. Shard their last dimension as "
+            "input_ids is. For a pack, put an axis in front that counts each document's tokens."
+        )
+    return counts[order].reshape(kept.shape)
+
+
 def read_row(
     shards: Ints,
     real: NDArray[np.bool_] | None = None,
@@ -88,8 +125,7 @@ def read_row(
     `offsets` are the row's part of `cu_seq_lens_q`, from 0 to its length.
     """
     size, is_balanced = len(shards), layout == BALANCED and len(shards) > 1
-    cuts = offsets if is_balanced and offsets is not None else np.array([0, shards.size])
-    stripes = stripes_named(layout, "position_ids", cuts, size)
+    stripes = stripes_of_row(layout, offsets, shards.size, size)
     positions = _whole(shards, stripes, real)
     by_row = _documents(positions, stripes)
     if is_balanced and offsets is None and (by_row is None or len(by_row.starts) > 1):
@@ -117,5 +153,5 @@ def read_row(
     )
     raise ValueError(
         f"position_ids={preview(positions)} (the whole row, with {PADDING} for padding) must rise "
-        f"by 1, or return to 0 for a new document, with no padding inside a document. {how}"
+        f"by 1, or start again for a new document, with no padding inside a document. {how}"
     )

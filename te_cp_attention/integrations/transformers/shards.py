@@ -1,6 +1,6 @@
 """What each rank tells the others once per forward, and the signs that their batches differ."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -8,52 +8,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...arguments import optional_tensor, tensor
-from ...layout import check_divisible
+from ...adapters.transformers import TOKEN_TYPES
+from ...arguments import optional_tensor
 from ...plan.runs import Ints, expand_runs
-from .rows import PADDING, Row
+from .rows import Row
 
-WHOLE = "attention_mask", "cu_seq_lens_q", "num_items_in_batch"  # alike on all ranks
+EVIDENCE = "attention_mask", "cu_seq_lens_q", "num_items_in_batch", "input_ids", "shift_labels"
+WHOLE = *EVIDENCE[:3], "pixel_values, or a tensor like it,"  # alike on all ranks
 ABSENT = -1
 ONE_BATCH = "Give every rank of the CP group the same batch, and shard it afterwards."
+_SAMPLES = 1024  # of each picture tensor, which is too large to read on the host
 
 
 class Shards(NamedTuple):
-    positions: Tensor  # [batch, tokens], with PADDING where a sharded mask says so
-    whole_mask: Tensor | None
-    cu_seq_lens: Tensor | None
-    evidence: Mapping[str, Any]  # the arguments that can show different batches
-    layout: str
+    tokens: Tensor  # [batch, tokens]; only its shape and device count
+    position_ids: Tensor | None
+    evidence: tuple[Any, ...]  # as `EVIDENCE` names it
+    pictures: tuple[Tensor, ...]
 
 
-def shards_of(
-    given: Mapping[str, Any],
-    evidence: Mapping[str, Any],
-    shape: tuple[int, ...],
-    size: int,
-    layout: str,
-) -> Shards:
-    """`shape` is this rank's `(batch, tokens)`. All that one rank can check is checked here."""
+def check_shapes(
+    position_ids: Tensor | None, mask: Tensor | None, shape: tuple[int, ...], size: int
+) -> None:
+    """`shape` is this rank's `(batch, tokens)`."""
     batch, tokens = shape
-    position_ids = tensor("position_ids", given["position_ids"])
-    mask = optional_tensor("attention_mask", given.get("attention_mask"))
-    cu_seq_lens = optional_tensor("cu_seq_lens_q", given.get("cu_seq_lens_q"))
-    if position_ids.shape not in (shape, (1, tokens)):
+    given = shape if position_ids is None else tuple(position_ids.shape)
+    if len(given) > 3 or given[-2:] not in (shape, (1, tokens)):
         raise ValueError(
-            f"position_ids has shape {tuple(position_ids.shape)}, but the input is {shape}. Pass "
-            "one position for each token, sharded as the input is."
+            f"position_ids has shape {given}, but the input is {shape}. Pass one position for "
+            "each token, after any axes, and sharded as the input is."
         )
-    if mask is not None and mask.shape not in (shape, (batch, tokens * size)):
+    if mask is not None and tuple(mask.shape) not in (shape, (batch, tokens * size)):
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}, but the input is {shape}. Pass a "
             "padding mask of that shape, and describe packed documents with position_ids."
         )
-    whole = np.array([0, tokens * size])
-    check_divisible(f"The input has {tokens} tokens per rank", whole, size, layout)
-    positions = position_ids.long().expand(shape)
-    if mask is not None and mask.shape == shape:
-        positions, mask = positions.masked_fill(mask.to(positions.device) == 0, PADDING), None
-    return Shards(positions, mask, cu_seq_lens, {**evidence, "attention_mask": mask}, layout)
+
+
+def shards_of(
+    tokens: Tensor,
+    given: Mapping[str, Any],
+    known: Mapping[str, Any],
+    others: Mapping[str, Any],
+    size: int,
+) -> Shards:
+    """`known` adds the arguments of outer calls to `given`. `others` are those beside the text."""
+    position_ids = optional_tensor("position_ids", given.get("position_ids"))
+    mask = optional_tensor("attention_mask", given.get("attention_mask"))
+    optional_tensor("cu_seq_lens_q", known.get("cu_seq_lens_q"))
+    check_shapes(position_ids, mask, tuple(tokens.shape[:2]), size)
+    names = [name for name in sorted(others) if name not in TOKEN_TYPES]
+    pictures = [others[name] for name in names if isinstance(others[name], Tensor)]
+    evidence = mask, *[known.get(name) for name in EVIDENCE[1:]]
+    return Shards(
+        tokens if tokens.dim() == 2 else tokens[..., 0], position_ids, evidence, (*pictures,)
+    )
 
 
 def _digest(value: Any) -> int:
@@ -63,19 +72,25 @@ def _digest(value: Any) -> int:
     return int.from_bytes(blake2b(numbers.tobytes(), digest_size=7).digest(), "big")
 
 
-def message_of(shards: Shards) -> Tensor:
-    """Digests of `WHOLE`, then positions, tokens and targets. Only the shape decides its size."""
-    positions = shards.positions
-    parts = [
-        positions.new_tensor([_digest(shards.evidence.get(name)) for name in WHOLE]),
-        positions,
-    ]
-    for name in "input_ids", "shift_labels":
-        x = shards.evidence.get(name)
-        if not isinstance(x, Tensor) or x.shape != positions.shape:
-            x = torch.full_like(positions, ABSENT)
-        parts.append(x.to(positions))
-    return torch.cat([part.flatten() for part in parts])
+def message_of(
+    tokens: Tensor, position_ids: Tensor, evidence: Mapping[str, Any], pictures: Sequence[Tensor]
+) -> Tensor:
+    """Digests of `WHOLE`; tokens, targets and padding; and each axis of the positions.
+
+    Only shapes decide its size.
+    """
+    mask, shape, device = evidence["attention_mask"], tokens.shape, tokens.device
+    is_sharded = mask is not None and mask.shape == shape
+    samples = [_digest(x.flatten()[:: x.numel() // _SAMPLES | 1]) >> 8 for x in pictures]
+    whole = None if is_sharded else mask, *(evidence[name] for name in EVIDENCE[1:3]), samples
+    parts = [torch.tensor([_digest(x) for x in whole])]
+    for x in evidence["input_ids"], evidence["shift_labels"]:
+        fits = isinstance(x, Tensor) and x.shape == shape
+        parts.append(x if fits else torch.full(shape, ABSENT, device=device))
+    parts.append(mask != 0 if is_sharded else torch.ones(shape, device=device))
+    axes = position_ids if position_ids.dim() == 3 else position_ids[None]
+    parts.append(axes[: 1 if len(axes) > 3 else 3].expand(-1, *shape))  # The first of four counts.
+    return torch.cat([part.to(device, torch.long).flatten() for part in parts])
 
 
 def check_digests(digests: Ints) -> None:
