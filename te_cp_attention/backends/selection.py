@@ -15,6 +15,7 @@ from .fused import CUDNN
 from .protocol import Kernel, Request
 from .splitting import REACH, cannot_be_split, stored_scores
 from .torch_ops import TORCH_CPU_FLASH, TORCH_CUDNN, TORCH_EFFICIENT, TORCH_FLASH
+from .wide import WIDE_HEADS
 
 logger = logging.getLogger("te_cp_attention")
 
@@ -84,7 +85,7 @@ def in_order(request: Request) -> list[Kernel]:
     else:
         fast = [CUDNN, FLASH_3, FLASH_4, TORCH_CUDNN, FLASH_2, TORCH_FLASH]
     fast.insert(0 if intervals.is_fastest(request) else len(fast), intervals.CUDNN_INTERVALS)
-    return [*fast, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]
+    return [*fast, WIDE_HEADS, TORCH_EFFICIENT, TORCH_CPU_FLASH, BLOCKWISE]
 
 
 def known_objections(kernel: Kernel, request: Request) -> list[str]:

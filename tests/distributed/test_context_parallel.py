@@ -24,7 +24,7 @@ MASKS = {
     "wide window": {"window": (20, 0)},
 }
 KERNELS = {
-    "fused": {"cudnn", "cudnn-intervals", "torch-cudnn"},
+    "fused": {"cudnn", "cudnn-intervals", "torch-cudnn", "triton-wide"},
     "flash": {"flash-attn-2", "flash-attn-3", "flash-attn-4"},
     "sdpa": {"torch-flash", "torch-efficient"},
 }
