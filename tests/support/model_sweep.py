@@ -1,116 +1,65 @@
 """`make sweep`: each causal and image-text model type of transformers is right, or refused.
 
-Arguments narrow it to those model types. It prints one line a model, and fails on any other end.
+It prints one line a model, and fails on any other end.
 """
 
+import argparse
+import json
 import resource
 import sys
 import warnings
-from collections import Counter
+from pathlib import Path
 
-import torch
-
-from te_cp_attention import gather, shard
-from te_cp_attention.integrations.transformers import register, set_context_parallel_group
+from te_cp_attention.integrations.transformers import register
 from te_cp_attention.tools.ranks import RankFailedError
+from tests.support import model_page
+from tests.support.model_checks import (
+    FAULT,
+    picture_calls,
+    text_calls,
+    verdict_on,
+    verdicts,
+    words_of,
+)
+from tests.support.model_inputs import illustrated
+from tests.support.model_page import EVERY_CALL, NOT_BUILT
 from tests.support.ranks import Pool
-from tests.support.tiny_models import tiny_config, tiny_model
+from tests.support.tiny_models import tiny_configs, tiny_model
 
 MOST_BYTES = 5 << 30  # for each of the two processes
-LENGTHS = [7, 12, 5]
-IDS, OTHER_IDS = torch.randint(3, 90, (2, 1, 24), generator=torch.Generator().manual_seed(0))
-PACKED = torch.cat([torch.arange(length) for length in LENGTHS])[None]
-# transformers looks for documents only when there is neither a cache nor a mask.
-CALLS = {
-    "dense": {},
-    "packed": {"position_ids": PACKED},
-    "packed, no cache": {"position_ids": PACKED, "use_cache": False},
-    "packed, masked": {"position_ids": PACKED, "attention_mask": torch.ones_like(IDS)},
-    "CP dense": {"position_ids": torch.arange(24)[None]},
-    "CP packed": {"position_ids": PACKED},
-}
-RIGHT, REFUSED, NOT_BUILT, FAULT = "right", "refused", "not built", "FAULT"
+RESULTS = Path(__file__).parents[2] / ".cache" / "sweep"
 
 
-def _error(found, expected):
-    return ((found - expected).abs().max() / expected.abs().max()).item()
+def _reference(kind, model_type):
+    """The first config that eager attention can run, and its calls; or else the last, and why."""
+    config, cause = None, ""
+    try:
+        for config in tiny_configs(kind, model_type):
+            try:
+                eager = tiny_model(kind, config, "eager")
+                calls = text_calls(eager)
+            except Exception as error:
+                cause = words_of(error)
+                continue
+            documents = illustrated(eager)
+            return config, calls | (picture_calls(eager, documents) if documents else {}), ""
+    except Exception as error:
+        cause = words_of(error)
+    return config, None, cause
 
 
-def _words(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
-
-
-def _logits(model, group, **inputs):
-    if group is not None:
-        inputs = {name: shard(x, 2, group.rank(), seq_dim=1) for name, x in inputs.items()}
-    return gather(model(**inputs).logits, group, seq_dim=1)
-
-
-def each_alone(eager, lengths):
-    """With positions from 0, as in a pack: left to themselves, RoBERTa's would start at 2.
-
-    With a mask, since Moshi is not causal without one.
-    """
-    parts = [
-        eager(input_ids=x, position_ids=torch.arange(x.size(1))[None], attention_mask=x * 0 + 1)
-        for x in IDS.split(lengths, 1)
-    ]
-    return torch.cat([part.logits for part in parts], 1)
-
-
-def judge(model, group, call, expected):
-    set_context_parallel_group(model, group)
-    found = _logits(model, group, input_ids=IDS, **CALLS[call])
-    if "packed" in call:
-        first = LENGTHS[0]
-        changed = torch.cat([OTHER_IDS[:, :first], IDS[:, first:]], 1)
-        moved = _logits(model, group, input_ids=changed, **CALLS[call])
-        if not (error := _error(moved[:, first:], found[:, first:])) < 1e-4:
-            return FAULT, f"the first document moves the others' logits by {error:.0e}"
-    if not (error := _error(found, expected)) < 1e-3:
-        return FAULT, f"the logits differ from eager's by {error:.0e}"
-    return RIGHT, ""
-
-
-def _verdict_on(error):
-    """A refusal comes from this package. Any other error leaves the user without a cause."""
-    trace = error.__traceback__
-    while trace.tb_next:
-        trace = trace.tb_next
-    is_ours = trace.tb_frame.f_globals["__name__"].startswith("te_cp_attention.")
-    is_refusal = is_ours and isinstance(error, NotImplementedError | ValueError)
-    return REFUSED if is_refusal else FAULT, _words(error)
-
-
-@torch.no_grad()
-def verdicts(place, model_type, class_name):
-    """For each of `CALLS`, a verdict and its cause."""
+def judge(place, model_type, class_name):
     import transformers
 
     register()
     kind = getattr(transformers, class_name)
+    config, calls, cause = _reference(kind, model_type)
     try:
-        config = tiny_config(kind, model_type)
-        eager = tiny_model(kind, config, "eager")
-        dense = eager(input_ids=IDS).logits
-        assert dense.shape[:2] == IDS.shape and dense.isfinite().all(), "no logits for each token"
-        expected = {"dense": dense, "CP dense": each_alone(eager, [24])}
-        packed = each_alone(eager, LENGTHS)
+        model = None if config is None else tiny_model(kind, config, "te_cp")
     except Exception as error:
-        return dict.fromkeys(CALLS, (NOT_BUILT, _words(error)))
-    del eager
-    try:
-        model = tiny_model(kind, config, "te_cp")
-    except Exception as error:
-        return dict.fromkeys(CALLS, _verdict_on(error))
-    results = {}
-    for call in CALLS:
-        group = place.group if "CP" in call else None
-        try:
-            results[call] = judge(model, group, call, expected.get(call, packed))
-        except Exception as error:
-            results[call] = _verdict_on(error)
-    return results
+        if (verdict := verdict_on(error))[0] != FAULT or calls:
+            return {EVERY_CALL: verdict}
+    return verdicts(model, place.group, calls) if calls else {EVERY_CALL: (NOT_BUILT, cause)}
 
 
 def _quietly(place, *arguments):
@@ -119,34 +68,66 @@ def _quietly(place, *arguments):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    return verdicts(place, *arguments)
+    return judge(place, *arguments)
 
 
-def main(wanted):
+def on_two_ranks(pool, function, *model):
+    try:
+        first, second = pool.run(2, function, *model)
+    except (RankFailedError, EOFError) as error:
+        return {EVERY_CALL: (FAULT, words_of(error))}
+    differing = [name for name in first.keys() & second if first[name] != second[name]]
+    return first | second | {x: (FAULT, f"{first[x]} but {second[x]}") for x in differing}
+
+
+def _show(name, results):
+    print(name, "|", " | ".join(x or "-" for x, _ in model_page.columns_of(results).values()))
+    for end in dict.fromkeys(tuple(end) for end in results.values() if end[1]):
+        calls = [call for call, each in results.items() if tuple(each) == end]
+        print(f"    {end[0]} ({'; '.join(calls)}): {end[1]}")
+    sys.stdout.flush()
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="only these model types")
+    parser.add_argument("--resume", action="store_true", help="keep earlier ends, except faults")
+    parser.add_argument("--page", action="store_true", help="rewrite the list in the docs")
+    return parser.parse_args()
+
+
+def _is_faulty(results):
+    return any(verdict == FAULT for verdict, _ in results.values())
+
+
+def main():
+    import transformers
     from transformers.models.auto import modeling_auto as auto
 
-    models = {
-        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(),
-        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items(),
-    }
-    if unknown := set(wanted) - {model_type for model_type, _ in models}:
+    arguments = _arguments()
+    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    models = sorted({model for table in tables for model in table.items()})
+    if unknown := set(arguments.types) - {model_type for model_type, _ in models}:
         sys.exit(f"These are no causal or image-text model types: {sorted(unknown)}")
-    pool, counts = Pool(2, timeout=240), {call: Counter() for call in CALLS}
-    for model in sorted(each for each in models if not wanted or each[0] in wanted):
-        try:
-            results = pool.run(2, _quietly, *model)[0]
-        except (RankFailedError, EOFError) as error:
-            results = dict.fromkeys(CALLS, (FAULT, _words(error)))
-        print(*model, "|", " | ".join(verdict for verdict, _ in results.values()))
-        for cause in dict.fromkeys(cause for _, cause in results.values() if cause):
-            print("   ", cause, flush=True)
-        for call, (verdict, _) in results.items():
-            counts[call][verdict] += 1
+    path = RESULTS / f"{transformers.__version__}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    ends = {name: saved.get(name) for name in map(" ".join, models)}
+    wanted = [x for x in ends if not arguments.types or x.split()[0] in arguments.types]
+    pool = Pool(2, timeout=120)
+    print("model |", " | ".join(model_page.COLUMNS))
+    for name in wanted:
+        if not (arguments.resume and ends[name] and not _is_faulty(ends[name])):
+            ends[name] = on_two_ranks(pool, _quietly, *name.split())
+            path.write_text(json.dumps(ends))
+            _show(name, ends[name])
     pool.close()
-    for call, count in counts.items():
-        print(f"{call}:", ", ".join(f"{count[x]} {x}" for x in (RIGHT, REFUSED, NOT_BUILT, FAULT)))
-    sys.exit(any(count[FAULT] for count in counts.values()))
+    print(model_page.counts({transformers.__version__: {name: ends[name] for name in wanted}}))
+    if faulty := [name for name in wanted if _is_faulty(ends[name])]:
+        sys.exit(f"Neither right nor refused: {', '.join(faulty)}")
+    if arguments.page:
+        model_page.write({x.stem: json.loads(x.read_text()) for x in RESULTS.glob("*.json")})
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

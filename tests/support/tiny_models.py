@@ -1,12 +1,14 @@
-"""Any model type of transformers, with its default layers but tiny widths and random weights."""
+"""Any model type of transformers, with every kind of its layers, tiny widths and random weights."""
 
 import copy
 import re
+from contextlib import suppress
 
 import torch
 
 VOCABULARY = 128
 MOST_PARAMETERS = 80_000_000
+DEPTHS = "num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth"
 
 # The first pattern that matches a whole key of a config gives its value.
 SIZES = {
@@ -26,9 +28,11 @@ SIZES = {
     r"linear_(key_|value_)?head_dim|mamba_d_head|mamba_head_?dim": 16,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"mamba_d_ssm": 128,
+    r"image_size|mm_tokens_per_image": 16,
+    r"patch_size": 4,
     r"(mamba_|ssm_)?(d_state|state_size|chunk_size)": 4,
     # Whatever sets in at some position must set in within the sweep's few tokens.
-    r"sliding_window(_size)?|attention_window_size|window_size": 6,
+    r"sliding_window(_size)?|attention_window_size|window_size|attention_chunk_size": 6,
     r"floor_scale|original_max_position_embeddings": 4,
 }
 
@@ -93,26 +97,61 @@ def _shrunk(key, value):
     return next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), value)
 
 
-def tiny_config(kind, model_type):
+def _shallow(settings, depth):
+    """Lists with an entry for each layer are cut, and lists of layers' numbers are thinned."""
+    cut = {k: _shallow(x, depth) if isinstance(x, dict) else x for k, x in settings.items()}
+    for key in DEPTHS:
+        if type(layers := settings.get(key)) is int and layers > depth:
+            cut[key] = depth
+            for name, x in settings.items():
+                if isinstance(x, list) and len(x) == layers:
+                    cut[name] = x[:depth]
+                elif isinstance(x, list) and re.search("layers|layer_ind|indexes", name):
+                    cut[name] = [n for n in x if type(n) is not int or n < depth]
+    return cut
+
+
+def _on_meta(kind, config):
+    with torch.device("meta"):
+        return _built(kind, config, "eager")
+
+
+def _kinds_of_layers(kind, config):
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    return {*map(type, _on_meta(kind, config).modules()), *layer_types}
+
+
+def tiny_configs(kind, model_type):
+    """The shallowest that keeps every kind of layer, then one of the default depth."""
     from transformers import CONFIG_MAPPING
 
     default = CONFIG_MAPPING[model_type]()
     if kind.config_class is type(default.get_text_config()):  # A vision-language model's text half
         default = default.get_text_config()
-    return type(default).from_dict(_shrunk("", default.to_dict()))
+    settings = _shrunk("", default.to_dict())
+    deep = type(default).from_dict(copy.deepcopy(settings))
+    with suppress(Exception):  # Building the deep one will say why.
+        wanted = _kinds_of_layers(kind, deep)
+        for depth in 2, 4, 6, 12:
+            with suppress(Exception):
+                config = type(default).from_dict(_shallow(copy.deepcopy(settings), depth))
+                if _kinds_of_layers(kind, config) >= wanted:
+                    yield config
+                    break
+    yield deep
+
+
+def _built(kind, config, implementation):
+    options = {"attn_implementation": implementation, "experts_implementation": "eager"}
+    return kind._from_config(copy.deepcopy(config), dtype=torch.float32, **options).eval()
 
 
 def tiny_model(kind, config, implementation):
-    def build():
-        options = {"attn_implementation": implementation, "experts_implementation": "eager"}
-        return kind._from_config(copy.deepcopy(config), dtype=torch.float32, **options).eval()
-
-    with torch.device("meta"):
-        count = sum(each.numel() for each in build().parameters())
+    count = sum(each.numel() for each in _on_meta(kind, config).parameters())
     if count > MOST_PARAMETERS:
         raise MemoryError(f"it still has {count} parameters")
     torch.manual_seed(0)
-    model = build()
+    model = _built(kind, config, implementation)
     for weight in model.parameters():  # Many start at zero, which would hide their layer.
         noise = 0.7 * weight.size(-1) ** -0.5 if weight.dim() > 1 else 0.1
         weight.data.add_(torch.randn_like(weight), alpha=noise)

@@ -35,8 +35,9 @@ Call = Callable[..., Any]
 
 
 def _by_name(forward: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = inspect.signature(inspect.unwrap(forward)).parameters if args else ()
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    """The compiler cannot read the signature of our guard, so this reads the function inside."""
+    names = list(inspect.signature(inspect.unwrap(forward)).parameters) if args else []
+    return {**dict(zip(names[names[:1] == ["self"] :], args, strict=False)), **kwargs}
 
 
 def _tokens_of(given: dict[str, Any]) -> Any:

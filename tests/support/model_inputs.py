@@ -1,0 +1,101 @@
+"""Documents of text, or with a picture, for any tiny model; and the batches that they make."""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+PER_TOKEN = "input_ids", "token_type_ids", "mm_token_type_ids", "attention_mask", "position_ids"
+
+
+class Batch(NamedTuple):
+    inputs: dict
+    real: torch.Tensor  # [rows, tokens]: the documents, in their order
+
+
+def words(count, seed):
+    return torch.randint(3, 60, (1, count), generator=torch.Generator().manual_seed(seed))
+
+
+def texts(lengths):
+    return [{"input_ids": words(length, length)} for length in lengths]
+
+
+def _picture_forms(vision, seed):
+    """What the processors of different families make of one small picture."""
+
+    def pixels(*shape):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+    def first(name, default):
+        value = getattr(vision, name, None) or default
+        return value[0] if isinstance(value, list | tuple) else value
+
+    side, patch = first("image_size", 16), first("patch_size", 4)
+    sizes, grid = torch.tensor([[side, side]]), torch.tensor([[1, 8, 6]])
+    places = torch.cartesian_prod(torch.arange(9), torch.arange(9))[None]
+    for shape in (3 * first("temporal_patch_size", 1) * patch**2,), (3, patch, patch):
+        yield {"pixel_values": pixels(48, *shape), "image_grid_thw": grid}
+    yield {"pixel_values": pixels(1, 81, 3 * patch**2), "image_position_ids": places}
+    for tiles in (), (1,), (2,):
+        yield {"pixel_values": pixels(1, *tiles, 3, side, side)}
+        yield {"pixel_values": pixels(1, *tiles, 3, side, side), "image_sizes": sizes}
+
+
+def _with_picture(model, picture, before, after):
+    features = model.base_model if hasattr(model.base_model, "get_image_features") else model
+    found = features.get_image_features(**picture, return_dict=True).pooler_output
+    count = sum(x.numel() for x in found) // model.get_input_embeddings().weight.size(1)
+    marks = torch.full((1, count), model.config.image_token_id)
+    ids = torch.cat([words(before, before), marks, words(after + -count % 4, after)], 1)
+    takes, is_picture = inspect.signature(model.forward).parameters, ids == marks[0, 0]
+    types = {name: is_picture.long() for name in PER_TOKEN[1:3] if name in takes}
+    if model.config.model_type == "paligemma":  # 0 is the prefix: the picture and a question.
+        types = {"token_type_ids": (torch.arange(ids.size(1))[None] > before + count).long()}
+    return {"input_ids": ids, **types, **picture}
+
+
+@torch.no_grad()
+def illustrated(model):
+    """Two documents with a picture each, or None if the model takes none of the forms."""
+    vision = getattr(model.config, "vision_config", None)
+    takes = inspect.signature(model.forward).parameters
+    for forms in zip(_picture_forms(vision, 0), _picture_forms(vision, 1), strict=True):
+        if not forms[0].keys() <= takes.keys():
+            continue
+        try:
+            documents = _with_picture(model, forms[0], 2, 6), _with_picture(model, forms[1], 1, 3)
+            one, other = (model(**documents[0] | form).logits for form in forms)
+        except Exception:
+            continue
+        if one.shape[:2] == documents[0]["input_ids"].shape and not torch.equal(one, other):
+            return list(documents)
+    return None
+
+
+def counting(document):
+    return torch.arange(document["input_ids"].size(1))[None]
+
+
+def packed(documents, **others):
+    inputs = {
+        name: torch.cat([each[name] for each in documents], -1 if name in PER_TOKEN else 0)
+        for name in documents[0]
+    }
+    return Batch(inputs | others, torch.ones_like(inputs["input_ids"], dtype=torch.bool))
+
+
+def padded(documents, left=()):
+    """A row for each. `left` lists the rows that are padded on that side."""
+    longest, rows = max(each["input_ids"].size(1) for each in documents), []
+    for number, document in enumerate(documents):
+        missing = longest - document["input_ids"].size(1)
+        sides = (missing, 0) if number in left else (0, missing)
+        row = document | {"attention_mask": torch.ones_like(document["input_ids"])}
+        rows.append({name: pad(x, sides) if name in PER_TOKEN else x for name, x in row.items()})
+    inputs = {
+        name: torch.cat([row[name] for row in rows], -2 if name in PER_TOKEN else 0)
+        for name in rows[0]
+    }
+    return Batch(inputs, inputs["attention_mask"].bool())
