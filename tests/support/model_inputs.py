@@ -1,6 +1,7 @@
 """Documents of text, or with a picture, for any tiny model; and the batches that they make."""
 
 import inspect
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -43,10 +44,16 @@ def _picture_forms(vision, seed):
         yield {"pixel_values": pixels(1, *tiles, 3, side, side), "image_sizes": sizes}
 
 
-def _with_picture(model, picture, before, after):
-    features = model.base_model if hasattr(model.base_model, "get_image_features") else model
-    found = features.get_image_features(**picture, return_dict=True).pooler_output
-    count = sum(x.numel() for x in found) // model.get_input_embeddings().weight.size(1)
+def _token_counts(model, picture):
+    """Those worth a try, largest first: a model may not notice that it has too few."""
+    try:
+        found = model.base_model.get_image_features(**picture, return_dict=True).pooler_output
+    except Exception:
+        return 16, 12, 4
+    return [sum(x.numel() for x in found) // model.get_input_embeddings().weight.size(1)]
+
+
+def _with_picture(model, picture, count, before, after):
     marks = torch.full((1, count), model.config.image_token_id)
     ids = torch.cat([words(before, before), marks, words(after + -count % 4, after)], 1)
     takes, is_picture = inspect.signature(model.forward).parameters, ids == marks[0, 0]
@@ -62,15 +69,12 @@ def illustrated(model):
     vision = getattr(model.config, "vision_config", None)
     takes = inspect.signature(model.forward).parameters
     for forms in zip(_picture_forms(vision, 0), _picture_forms(vision, 1), strict=True):
-        if not forms[0].keys() <= takes.keys():
-            continue
-        try:
-            documents = _with_picture(model, forms[0], 2, 6), _with_picture(model, forms[1], 1, 3)
-            one, other = (model(**documents[0] | form).logits for form in forms)
-        except Exception:
-            continue
-        if one.shape[:2] == documents[0]["input_ids"].shape and not torch.equal(one, other):
-            return list(documents)
+        for count in _token_counts(model, forms[0]) if forms[0].keys() <= takes.keys() else ():
+            with suppress(Exception):
+                first = _with_picture(model, forms[0], count, 2, 6)
+                one, other = (model(**first | form).logits for form in forms)
+                if one.shape[:2] == first["input_ids"].shape and not torch.equal(one, other):
+                    return [first, _with_picture(model, forms[1], count, 1, 3)]
     return None
 
 

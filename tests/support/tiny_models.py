@@ -40,7 +40,9 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {"rope_parameters": ROPE | {"mrope_section": [2, 3, 3]}}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
-# Where a text config's defaults are incomplete or do not survive shrinking, by model type.
+GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+GEMMA4_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "patch_size": 4}
+# Where a config's defaults are incomplete or do not survive shrinking, by model type.
 CHANGES = {
     r"(qwen2.*|paddleocr|glm4v|glm_ocr).*_text": MROPE,
     r"glm4v_moe_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
@@ -67,6 +69,11 @@ CHANGES = {
     r"reformer": {"axial_pos_embds": False},
     r"xlstm": {"qk_dim_factor": 1.0},
     r"inkling_mm_model": {"vision_config": {"patch_size": 2}},
+    r"gemma4": {"vision_config": GEMMA4_TOWER},
+    r"gemma4.*_text": {"use_bidirectional_attention": "vision"},
+    r"llama4_vision_model": {"intermediate_size": 256, "vision_output_dim": 32}
+    | {"projector_input_dim": 32, "projector_output_dim": 32},
+    r"qwen2_5_(vl_vision|omni_vision_encoder)|exaone4_5_vision": {"window_size": 16},
     r"blt": {"num_hidden_layers": 32},
     r"dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     r"chameleon|emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
