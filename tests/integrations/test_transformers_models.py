@@ -8,9 +8,14 @@ import torch
 from te_cp_attention.integrations.transformers import register
 from te_cp_attention.integrations.transformers.documents import counted
 from tests.support.hugging_face import refused, small_model
-from tests.support.model_sweep import CALLS, IDS, LENGTHS, PACKED, RIGHT, each_alone, judge
+from tests.support.model_checks import LENGTHS, results_of, text_calls, wrong_results
+from tests.support.model_inputs import words
 from tests.support.tiny_models import VOCABULARY, tiny_model
 
+pytestmark = pytest.mark.cpu
+
+IDS = words(sum(LENGTHS), 0)
+PACKED = torch.cat([torch.arange(length) for length in LENGTHS])[None]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4}
 ONE_EXPERT = {"num_local_experts": 1, "num_experts_per_tok": 1, "intermediate_size_mlp": 8}
 LLAMA4 = {"attention_chunk_size": 5, "floor_scale": 3, "attn_scale": 1.0, "no_rope_layers": [1, 0]}
@@ -24,42 +29,43 @@ UNFIT = {
     "minimax": ("linear_attention", ONE_EXPERT),
     "recurrent_gemma": ("convolutions", {"lru_width": 32, "num_hidden_layers": 3}),
     "bart": ("takes no position_ids", {"decoder_layers": 1, "decoder_attention_heads": 4}),
+    "pegasus": ("position", {"decoder_layers": 1, "decoder_attention_heads": 4}),
     "mamba": ("convolutions", {}),  # Its head drops position_ids.
 }
 
 
-def right_in_every_call(place, family, changes):
+def model_and_calls(family, **changes):
     model, eager = (
         small_model(family, each, vocab_size=VOCABULARY, **changes).eval()
         for each in ("te_cp", "eager")
     )
-    for call in CALLS:
-        expected = each_alone(eager, LENGTHS if "packed" in call else [24])
-        assert judge(model, place.group if "CP" in call else None, call, expected) == (RIGHT, "")
+    return model, text_calls(eager)
+
+
+def right_in_every_call(place, family, changes):
+    model, calls = model_and_calls(family, **changes)
+    for name, call in calls.items():
+        assert not wrong_results(model, place.group, call), name
 
 
 def refused_in_packs_and_shards(place, family, match, changes):
-    model = small_model(family, vocab_size=VOCABULARY, **changes)
-    for call in list(CALLS)[1:]:
-        with refused(match):
-            judge(model, place.group if "CP" in call else None, call, None)
-
-
-@pytest.fixture
-def cpu_ranks(ranks, target):
-    if target.device != "cpu":
-        pytest.skip("The sweep makes CPU tensors.")
-    return ranks
+    model, calls = model_and_calls(family, **changes)
+    for name, call in calls.items():
+        if name.startswith("dense"):
+            assert not wrong_results(model, place.group, call), name
+        else:
+            with refused(match):
+                results_of(model, place.group, call)
 
 
 @pytest.mark.parametrize("family", KEEP_THEIR_POSITIONS)
-def test_positions_that_never_reach_attention_still_part_documents(cpu_ranks, family):
-    cpu_ranks.run(2, right_in_every_call, family, KEEP_THEIR_POSITIONS[family])
+def test_positions_that_never_reach_attention_still_part_documents(ranks, family):
+    ranks.run(2, right_in_every_call, family, KEEP_THEIR_POSITIONS[family])
 
 
 @pytest.mark.parametrize("family", UNFIT)
-def test_a_model_that_mixes_or_counts_tokens_itself_is_refused(cpu_ranks, family):
-    cpu_ranks.run(2, refused_in_packs_and_shards, family, *UNFIT[family])
+def test_a_model_that_mixes_or_counts_tokens_itself_is_refused(ranks, family):
+    ranks.run(2, refused_in_packs_and_shards, family, *UNFIT[family])
 
 
 def test_a_recurrent_model_still_runs_padded_rows():
@@ -91,7 +97,9 @@ def test_rope_that_follows_the_length_is_refused_only_where_it_would_differ(kind
         sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": limit}
         return small_model("llama", implementation, rope_parameters=rope, **sizes)
 
-    assert judge(build(12), None, "packed", each_alone(build(12, "eager"), LENGTHS))[0] == RIGHT
+    alone = [build(12, "eager")(ids).logits for ids in IDS.split(LENGTHS, 1)]
+    found = build(12)(IDS, position_ids=PACKED).logits
+    torch.testing.assert_close(found, torch.cat(alone, 1), atol=5e-4, rtol=1e-4)
     with refused(f"{kind} RoPE"):
         build(11)(IDS, position_ids=PACKED)
 

@@ -110,7 +110,7 @@ def sharded(inputs, group, layout="zigzag", names=PER_TOKEN):
 
 def results_of(model, group, call, run=None):
     """`run` stands in for the model, such as a compiled one."""
-    group, run = group if call.is_sharded else None, run or model
+    group, run = group if call.is_sharded else None, model if run is None else run
     set_context_parallel_group(model, group, layout=call.layout)
     if group is None:
         return _results(model, run(**call.batch.inputs).logits[call.batch.real])

@@ -30,7 +30,9 @@ def columns_of(results):
 
 def _table(header, rows):
     lines = [" | ".join(map(str, row)) for row in (header, *rows)]
-    return "\n".join([f"| {lines[0]} |", "|---" * len(header) + "|", *(f"| {x} |" for x in lines[1:])])
+    return "\n".join(
+        [f"| {lines[0]} |", "|---" * len(header) + "|", *(f"| {x} |" for x in lines[1:])]
+    )
 
 
 def counts(versions):
