@@ -88,40 +88,30 @@ def test_logits_to_keep_indexes_a_shard_but_does_not_count_its_last_tokens(ranks
     ranks.run(2, keeps_the_right_logits, family)
 
 
-def compiles_whole(place, family, names):
+def compiles_whole(place, family, name):
     """The second batch has other documents in the same shapes, and so must reuse the graph."""
     model, eager = pair(family)
-    calls = text_calls(eager)
-    for name in names:
-        torch.compiler.reset()
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        call = calls[name]
-        assert not difference(results_of(model, place.group, call, compiled), call.expected), name
-        if name.endswith("packed"):
-            documents = [x | {"position_ids": counting(x)} for x in texts([2, 3, 4, 15])]
-            call = call._replace(batch=packed(documents), expected=each_alone(eager, documents))
-            with torch.compiler.set_stance("fail_on_recompile"):
-                found = results_of(model, place.group, call, compiled)
-            assert not difference(found, call.expected), name
+    call = text_calls(eager)[name]
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert not difference(results_of(model, place.group, call, compiled), call.expected)
+    if name.endswith("packed"):
+        documents = [x | {"position_ids": counting(x)} for x in texts([2, 3, 4, 15])]
+        call = call._replace(batch=packed(documents), expected=each_alone(eager, documents))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert not difference(results_of(model, place.group, call, compiled), call.expected)
 
 
-MORE_CALLS = [
-    "dense",
-    "dense, padded",
-    "packed",
-    "packed, by offsets",
-    "CP, padded",
-    "CP, balanced",
-]
+CALLS = "dense", "dense, padded", "packed", "packed, by offsets", "CP, padded", "CP, balanced"
 
 
 @pytest.mark.fullgraph
 @pytest.mark.parametrize(
-    ("family", "names"),
-    [("gemma2", ["CP, packed"]), pytest.param("llama", MORE_CALLS, marks=pytest.mark.long)],
+    ("family", "name"),
+    [("gemma2", "CP, packed"), *(pytest.param("llama", x, marks=pytest.mark.long) for x in CALLS)],
 )
-def test_a_compiled_model_is_one_graph_for_any_documents(ranks, family, names):
-    ranks.run(2, compiles_whole, family, names)
+def test_a_compiled_model_is_one_graph_for_any_documents(ranks, family, name):
+    ranks.run(2, compiles_whole, family, name)
 
 
 def breaks_in(model, run):

@@ -5,6 +5,7 @@ It prints one line a model, and fails on any other end.
 
 import argparse
 import json
+import os
 import resource
 import sys
 import warnings
@@ -96,11 +97,12 @@ def _arguments():
     return parser.parse_args()
 
 
-def _is_faulty(results):
-    return any(verdict == FAULT for verdict, _ in results.values())
+def _is_sound(results):
+    return results is not None and all(verdict != FAULT for verdict, _ in results.values())
 
 
 def main():
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some configs and layers would look for downloads.
     import transformers
     from transformers.models.auto import modeling_auto as auto
 
@@ -117,16 +119,21 @@ def main():
     pool = Pool(2, timeout=120)
     print("model |", " | ".join(model_page.COLUMNS))
     for name in wanted:
-        if not (arguments.resume and ends[name] and not _is_faulty(ends[name])):
+        if not (arguments.resume and _is_sound(ends[name])):
             ends[name] = on_two_ranks(pool, _quietly, *name.split())
             path.write_text(json.dumps(ends))
             _show(name, ends[name])
     pool.close()
     print(model_page.counts({transformers.__version__: {name: ends[name] for name in wanted}}))
-    if faulty := [name for name in wanted if _is_faulty(ends[name])]:
+    if faulty := [name for name in wanted if not _is_sound(ends[name])]:
         sys.exit(f"Neither right nor refused: {', '.join(faulty)}")
     if arguments.page:
-        model_page.write({x.stem: json.loads(x.read_text()) for x in RESULTS.glob("*.json")})
+        versions = {x.stem: json.loads(x.read_text()) for x in RESULTS.glob("*.json")}
+        if open_ones := [
+            x for x, each in versions.items() if not all(map(_is_sound, each.values()))
+        ]:
+            sys.exit(f"The sweeps of {open_ones} in {RESULTS} are unfinished or have faults.")
+        model_page.write(versions)
 
 
 if __name__ == "__main__":

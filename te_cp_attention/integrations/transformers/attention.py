@@ -32,8 +32,9 @@ def _unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
 
 def _refusal(module: Any, what: str) -> NotImplementedError:
     return NotImplementedError(
-        f"attn_implementation={NAME!r} cannot run {type(module).__name__} with {what}. Leave "
-        "that out, or use attn_implementation='eager' without context parallelism."
+        f"attn_implementation={NAME!r} cannot run {type(module).__name__} with {what}. If you "
+        "passed that, leave it out. If the model did, use attn_implementation='eager', without "
+        "context parallelism."
     )
 
 
