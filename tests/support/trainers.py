@@ -9,6 +9,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -32,10 +33,12 @@ class Script:
     family: str = "llama"
     model: dict = field(default_factory=dict)  # changes to its config
     args: dict = field(default_factory=dict)
+    fsdp: dict = field(default_factory=dict)
     collator_args: dict = field(default_factory=dict)
     lora: dict | None = None
     metrics: bool = False
     eval_examples: int = 7  # so the last batch is short
+    actions: tuple = ("train", "evaluate")
     block: dict = field(default_factory=dict)  # of cp_attention
     edit: object = None  # changes the trainer's arguments in place, and may return its class
 
@@ -69,8 +72,8 @@ def model_of(script):
 
     config = AutoConfig.for_model(script.family, **SIZES | script.model)
     torch.manual_seed(0)
-    # Only eager attention has softcaps and sinks.
-    stock = "eager" if script.family in ("gemma2", "gpt_oss") else "sdpa"
+    # Only eager attention has softcaps and sinks, and a model without attention takes no other.
+    stock = "eager" if script.family in ("gemma2", "gpt_oss", "mamba") else "sdpa"
     model = AutoModelForCausalLM.from_config(
         config, attn_implementation=stock, experts_implementation="eager"
     )
@@ -92,7 +95,8 @@ def _collator(script):
 
 def _labelled_logits(seen, prediction):
     logits = prediction.predictions
-    logits = logits[0] if isinstance(logits, tuple) else logits
+    if isinstance(logits, tuple):  # beside a router's loss and logits
+        (logits,) = (x for x in logits if getattr(x, "ndim", 0) == 3)
     assert logits.shape[:2] == prediction.label_ids.shape
     has_label = prediction.label_ids[:, 1:] != -100
     seen["logits"] = torch.from_numpy(logits[:, :-1][has_label])
@@ -134,7 +138,7 @@ def build(script, folder, seen, cp_size=1, dp_size=1, device="cpu"):
     args["per_device_eval_batch_size"] = BATCH // (dp_size if script.trainer == "Trainer" else 2)
     if cp_size > 1:
         parallelism = ParallelismConfig(cp_size=cp_size, dp_shard_size=dp_size)
-        args |= {"parallelism_config": parallelism, "fsdp": True, "fsdp_config": {"version": 2}}
+        args |= {"parallelism_config": parallelism, "fsdp": True, "fsdp_config": dict(script.fsdp)}
     given = {
         "model": model_of(script),
         "train_dataset": documents(48, seed=1),
@@ -153,13 +157,15 @@ def build(script, folder, seen, cp_size=1, dp_size=1, device="cpu"):
             **args | {"max_length": 45, "pad_to_multiple_of": None} | script.args
         )
     kind = (script.edit and script.edit(kind, given)) or kind
+    if device == "cuda":
+        given["args"]._n_gpu = 1  # One process would otherwise spread over all GPUs.
     trainer = kind(**given)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
 
 @contextmanager
-def process_for(script, switched):
+def process_for(script, switched, device="cpu"):
     """As under torchrun if there is a process group, and with nothing left of an earlier run."""
     from accelerate.state import AcceleratorState, GradientState
 
@@ -167,6 +173,8 @@ def process_for(script, switched):
     if dist.is_initialized():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        if device == "cuda":  # Ranks may share a GPU.
+            variables["LOCAL_RANK"] = str(torch.cuda.current_device())
     with mock.patch.dict(os.environ, variables, OMP_NUM_THREADS="1"):
         try:
             enable(script.block | {"enabled": switched})
@@ -181,10 +189,15 @@ def process_for(script, switched):
 def run(place, script, dp_size=1, switched=True, resume=None, device="cpu"):
     """`place` is None for one process."""
     seen, cp_size = {}, place.size // dp_size if place else 1
-    with process_for(script, switched) as folder:
+    with process_for(script, switched, device) as folder:
         trainer = build(script, folder, seen, cp_size, dp_size, device)
-        trainer.train(resume_from_checkpoint=resume)
-        trainer.evaluate()
+        actions = {
+            "train": partial(trainer.train, resume_from_checkpoint=resume),
+            "evaluate": trainer.evaluate,
+            "predict": lambda: _labelled_logits(seen, trainer.predict(trainer.eval_dataset)),
+        }
+        for action in script.actions:
+            actions[action]()
         seen["weights"] = {name: whole(x) for name, x in _named(trainer.model)}
         if "output_dir" in script.args:
             trainer.save_model()
@@ -195,14 +208,22 @@ def run(place, script, dp_size=1, switched=True, resume=None, device="cpu"):
     return seen
 
 
-def stock_run(script):
-    return run(None, script, switched=False)
+def stock_run(script, device="cpu"):
+    return run(None, script, switched=False, device=device)
 
 
-def failure_of(place, script):
+def cases(short, long):
+    """Parameters by name, of which the second lot run only with `--long`."""
+    return [
+        pytest.param(each, id=name, marks=[pytest.mark.long] * (name in long))
+        for name, each in (short | long).items()
+    ]
+
+
+def failure_of(place, script, dp_size=1):
     """The error's text. A rank that raised alone would leave the others hanging."""
     try:
-        run(place, script)
+        run(place, script, dp_size)
     except (RuntimeError, ValueError) as error:
         return f"{type(error).__name__}: {error}"
     return "it ran"
@@ -215,5 +236,6 @@ def assert_same_run(ours, stock, without=()):
         logs = [{k: x for k, x in line.items() if k not in without} for line in seen["logs"]]
         return seen | {"logs": logs}
 
-    assert stock["gradients"][0] and any("eval_loss" in line for line in stock["logs"])
+    assert any("eval_loss" in line for line in stock["logs"])
+    assert all(stock.get("gradients", ()))
     torch.testing.assert_close(kept(ours), kept(stock), rtol=1e-4, atol=2e-5)

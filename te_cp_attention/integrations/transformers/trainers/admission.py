@@ -114,6 +114,10 @@ def _obstacles_in_options(trainer: Any) -> Iterator[str]:
     args, accelerator = trainer.args, trainer.accelerator
     if not accelerator.is_fsdp2:
         yield "FSDP2 is off. Set fsdp=True, with fsdp_config={'version': 2}"
+    elif (ignored := accelerator.state.fsdp_plugin.ignored_modules) is not None:
+        yield f"FSDP's ignored_modules={ignored!r} would keep one shard's gradients. Leave it out"
+    if getattr(trainer, "is_distributed_loading_by_transformers", False):
+        yield "its model was sharded as it loaded, and not over CP. Leave distributed_config out"
     if (tp_size := accelerator.parallelism_config.tp_size) > 1:
         yield f"tp_size={tp_size} is not supported. Set it to 1"
     if args.neftune_noise_alpha is not None:
@@ -125,6 +129,13 @@ def _obstacles_in_options(trainer: Any) -> Iterator[str]:
         yield "use_liger_kernel=True replaces the model's forward. Leave it out"
     if not accelerator.even_batches:
         yield "even_batches=False would leave some ranks without a last batch. Leave it out"
+    if accelerator.dispatch_batches:
+        yield "dispatch_batches=True would give each CP rank another batch. Leave it out"
+    if args.train_sampling_strategy == "batch_rebalance":
+        yield (
+            "train_sampling_strategy='batch_rebalance' would give each CP rank another batch. "
+            "Leave it out"
+        )
 
 
 def obstacles_in_adapters(model: Any) -> Iterator[str]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ....adapters.transformers import TOKEN_TYPES
 from ....arguments import refusal
 from ....layout import BALANCED, CONTIGUOUS, ZIGZAG
 from ....runtime.agreement import RankMismatchError
@@ -20,13 +21,15 @@ from .positions import default_positions
 IGNORED = -100
 # What has an entry for each token, and its padding. All else, such as pixels, stays whole.
 _FILLERS = dict.fromkeys(("labels", "shift_labels"), IGNORED) | dict.fromkeys(
-    ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "mm_token_type_ids"), 0
+    ("input_ids", "inputs_embeds", "attention_mask", *TOKEN_TYPES), 0
 )
 # The collator's account of the documents, which padding makes stale.
 _STALE = "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 
 
 def _summary(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_summary, value))}]"
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
     content: Any = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
@@ -44,9 +47,7 @@ def refuse_different_batches(batch: Mapping[str, Any], group: dist.ProcessGroup)
                 raise RankMismatchError(
                     f"The CP ranks were given different batches: {name} is {first.get(name)} on "
                     f"CP rank 0, and {other.get(name)} on CP rank {rank}. Seed the data and the "
-                    "collator alike on all ranks, with dataloader_num_workers=0 if they are "
-                    "random. For an iterable dataset, set accelerator_config="
-                    "{'dispatch_batches': False}."
+                    "collator alike on all ranks, with dataloader_num_workers=0 if they are random."
                 )
 
 
@@ -105,7 +106,8 @@ def _taken(x: Tensor, index: Tensor) -> Tensor:
 
 def _document_starts(batch: Mapping[str, Any], shape: torch.Size) -> tuple[Tensor, bool]:
     """Where a document or padding begins, as `[rows, tokens]`, and whether that makes a pack."""
-    starts = (counted(batch["position_ids"]) == 0).cpu().expand(shape)
+    positions = batch.get("position_ids", torch.arange(shape[1]))
+    starts = (counted(positions) == 0).cpu().expand(shape)
     mask = batch.get("attention_mask")
     real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
     edges = real != pad(real[:, :-1], (1, 0))
@@ -128,7 +130,7 @@ def _cut(
     bounds[:, [0, tokens, padded]] = True
     places, held = torch.arange(padded), []
     for row in bounds:
-        offsets = row.nonzero()[:, 0] if layout == BALANCED else None
+        offsets = row.nonzero()[:, 0] if layout == BALANCED and "position_ids" in batch else None
         ranks = (
             shard(places, size, r, cu_seqlens_padded=offsets, layout=layout) for r in range(size)
         )
@@ -141,6 +143,12 @@ def _check_shapes(batch: Mapping[str, Any], shape: torch.Size) -> None:
     for name in _FILLERS.keys() - {"inputs_embeds"} & batch.keys():
         if not isinstance(batch[name], Tensor) or batch[name].shape != shape:
             raise refusal(name, batch[name], f"a tensor of shape {tuple(shape)}, like the input")
+    positions = batch.get("position_ids")
+    fitting = shape, (1, shape[1])
+    if positions is not None and getattr(positions, "shape", ())[-2:] not in fitting:
+        raise refusal(
+            "position_ids", positions, f"a tensor of shape {tuple(shape)}, after any axes"
+        )
     if "logits_to_keep" in batch:
         raise refusal("logits_to_keep", batch["logits_to_keep"], "a batch without it")
 
@@ -149,25 +157,24 @@ def sharded(
     batch: Mapping[str, Any], head: Any, group: dist.ProcessGroup, layout: str | None
 ) -> tuple[dict[str, Any], Cut]:
     """This rank's arguments for the model, with `shift_labels` in the place of `labels`."""
-    whole = {name: x for name, x in batch.items() if x is not None and name not in _STALE}
+    whole = {name: x for name, x in batch.items() if x is not None}
     text = whole.get("input_ids", whole.get("inputs_embeds"))
     if not isinstance(text, Tensor) or text.dim() < 2:
         raise refusal("input_ids", text, "a [batch, tokens] tensor from the collator")
     shape = text.shape[:2]
     _check_shapes(whole, shape)
-    if "position_ids" not in whole:
-        whole["position_ids"] = default_positions(head, whole, text)
+    if "position_ids" not in whole and (counts := default_positions(head, whole, text)) is not None:
+        whole["position_ids"] = counts
     if (targets := _targets_of(whole)) is not None:
         whole["shift_labels"] = targets
-    whole.pop("labels", None)
+    for name in "labels", *_STALE:
+        whole.pop(name, None)
     cut = _cut(whole, shape, group, layout)
     if cut.held[0].numel() > cut.tokens:
         whole.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=text.device))
     own = {name: cut.own(x, _FILLERS[name]) if name in _FILLERS else x for name, x in whole.items()}
-    positions = whole["position_ids"]
-    axes = [
-        cut.own(x.expand(shape), 0) for x in (positions if positions.dim() == 3 else [positions])
-    ]
-    own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
-    own["cu_seq_lens_q"] = cut.offsets
+    if (positions := whole.get("position_ids")) is not None:
+        axes = [cut.own(x.expand(shape), 0) for x in positions.reshape(-1, *positions.shape[-2:])]
+        own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
+        own["cu_seq_lens_q"] = cut.offsets
     return own, cut

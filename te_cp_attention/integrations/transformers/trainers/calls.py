@@ -29,12 +29,28 @@ class WholeBatchModel:
         """`wants_logits` says whether they are read beside a loss. Without one they always are."""
         self._model, self._head, self._group = model, head_of(model), group
         self._layout, self._wants_logits = layout, wants_logits
+        self._unsharded: list[Any] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_model"), name)
 
     def release(self) -> None:
         set_context_parallel_group(self._head, None)
+        while self._unsharded:
+            self._unsharded.pop().reshard()
+
+    def _unshard_projection(self) -> None:
+        """TRL 1.20's fused head reads the projection's weight and never calls its module.
+
+        If it finds that weight sharded, it gathers it in a way that skips FSDP's average, and each
+        rank would keep the gradient of its own tokens.
+        """
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in self._head.get_output_embeddings().modules():
+            if isinstance(module, FSDPModule):
+                module.unshard()
+                self._unsharded.append(module)
 
     def __call__(self, **batch: Any) -> Any:
         refuse_different_batches(batch, self._group)
@@ -49,6 +65,8 @@ class WholeBatchModel:
             own["labels"] = own["shift_labels"]
         if has_routers := routers.wants_routers(head, batch):
             own[routers.FLAG] = False
+        if is_fused:
+            self._unshard_projection()
         set_context_parallel_group(head, self._group, layout=cut.layout)
         with routers.diverted_routers(head) if has_routers else nullcontext([]) as router_shards:
             output = self._model(**own | {"use_cache": False})
@@ -73,8 +91,9 @@ class WholeBatchModel:
     ) -> None:
         is_fused = batch.get("fused_lm_head", False)
         loss = routers.router_loss(self._head, logits, batch.get("attention_mask"), is_fused)
-        if is_fused:  # TRL weighs it itself.
-            fields["aux_loss"] = fields["loss"].new_zeros(()) if loss is None else loss
+        if is_fused:  # TRL makes its own loss, from this and `log_probs`.
+            share = fields.pop("loss")
+            fields["aux_loss"] = share.new_zeros(()) if loss is None else loss
             return
         if logits:
             fields["router_logits"] = logits

@@ -1,20 +1,19 @@
 """The positions that a model would count for itself, which it cannot do from a shard."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....adapters.transformers import counts_from_its_padding_id
+from ..documents import counted_by_number, numbered
 from ..obstacles import decoder_of
-
-_GRIDS = "image_grid_thw", "video_grid_thw"
+from ..pictures import beside_text
 
 
 def _counts_otherwise(decoder: Any, mask: Tensor | None) -> str | None:
-    embeddings = getattr(decoder, "embeddings", None)
-    if hasattr(embeddings, "create_position_ids_from_input_ids"):
+    if counts_from_its_padding_id(decoder):
         return "counts its positions from its padding token"
     # OPT skips padding and GPT-2 counts it. With rotary positions it makes no difference.
     is_rotary = getattr(decoder.config, "rope_parameters", None) is not None
@@ -23,14 +22,18 @@ def _counts_otherwise(decoder: Any, mask: Tensor | None) -> str | None:
     return None
 
 
-def default_positions(head: Any, batch: Mapping[str, Any], text: Tensor) -> Tensor:
-    if hasattr(head.base_model, "get_rope_index") and any(name in batch for name in _GRIDS):
-        on_grids = head.base_model.get_rope_index
-        takes = inspect.signature(on_grids).parameters
-        return on_grids(**{name: x for name, x in batch.items() if name in takes})[0]
+def default_positions(head: Any, batch: Mapping[str, Any], text: Tensor) -> Tensor | None:
+    """None beside pictures: the model then sees whole rows, and places the patches itself."""
     if cause := _counts_otherwise(decoder_of(head), batch.get("attention_mask")):
         raise ValueError(
             f"The batch has no position_ids, and {type(head).__name__} {cause}. Under context "
             "parallelism, have the collator return them."
         )
+    numbers = batch.get("seq_idx")
+    if "cu_seq_lens_q" in batch:
+        numbers = numbered(batch["cu_seq_lens_q"], *text.shape[:2])
+    if numbers is not None:
+        return counted_by_number(numbers).to(text.device)
+    if beside_text(dict(batch)):
+        return None
     return torch.arange(text.size(1), device=text.device)[None]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
 
 
 class Replica:
@@ -38,9 +40,15 @@ class Replica:
         x = torch.atleast_1d(x)
         if self.num_processes == 1:
             return x
-        counts = [len(x)] * self.num_processes
+        shapes = [tuple(x.shape)] * self.num_processes
         if self.is_evaluating:
-            dist.all_gather_object(counts, len(x), group=self._peers)
+            dist.all_gather_object(shapes, tuple(x.shape), group=self._peers)
+        if len({shape[1:] for shape in shapes}) > 1:
+            raise ValueError(
+                f"The data-parallel replicas gather tensors of shapes {shapes} for the metrics. "
+                "Have preprocess_logits_for_metrics return ones that differ only in their rows."
+            )
+        counts = [shape[0] for shape in shapes]
         own = torch.cat([x, x.new_zeros(max(counts) - len(x), *x.shape[1:])])
         parts = [torch.empty_like(own) for _ in counts]
         dist.all_gather(parts, own, group=self._peers)
@@ -52,15 +60,18 @@ class Replica:
 
         return recursively_apply(self._gather_rows, tensors, error_on_other_type=True)
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: Any) -> Any:
+        """Tensors stay tensors, as on one process, where `eval_use_gather_object` does nothing."""
         from accelerate import Accelerator
 
-        if use_gather_object and self.torch_device_mesh["cp"].get_local_rank():
-            input_data = []  # Objects are gathered from every process, and not through `gather`.
-        if not (self.is_evaluating or use_gather_object):
+        if not all(isinstance(x, Tensor) for x in tree_leaves(input_data)):
+            # Objects are gathered from every process, and not through `gather`.
+            is_first = self.torch_device_mesh["cp"].get_local_rank() == 0
+            return Accelerator.gather_for_metrics(self, input_data if is_first else [], True)
+        if not self.is_evaluating:
             # In an epoch's last step accelerate would drop ranks' counts, as if they were examples.
             return self.gather(input_data)
-        return Accelerator.gather_for_metrics(self, input_data, use_gather_object)
+        return Accelerator.gather_for_metrics(self, input_data)
 
 
 class _WithoutRepeats:
@@ -86,6 +97,11 @@ class _WithoutRepeats:
 def drop_repeats(dataloader: Any) -> None:
     from accelerate.data_loader import BatchSamplerShard
 
+    if isinstance(dataloader.dataset, IterableDataset):
+        raise NotImplementedError(
+            "eval_dataset is an IterableDataset, whose last batches accelerate would fill with "
+            "repeats or deal unevenly to the data-parallel replicas. Give a Dataset."
+        )
     if isinstance(shard := getattr(dataloader, "batch_sampler", None), BatchSamplerShard):
         # A DataLoader forbids assigning it, and one built anew would lose the script's options.
         vars(dataloader.base_dataloader)["batch_sampler"] = _WithoutRepeats(shard)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from ....config import Config
 from .admission import cp_size_of
 from .batches import refuse_targets_in_padding
 from .calls import WholeBatchModel
 from .replicas import Replica, drop_repeats
-from .swap import swap_attention
+from .swap import head_of, swap_attention
 
 Call = Callable[..., Any]
 
@@ -32,14 +34,20 @@ def take_over(trainer: Any, settings: Config) -> None:
     _wrap(trainer, "_get_num_items_in_batch", steps.count_targets)
     _wrap(trainer, "_track_num_input_tokens", steps.as_replica)
     _wrap(trainer, "floating_point_ops", steps.own_operations)
-    trainer.gather_function = partial(
-        steps.replica.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
-    )
+    trainer.gather_function = steps.replica.gather_for_metrics
     # It would install torch's CP, whose hooks drop the mask and refuse windowed models.
     trainer.accelerator._prepare_cp = _unchanged
-    if trainer.label_smoother is not None:
-        # Trainer decides this by the name of the model's class, which FSDP2 changes.
+    # By default rank 0 alone would read an iterable dataset, and deal its batches to all ranks.
+    trainer.accelerator.dataloader_config.dispatch_batches = False
+    if trainer.label_smoother is not None and _is_causal_by_name(head_of(trainer.model)):
         trainer.label_smoother = partial(trainer.label_smoother, shift_labels=True)
+
+
+def _is_causal_by_name(head: Any) -> bool:
+    """Trainer's test of whether to shift labels for smoothing, before FSDP2 renames the class."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return any(x.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for x in type(head).__mro__)
 
 
 def _unchanged(*objects: Any) -> tuple[Any, ...]:
@@ -107,7 +115,8 @@ class _Steps:
         return loss, *others
 
     def evaluation_loop(self, plain: Call, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        drop_repeats(dataloader)
+        if self.replica.num_processes > 1:
+            drop_repeats(dataloader)
         self.replica.is_evaluating = True
         try:
             return self.as_replica(plain, dataloader, *args, **kwargs)
@@ -118,7 +127,8 @@ class _Steps:
         count = self.as_replica(plain, *args, **kwargs)
         if count is not None:
             self.counted_all_replicas = self.trainer.args.average_tokens_across_devices
-        return count
+        # transformers 5.27 makes it a float, which FSDP's mixed precision would round to 8 bits.
+        return count.long() if isinstance(count, Tensor) else count
 
     def own_operations(self, plain: Call, /, inputs: Any) -> float:
         """The trainer adds up those of all processes."""

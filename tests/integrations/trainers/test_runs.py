@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tests.support import trainers
-from tests.support.ranks import Pool
-from tests.support.trainers import Script, assert_same_run, failure_of, run, stock_run
+from tests.support.trainers import Script, assert_same_run, cases, run, stock_run
 
 SFT = Script("SFTTrainer")
 PACKING = SFT.with_args(packing=True)
@@ -17,21 +16,6 @@ FLAT = Script(collator="flatten")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 ROUTED = EXPERTS | {"output_router_logits": True}
 ACCUMULATING = {"gradient_checkpointing": True, "gradient_accumulation_steps": 2}
-
-
-@pytest.fixture(scope="module")
-def two():
-    """Pools of their own, since accelerate takes the whole world."""
-    pool = Pool(2)
-    yield pool
-    pool.close()
-
-
-@pytest.fixture(scope="module")
-def four():
-    pool = Pool(4, timeout=240)
-    yield pool
-    pool.close()
 
 
 def own_loss(kind, given):
@@ -48,6 +32,18 @@ def by_model_init(kind, given):
     given["model_init"] = lambda: trainers.model_of(Script())
 
 
+def streamed(kind, given):
+    given["train_dataset"] = given["train_dataset"].to_iterable_dataset()
+
+
+def with_long_prompts(kind, given):
+    """In contiguous shards, the first rank then has no target."""
+    last_only = given["train_dataset"].filter(lambda x: len(x["labels"]) > 22)
+    given["train_dataset"] = last_only.map(
+        lambda x: {"labels": [-100] * (len(x["labels"]) - 2) + x["labels"][-2:]}
+    )
+
+
 def harmless_subclass(kind, given):
     return type("Logging", (kind,), {"log": lambda self, *args: kind.log(self, *args)})
 
@@ -59,6 +55,7 @@ SCRIPTS = {
     "padding_free, LoRA": replace(SFT.with_args(padding_free=True, **ACCUMULATING), lora={}),
     "window": replace(PACKING, family="mistral", model={"sliding_window": 5}),
     "experts": Script(family="mixtral", model=ROUTED),
+    "LoRA with a trained head": replace(PACKING, lora={"modules_to_save": ["lm_head"]}),
     "experts in TRL": replace(PACKING, family="mixtral", model=EXPERTS),
 }
 LONG_SCRIPTS = {
@@ -71,13 +68,30 @@ LONG_SCRIPTS = {
     "flash arguments": replace(
         FLAT, collator_args={"return_flash_attn_kwargs": True, "return_seq_idx": True}
     ),
+    "positions from 2": replace(FLAT, collator_args={"position_ids_start": 2}),
+    "an iterable dataset": Script(edit=streamed),
+    "a rank without targets": replace(SFT, edit=with_long_prompts, block={"layout": "contiguous"}),
+    "grouped by length": Script(args={"train_sampling_strategy": "group_by_length"}),
+    "reentrant checkpoints": PACKING.with_args(
+        gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": True}
+    ),
+    "selective checkpoints": PACKING.with_args(
+        gradient_checkpointing=True, gradient_checkpointing_kwargs={"selective": True}
+    ),
+    "FSDP's checkpoints": replace(PACKING, fsdp={"activation_checkpointing": True}),
+    "FSDP keeps its weights": replace(FLAT, fsdp={"reshard_after_forward": False}),
+    "evaluation alone": Script(metrics=True, actions=("evaluate",)),
+    "evaluation first": replace(PACKING, actions=("evaluate", "train", "evaluate")),
+    "prediction": Script(actions=("train", "evaluate", "predict")),
     "zigzag packs": replace(PACKING, block={"layout": "zigzag"}),
     "contiguous packs": replace(FLAT, block={"layout": "contiguous"}),
     "balanced padding": Script(block={"layout": "balanced"}),
     "checked ranks": replace(PACKING, block={"check_ranks": True, "cp_comm_type": "a2a"}),
     "tied weights": replace(PACKING, model={"tie_word_embeddings": True}),
     "LoRA in Trainer": Script(lora={}, metrics=True),
-    "LoRA with a trained head": replace(PACKING, lora={"modules_to_save": ["lm_head"]}),
+    "a trained head, accumulating": replace(
+        PACKING.with_args(**ACCUMULATING), lora={"modules_to_save": ["lm_head"]}, metrics=True
+    ),
     "LoRA with experts": Script(family="mixtral", model=ROUTED, lora={}),
     "softcap": Script(family="gemma2", model={"sliding_window": 5, "attn_logit_softcapping": 0.5}),
     "sinks": replace(SFT, family="gpt_oss", model=EXPERTS | {"sliding_window": 5}),
@@ -108,28 +122,6 @@ LONG_SCRIPTS = {
         args={"torch_compile": True, "torch_compile_backend": "eager"},
     ),
 }
-ROUTED_FAMILIES = {
-    "qwen2_moe": {
-        "num_experts": 4,
-        "moe_intermediate_size": 8,
-        "shared_expert_intermediate_size": 8,
-    },
-    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 8},
-    "olmoe": {"num_experts": 4, "head_dim": 8},
-    "granitemoe": {"head_dim": 8},
-    "phimoe": {"router_jitter_noise": 0.0},
-}
-LONG_SCRIPTS |= {
-    family: Script(family=family, model=ROUTED | changes)
-    for family, changes in ROUTED_FAMILIES.items()
-}
-
-
-def cases(short, long):
-    return [
-        pytest.param(script, id=name, marks=[pytest.mark.long] * (name in long))
-        for name, script in (short | long).items()
-    ]
 
 
 @pytest.mark.parametrize("script", cases(SCRIPTS, LONG_SCRIPTS))
@@ -137,6 +129,13 @@ def test_two_ranks_train_and_evaluate_as_one_process(two, script):
     stock = stock_run(script)
     for seen in two.run(2, run, script):
         assert_same_run(seen, stock)
+
+
+@pytest.mark.parametrize("given", ["return_flash_attn_kwargs", "return_seq_idx"])
+def test_a_pack_without_positions_is_parted_by_what_the_collator_gives_instead(two, given):
+    """On one process only flash attention reads those, so the stock run has positions."""
+    script = replace(FLAT, collator_args={"return_position_ids": False, given: True})
+    assert_same_run(two.run(2, run, script)[0], stock_run(FLAT))
 
 
 REPLICATED = {
@@ -147,6 +146,10 @@ LONG_REPLICATED = {
     f"{name}, {count} to evaluate": replace(script, eval_examples=count)
     for name, script in {"padded": Script(metrics=True), "flattened": FLAT, "TRL": SFT}.items()
     for count in (1, 5, 6, 8)
+} | {
+    "gathered objects": Script(metrics=True, args={"eval_use_gather_object": True}),
+    "a trained head": replace(SFT, lora={"modules_to_save": ["lm_head"]}),
+    "prediction": Script(actions=("train", "evaluate", "predict"), eval_examples=5),
 }
 
 

@@ -1,0 +1,1 @@
+"""Real Trainer and SFTTrainer scripts, through the switch."""

@@ -1,0 +1,82 @@
+"""Vision-language models and mixtures of experts, whose heads each make their loss in their way."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.model_inputs import illustrated, padded
+from tests.support.sweeps import long
+from tests.support.tiny_models import tiny_configs, tiny_model
+from tests.support.trainers import Script, assert_same_run, run, stock_run
+
+FAMILIES = "gemma3", "gemma4", "paligemma", "llama4", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"
+SHORT = ("Trainer", "qwen2_vl"), ("SFTTrainer", "llava")
+ROUTED = (
+    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "olmoe", "phimoe", "gpt_oss", "ernie4_5_moe"),
+    *("glm4v_moe", "minimax_m2", "flex_olmo", "jetmoe", "dbrx"),
+)
+
+
+def _tiny(family):
+    import transformers
+
+    config = transformers.CONFIG_MAPPING[family]
+    kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config, None)
+    kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config]
+    return kind, next(tiny_configs(kind, family))
+
+
+def _collated(documents, model, examples):
+    inputs = padded([documents[each["number"] % 2] for each in examples]).inputs
+    is_text = inputs["attention_mask"].bool() & (inputs["input_ids"] != model.config.image_token_id)
+    return inputs | {"labels": inputs["input_ids"].masked_fill(~is_text, -100)}
+
+
+def with_pictures(family, kind, given):
+    given["model"] = model = tiny_model(*_tiny(family), "eager")
+    given["data_collator"] = partial(_collated, illustrated(model), model)
+    for name in "train_dataset", "eval_dataset":
+        given[name] = given[name].add_column("number", range(len(given[name])))
+
+
+def with_routers(family, kind, given):
+    kind, config = _tiny(family)
+    config.get_text_config().output_router_logits = True
+    given["model"] = model = tiny_model(kind, config, "eager")
+    for name in "router_aux_loss_coef", "aux_loss_coef":  # so that it shows
+        for owner in model, model.config.get_text_config():
+            if hasattr(owner, name):
+                setattr(owner, name, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "family"),
+    [
+        (pytest.param if (trainer, family) in SHORT else long)(trainer, family)
+        for trainer in ("Trainer", "SFTTrainer")
+        for family in FAMILIES
+    ],
+)
+def test_pictures_that_cross_shards_train_as_on_one_process(two, trainer, family):
+    script = Script(trainer, edit=partial(with_pictures, family), metrics=True)
+    script = script.with_args(remove_unused_columns=False)
+    stock = stock_run(script)
+    assert any("vis" in name and x.any() for name, x in stock["gradients"][0].items())
+    for seen in two.run(2, run, script):
+        assert_same_run(seen, stock)
+
+
+def weightless(family, kind, given):
+    with_routers(family, kind, given)
+    given["model"].config.get_text_config().output_router_logits = False
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ROUTED)
+def test_the_router_loss_is_the_one_that_the_head_would_add(two, family):
+    script = Script(edit=partial(with_routers, family))
+    stock = stock_run(script)
+    assert_same_run(two.run(2, run, script)[0], stock)
+    without = stock_run(Script(edit=partial(weightless, family)))
+    assert not torch.allclose(*(torch.tensor(x["logs"][0]["loss"]) for x in (stock, without)))
