@@ -19,7 +19,7 @@ from ...layout import ZIGZAG
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
 from . import flex, report, tables
-from .measure import AUTO, AUTO_IN_ZIGZAG, MODES, measure
+from .measure import AUTO, AUTO_IN_ZIGZAG, MODES, ROUNDS, measure
 from .steps import FLEX, OURS, TE, Contender
 from .verify import compare_at_full_size
 
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
     parser.add_argument("--one-rank", action="store_true", help="replay only the middle rank")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of which the median counts")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -56,6 +57,8 @@ def run(options: argparse.Namespace) -> int:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
     if options.link_gb_per_s is not None and not options.link_gb_per_s > 0:
         return _fail(f"--link-gb-per-s {options.link_gb_per_s} must be above 0.")
+    if options.rounds < 1:
+        return _fail(f"--rounds {options.rounds} must be at least 1.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
     world = launched_world() or 1
@@ -94,7 +97,7 @@ def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bo
         if workload.pattern:
             others = [Contender(FLEX, balancer) for balancer in flex.BALANCERS]
         how = link, cluster, ours + others, options.backend, options.one_rank
-        rows.append(measure(workload, *how, progress))
+        rows.append(measure(workload, *how, progress, options.rounds))
     method = report.method(link, cluster)
     if speaks and options.json:
         print(

@@ -21,6 +21,8 @@ AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
 ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
+# The peers give all ranks the same work, so the middle, first and last stand for the rest.
+RANKS_OF_PEERS = 3
 
 
 @dataclass
@@ -59,7 +61,7 @@ def _ranks_to_replay(workload: Workload, one_rank: bool) -> Iterable[int]:
     size = workload.cp_size
     if one_rank:
         return [size // 2]
-    return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
+    return dict.fromkeys([size // 2, 0, size - 1, *(range(size) if workload.is_packed else ())])
 
 
 def measure(
@@ -70,6 +72,7 @@ def measure(
     backend: str = "auto",
     one_rank: bool = False,
     progress: Callable[[str], None] = lambda _: None,
+    rounds: int = ROUNDS,
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
     row = Row(workload)
@@ -89,8 +92,9 @@ def measure(
         ]
     else:
         places = [(cluster.rank(), nullcontext(cluster))]
-    for rank, place in places:
+    for done, (rank, place) in enumerate(places):
         progress(f"{workload.name}: rank {rank}")
+        contenders = [each for each in contenders if each.library == OURS or done < RANKS_OF_PEERS]
         with place as group:
             expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
             for contender in contenders:
@@ -107,12 +111,12 @@ def measure(
                     max(peak, row.peak_mib.get(contender, 0)),
                 )
             times: dict[Contender, list[float]] = {contender: [] for contender in steps}
-            for _ in range(ROUNDS):
+            for _ in range(rounds):
                 # The GPU's clock depends on what ran just before, so no order may be the rule.
                 for contender in shuffler.sample(list(steps), len(steps)):
                     ms = steps[contender].time(expected)
                     times[contender].append(_slowest(ms, group, cluster is None))
-                if len(whole_ms) <= ROUNDS:
+                if len(whole_ms) <= rounds:
                     whole_ms.append(whole.time(whole_ms[0]))
             for contender, found in times.items():
                 row.ms[contender] = max(statistics.median(found), row.ms.get(contender, 0))
