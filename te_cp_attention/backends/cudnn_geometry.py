@@ -139,14 +139,19 @@ def _kept_with_the_tile(derive: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @_kept_with_the_tile
-def geometry_of(tile: Tile, batch: int, top_left: bool, traits: Traits) -> Geometry:
+def _geometry(tile: Tile, batch: int, top_left: bool, tight: bool, longest_first: bool) -> Geometry:
     if tile.segments is None:
         return _dense(tile, batch, top_left)
+    return _ragged(tile, tile.segments, tight, longest_first)
+
+
+def geometry_of(tile: Tile, batch: int, top_left: bool, traits: Traits) -> Geometry:
+    """It is kept under only the traits that it reads, since a capture changes another one."""
     # Sequences start in the order of the table, and short ones at the end fill the idle SMs. The
     # documentation has only ascending offsets, so this stays where it was proven, behind a trial.
     longest_first = traits.hardware.capability == (9, 0) and not traits.deterministic
     # A deterministic backward's workspace is the product of the buckets, so they stay tight.
-    return _ragged(tile, tile.segments, traits.deterministic, longest_first)
+    return _geometry(tile, batch, top_left, traits.deterministic, longest_first)
 
 
 def runs_as_ragged(tile: Tile, batch: int) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from te_cp_attention.backends import launch, selection
+from te_cp_attention.backends import cudnn_geometry, launch, selection
 from te_cp_attention.backends.hardware import hardware_of
 from te_cp_attention.backends.protocol import Call, Request, Traits
 from te_cp_attention.plan.tile import Segments, Shape, Tile
@@ -85,3 +85,13 @@ def test_very_negative_scores_do_not_overflow_in_the_last_block(target, name, le
     out, lse, *_ = launch.forward(kernel, q, k, v, call)
     grads = launch.backward(kernel, torch.randn_like(q), q, k, v, out, lse, call)
     assert all(grad.isfinite().all() for grad in grads[:3])
+
+
+@pytest.mark.parametrize("tile_name", TILES)
+def test_a_capture_with_dropout_finds_the_lengths_that_its_warm_up_uploaded(tile_name):
+    warm_up = Traits(hardware_of(torch.device("cpu")), torch.bfloat16, 64, 64, dropout=True)
+    uploaded, captured = (
+        cudnn_geometry.geometry_of(TILES[tile_name], 1, True, traits)
+        for traits in (warm_up, warm_up._replace(seed_on_device=True))
+    )
+    assert captured is uploaded
