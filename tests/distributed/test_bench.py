@@ -1,16 +1,18 @@
 """The benchmark: its paths are correct on real ranks, and its report says what was measured."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from te_cp_attention import attend, rowops
-from te_cp_attention.tools.bench import flex, report, tables
+from te_cp_attention.tools.bench import flex, measure, report, tables
 from te_cp_attention.tools.bench.measure import AUTO, Row
-from te_cp_attention.tools.bench.steps import TE, Contender
+from te_cp_attention.tools.bench.steps import FLEX, TE, Contender
 from te_cp_attention.tools.bench.verify import compare_at_full_size
 from te_cp_attention.tools.layers import random_inputs
 from te_cp_attention.tools.main import main
@@ -92,6 +94,20 @@ def test_the_report_compares_auto_with_the_best_mode_of_te():
     cells = [cell.strip() for cell in report.table([row]).splitlines()[2].split("|")[2:-1]]
     assert cells == ["2.00", "2.50", "80%", "100", "refused", "40% a2a", "100", "2.00x"]
     assert json.loads(json.dumps(report.as_json(row)))["ms"]["TE a2a"] == 5.0
+
+
+def test_a_balancer_that_is_quick_on_some_ranks_is_judged_by_its_slowest(monkeypatch):
+    ms = {"auto": [1] * 8, "ptrr": [3] * 8, "in_order": [2, 2, 9, 2, 2, 2, 2, 2]}
+
+    def stand_in_step(_workload, contender, rank, **_):
+        taken = ms[contender.mode][rank or 0]
+        return SimpleNamespace(warm_up=lambda: 0, time=lambda expected_ms: taken)
+
+    monkeypatch.setattr(measure.Step, "of", stand_in_step)
+    monkeypatch.setattr(measure, "replayed_rank", lambda _size, rank, _link: nullcontext(rank))
+    peers = [Contender(FLEX, "ptrr"), Contender(FLEX, "in_order")]
+    row = measure.measure(tables.MASKS[0], None, contenders=[AUTO, *peers])
+    assert [row.ms[each] for each in peers] == [3, 9]
 
 
 def test_an_unknown_case_lists_the_known_ones(capsys, monkeypatch):

@@ -21,8 +21,8 @@ AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
 ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
-# The peers give all ranks the same work, so the middle, first and last stand for the rest.
-RANKS_OF_PEERS = 3
+# TE's zigzag gives all ranks the same work, so the middle, first and last stand for the rest.
+RANKS_OF_TE = 3
 
 
 @dataclass
@@ -44,7 +44,8 @@ class Row:
 
     def is_close(self, contender: Contender) -> bool:
         best = self.best_forced(contender.library)
-        if contender.mode == AUTO.mode or best is None:
+        # A balancer of FlexAttention may be the quickest on one rank and the slowest on the next.
+        if contender.mode == AUTO.mode or contender.library == FLEX or best is None:
             return True
         return self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
 
@@ -94,7 +95,7 @@ def measure(
         places = [(cluster.rank(), nullcontext(cluster))]
     for done, (rank, place) in enumerate(places):
         progress(f"{workload.name}: rank {rank}")
-        contenders = [each for each in contenders if each.library == OURS or done < RANKS_OF_PEERS]
+        contenders = [each for each in contenders if each.library != TE or done < RANKS_OF_TE]
         with place as group:
             expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
             for contender in contenders:
