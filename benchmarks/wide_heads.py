@@ -39,7 +39,7 @@ def in_v_slices(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
 
 
 def flex_for(lengths: list[int]) -> Attention:
-    document = torch.tensor(lengths).repeat_interleave().cuda()
+    document = torch.repeat_interleave(torch.tensor(lengths, device="cuda"))
 
     def sees(entry: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         return (row >= key) & (document[row] == document[key])
