@@ -77,6 +77,7 @@ ACCEPTS = {
     "ignore_index": lambda value: isinstance(value, int),
     "value": lambda value: isinstance(value, int),
     "cp_global_ranks": lambda value: isinstance(value, list) and not value,
+    "spans": lambda value: isinstance(value, list) and not value,  # a batch without pictures
 }
 
 
