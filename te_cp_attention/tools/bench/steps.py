@@ -107,7 +107,8 @@ class Step:
     def warm_up(self) -> float:
         """Build every kernel that `time` will need. Returns one layer's peak memory, in MiB."""
         seeds = range(PACKS if self.workload.is_packed else 1)
-        self.prepared(0, layers=1)()  # A first pack also rehearses strategies that it does not use.
+        if self.workload.is_packed:  # The first pack also rehearses strategies that it never uses.
+            self.prepared(0, layers=1)()
         return max(peak_mib(self.prepared(seed, layers=1)) for seed in seeds)
 
     def time(self, expected_ms: float) -> float:
