@@ -21,6 +21,8 @@ AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
 ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
+# TE's zigzag gives all ranks the same work, so the middle, first and last stand for the rest.
+RANKS_OF_TE = 3
 
 
 @dataclass
@@ -42,7 +44,8 @@ class Row:
 
     def is_close(self, contender: Contender) -> bool:
         best = self.best_forced(contender.library)
-        if contender.mode == AUTO.mode or best is None:
+        # A balancer of FlexAttention may be the quickest on one rank and the slowest on the next.
+        if contender.mode == AUTO.mode or contender.library == FLEX or best is None:
             return True
         return self.ms[contender] <= CLOSE_ENOUGH * self.ms[best]
 
@@ -59,7 +62,7 @@ def _ranks_to_replay(workload: Workload, one_rank: bool) -> Iterable[int]:
     size = workload.cp_size
     if one_rank:
         return [size // 2]
-    return dict.fromkeys([size // 2, *(range(size) if workload.is_packed else (0, size - 1))])
+    return dict.fromkeys([size // 2, 0, size - 1, *(range(size) if workload.is_packed else ())])
 
 
 def measure(
@@ -70,6 +73,7 @@ def measure(
     backend: str = "auto",
     one_rank: bool = False,
     progress: Callable[[str], None] = lambda _: None,
+    rounds: int = ROUNDS,
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
     row = Row(workload)
@@ -89,8 +93,9 @@ def measure(
         ]
     else:
         places = [(cluster.rank(), nullcontext(cluster))]
-    for rank, place in places:
+    for done, (rank, place) in enumerate(places):
         progress(f"{workload.name}: rank {rank}")
+        contenders = [each for each in contenders if each.library != TE or done < RANKS_OF_TE]
         with place as group:
             expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
             for contender in contenders:
@@ -107,12 +112,12 @@ def measure(
                     max(peak, row.peak_mib.get(contender, 0)),
                 )
             times: dict[Contender, list[float]] = {contender: [] for contender in steps}
-            for _ in range(ROUNDS):
+            for _ in range(rounds):
                 # The GPU's clock depends on what ran just before, so no order may be the rule.
                 for contender in shuffler.sample(list(steps), len(steps)):
                     ms = steps[contender].time(expected)
                     times[contender].append(_slowest(ms, group, cluster is None))
-                if len(whole_ms) <= ROUNDS:
+                if len(whole_ms) <= rounds:
                     whole_ms.append(whole.time(whole_ms[0]))
             for contender, found in times.items():
                 row.ms[contender] = max(statistics.median(found), row.ms.get(contender, 0))
