@@ -8,7 +8,7 @@ FSDP and the optimizer are left out, since they are the same for both.
 
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from accelerate.utils import TorchContextParallelConfig
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.experimental._context_parallel import _attention as torch_cp
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from te_cp_attention.integrations.transformers import register
@@ -39,7 +40,13 @@ WORKLOADS = (
 )
 LLAMA_8B_LAYERS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 SIZES = LLAMA_8B_LAYERS | {"num_attention_heads": 32, "num_hidden_layers": 4, "vocab_size": 32_000}
-OURS, STRATEGIES = "ours", ("allgather", "alltoall")  # accelerate's default comes first
+OURS = "ours"
+# accelerate's strategy, and whether SDPA is held to its flash kernel. The default comes first.
+STOCK = {
+    "accelerate allgather": ("allgather", False),
+    "accelerate alltoall": ("alltoall", False),
+    "accelerate allgather, flash": ("allgather", True),
+}
 
 Batch = dict[str, Tensor]
 
@@ -73,7 +80,9 @@ def our_step(model: Any, group: dist.ProcessGroup, batch: Batch) -> None:
     model.zero_grad()
 
 
-def accelerates_step(model: Any, group: dist.ProcessGroup, strategy: str) -> Callable[..., None]:
+def accelerates_step(
+    model: Any, group: dist.ProcessGroup, strategy: str, is_flash: bool
+) -> Callable[[Batch], None]:
     """The libraries' own methods, on owners that hold only what those read."""
     handler = TorchContextParallelConfig(cp_comm_strategy=strategy)
     accelerator: Any = SimpleNamespace(
@@ -88,7 +97,7 @@ def accelerates_step(model: Any, group: dist.ProcessGroup, strategy: str) -> Cal
         torch_cp.set_rotate_method(strategy)  # It is global, and the strategies take turns.
         inputs = {name: x.clone() for name, x in batch.items()}  # They are cut in place.
         context, inputs = Trainer._prepare_context_parallel_inputs(trainer, model, inputs)
-        with context():
+        with context(), sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_flash else nullcontext():
             model(**inputs).loss.backward()
         model.zero_grad()
 
@@ -162,9 +171,9 @@ def messages_about(batches: list[Batch], model: Any) -> list[list[Tensor]]:
     return [heard[number :: len(batches)] for number in range(len(batches))]
 
 
-def measure(workload: Workload, ours: Any, rank: int) -> dict[str, tuple[float, float]]:
+def measure(workload: Workload, ours: Any, stock: Any, rank: int) -> dict[str, tuple[float, float]]:
     """Milliseconds per step, and peak MiB beyond the weights. Planning each new pack counts."""
-    batches = [batch_of(workload, seed) for seed in range(PACKS)]
+    batches = [batch_of(workload, seed) for seed in range(PACKS if workload.is_packed else 1)]
     messages = messages_about(batches, ours)
     with ExitStack() as stack:
         group = stack.enter_context(replayed_rank(CP_SIZE, rank, LINK_GB_PER_S))
@@ -177,31 +186,37 @@ def measure(workload: Workload, ours: Any, rank: int) -> dict[str, tuple[float, 
 
         runs: dict[str, Callable[[], object]] = {OURS: run_ours}
         # accelerate's CP drops the mask, so in a pack it would attend across documents.
-        for strategy in () if workload.is_packed else STRATEGIES:
-            step = accelerates_step(model_with("sdpa"), group, strategy)
-            runs[f"accelerate {strategy}"] = lambda step=step: list(map(step, batches))
-        for run in runs.values():
-            run()  # which builds its kernels
+        for name in () if workload.is_packed else STOCK:
+            step = accelerates_step(stock, group, *STOCK[name])
+            runs[name] = lambda step=step: list(map(step, batches))
+        for name, run in list(runs.items()):
+            try:
+                run()  # which builds its kernels
+            except RuntimeError as error:
+                if name == OURS:
+                    raise
+                print(f"  {workload.name:14} {name} cannot run: {error}", flush=True)
+                del runs[name]
         peaks = {name: peak_mib(run) for name, run in runs.items()}
         times: dict[str, list[float]] = {name: [] for name in runs}
         for _ in range(ROUNDS):
             for name, run in runs.items():
                 if workload.is_packed:
                     forget_plans()
-                times[name].append(milliseconds(run, lead_in=False) / PACKS)
+                times[name].append(milliseconds(run, lead_in=False) / len(batches))
     return {name: (statistics.median(times[name]), peaks[name]) for name in runs}
 
 
 def main() -> None:
     PartialState()  # accelerate's logging needs it.
     register({"link_gb_per_s": LINK_GB_PER_S})
-    ours, layers = model_with("te_cp"), SIZES["num_hidden_layers"]
+    ours, stock, layers = model_with("te_cp"), model_with("sdpa"), SIZES["num_hidden_layers"]
     print(f"{torch.cuda.get_device_name()}: a replay of {layers} layers at CP={CP_SIZE}")
     for workload in WORKLOADS:
         # Zigzag gives all ranks the same work. The balanced layout does not.
         for rank in (CP_SIZE // 2, 0, CP_SIZE - 1)[: 3 if workload.is_packed else 1]:
-            for name, (ms, mib) in measure(workload, ours, rank).items():
-                row = f"  {workload.name:14} rank {rank}  {name:21} {ms:7.1f} ms {mib:7.0f} MiB"
+            for name, (ms, mib) in measure(workload, ours, stock, rank).items():
+                row = f"  {workload.name:14} rank {rank}  {name:27} {ms:7.1f} ms {mib:7.0f} MiB"
                 print(row, flush=True)
 
 

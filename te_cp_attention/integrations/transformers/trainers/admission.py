@@ -12,8 +12,8 @@ from packaging.version import Version
 from ...megatron.errors import SwitchError
 
 SFT_MODULE = "trl.trainer.sft_trainer"
-TESTED = "transformers 5.17 to 5.27, accelerate 1.16 and TRL 1.20"
-_OLDEST = {"transformers": "5.17", "accelerate": "1.16"}
+TESTED = "transformers 5.17 to 5.27, accelerate 1.15 and 1.16, and TRL 1.20"
+_OLDEST = {"transformers": "5.17", "accelerate": "1.15"}
 _OLDEST_TRL = "1.20"
 
 _TRAINER = "transformers.trainer:Trainer"
