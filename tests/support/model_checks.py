@@ -1,5 +1,6 @@
 """Judge a model's logits and gradients by those of eager attention on each document alone."""
 
+from contextlib import suppress
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -81,20 +82,29 @@ def _positions(eager, document):
         eager(**document)
     if (axes := seen.get("position_ids")) is None or axes.dim() < 3:
         return counting(document)
-    return torch.cat([counting(document)[None], axes]) if len(axes) == 3 else axes
+    if len(axes) == 3:
+        counted = torch.cat([counting(document)[None], axes])
+        with suppress(RuntimeError), torch.no_grad():  # Cosmos 3 Edge takes no fourth axis.
+            eager(**document, position_ids=counted)
+            return counted
+    return axes
 
 
 def picture_calls(eager, documents):
     first, alone = each_alone(eager, documents[:1]), each_alone(eager, documents)
     placed = [x | {"position_ids": _positions(eager, x)} for x in documents]
+    rows = padded(documents)
+    # HunYuan-VL numbers pictures through the whole batch, so its rows are not as they are alone.
+    is_numbered = eager.config.model_type == "hunyuan_vl"
+    together = _results(eager, eager(**rows.inputs).logits[rows.real]) if is_numbered else alone
     calls = {
         "pictures": Call(packed(documents[:1]), first),
-        "pictures, padded": Call(padded(documents), alone),
+        "pictures, padded": Call(rows, together),
         "packed pictures": Call(packed(placed, use_cache=False), alone),
     }
     return calls | {
         "CP pictures": Call(packed(documents[:1]), first, True),
-        "CP pictures, padded": Call(padded(documents), alone, True),
+        "CP pictures, padded": Call(rows, together, True),
         "CP pictures, packed": Call(packed(placed), alone, True),
     }
 

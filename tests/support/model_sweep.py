@@ -11,7 +11,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from te_cp_attention.integrations.transformers import register
+from te_cp_attention.integrations.transformers import register, set_context_parallel_group
 from te_cp_attention.tools.ranks import RankFailedError
 from tests.support import model_page
 from tests.support.model_checks import (
@@ -36,17 +36,19 @@ def _reference(kind, model_type):
     config, cause = None, ""
     try:
         for config in tiny_configs(kind, model_type):
+            eager, calls = None, {}
             try:
                 eager = tiny_model(kind, config, "eager")
                 calls = text_calls(eager)
             except Exception as error:
                 cause = words_of(error)
-                continue
-            documents = illustrated(eager)
-            return config, calls | (picture_calls(eager, documents) if documents else {}), ""
+            if documents := eager is not None and illustrated(eager):
+                calls |= picture_calls(eager, documents)
+            if calls:
+                return config, calls, cause
     except Exception as error:
         cause = words_of(error)
-    return config, None, cause
+    return config, {}, cause
 
 
 def judge(place, model_type, class_name):
@@ -55,12 +57,19 @@ def judge(place, model_type, class_name):
     register()
     kind = getattr(transformers, class_name)
     config, calls, cause = _reference(kind, model_type)
+    ends = {} if "dense" in calls else dict.fromkeys(model_page.TEXT, (NOT_BUILT, cause))
     try:
-        model = None if config is None else tiny_model(kind, config, "te_cp")
+        model = tiny_model(kind, config, "te_cp")
     except Exception as error:
-        if (verdict := verdict_on(error))[0] != FAULT or calls:
-            return {EVERY_CALL: verdict}
-    return verdicts(model, place.group, calls) if calls else {EVERY_CALL: (NOT_BUILT, cause)}
+        verdict = verdict_on(error)
+        return {EVERY_CALL: verdict} if verdict[0] != FAULT or calls else ends
+    if calls:
+        return ends | verdicts(model, place.group, calls)
+    try:  # which needs no input
+        set_context_parallel_group(model, place.group)
+    except Exception as error:
+        ends |= dict.fromkeys(("CP", "CP loss"), verdict_on(error))
+    return ends
 
 
 def _quietly(place, *arguments):

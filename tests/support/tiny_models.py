@@ -42,6 +42,7 @@ EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
 GEMMA4_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "patch_size": 4}
+DORY_LAYERS = ["sliding_attention", "mlp", "full_attention", "mlp"] * 2
 # Where a config's defaults are incomplete or do not survive shrinking, by model type.
 CHANGES = {
     r"(qwen2.*|paddleocr|glm4v|glm_ocr).*_text": MROPE,
@@ -65,7 +66,7 @@ CHANGES = {
     r"blenderbot": {"encoder_layers": 24},
     r"xmod": {"default_language": "en_XX"},
     r"hunyuan_vl_text": {"rope_parameters": ROPE | {"mrope_section": [2] * 4}},
-    r"qwen4_exp_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
+    r"qwen4.*_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
     r"reformer": {"axial_pos_embds": False},
     r"xlstm": {"qk_dim_factor": 1.0},
     r"inkling_mm_model": {"vision_config": {"patch_size": 2}},
@@ -74,6 +75,18 @@ CHANGES = {
     r"llama4_vision_model": {"intermediate_size": 256, "vision_output_dim": 32}
     | {"projector_input_dim": 32, "projector_output_dim": 32},
     r"qwen2_5_(vl_vision|omni_vision_encoder)|exaone4_5_vision": {"window_size": 16},
+    # At their default depth and scale, rounding grows to more than the sweep allows.
+    r"dory": {"initializer_range": 0.3, "num_hidden_layers": 8, "n_recurrent_layers": 4}
+    | {"n_input_layers": 2, "n_output_layers": 2, "layer_types": DORY_LAYERS},
+    r"gemma3n_text": {"num_kv_shared_layers": 2},
+    r"qwen.*_omni.*_thinker": {"vision_start_token_id": VOCABULARY - 40},
+    r"kolibri1_1": {"index_num_heads": 1},
+    r"hy_v4_vl_text": {"rope_parameters": ROPE | {"mrope_section": [2, 1, 1]}},
+    r"dots3_note_vision_encoder": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+    r"dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
+    r"granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"}
+    | {"spatial_target_layers": [1] * 4},
+    r"blip-2": {"image_token_index": VOCABULARY - 1, "num_query_tokens": 12},
     r"blt": {"num_hidden_layers": 32},
     r"dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     r"chameleon|emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},

@@ -109,7 +109,8 @@ def counted_shards(
         raise ValueError(
             f"position_ids have {len(axes)} axes, of which the first is {preview(whole[0])}. They "
             f"are not those of one document in the {layout} layout. Shard their last dimension as "
-            "input_ids is. For a pack, put an axis in front that counts each document's tokens."
+            "input_ids is. For a pack, put an axis in front that counts each document's tokens, or "
+            "use the balanced layout."
         )
     return counts[order].reshape(kept.shape)
 
