@@ -4,6 +4,7 @@ python -m benchmarks.new_packs
 """
 
 import argparse
+import gc
 import os
 import statistics
 import time
@@ -36,7 +37,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link-gb-per-s", type=float, default=350)
     parser.add_argument("--zigzag", action="store_true")
+    parser.add_argument(
+        "--automatic-gc",
+        action="store_true",
+        help="let Python collect garbage in mid-step, as Megatron does without --manual-gc",
+    )
     options = parser.parse_args()
+    if not options.automatic_gc:  # A full collection walks all of torch, whoever set it off.
+        gc.disable()
     link, contender = options.link_gb_per_s, AUTO_IN_ZIGZAG if options.zigzag else AUTO
     print(f"{torch.cuda.get_device_name()}, a replay of one rank at {link:g} GB/s")
     for workload in REAL_PACKS:

@@ -5,9 +5,11 @@ mid-run. So the first large pack also runs under each likely strategy, with zero
 """
 
 from contextlib import suppress
+from itertools import product
 
 import torch
 
+from .. import rowops
 from ..backends.selection import NoKernelError
 from ..mask import Contents
 from ..plan.planner import likely_programs
@@ -40,6 +42,21 @@ def _run(job: Job, slots: Slots) -> None:
         job.backward(slots)
 
 
+def _build_row_kernels(order: Order) -> None:
+    """Which of them a pack needs depends on how its calls happen to overlap."""
+    tensors, wide = order.tensors, rowops.sum_dtype(order.dtype)
+
+    def row(dim: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(1, 1, tensors.heads, dim, dtype=dtype, device=order.device)
+
+    rowops.gather(row(1, wide), row(1, wide), None, None, False)
+    for dim, *dtypes in product({tensors.qk_dim, tensors.v_dim}, *[(order.dtype, wide)] * 2):
+        rowops.gather(row(dim, dtypes[0]), row(dim, dtypes[1]), None, None, False)
+    for dtype in order.dtype, wide:
+        outs = row(tensors.v_dim, dtype), row(tensors.v_dim, order.dtype)
+        rowops.merge(*outs, row(1, wide), row(1, wide), None)
+
+
 def is_due(order: Order) -> bool:
     is_large = order.device.type == "cuda" and order.size > 1 and order.rows >= REHEARSED_FROM
     return is_large and order.placement.comm_type == "auto" and Contents.is_packed(order.mask)
@@ -56,3 +73,5 @@ def rehearse(order: Order, slots: Slots) -> None:
         # This pack does not need the program, so it must not fail for it.
         with suppress(NoKernelError, torch.cuda.OutOfMemoryError):
             _run(job_of(_without_messages(program), order), dict(slots))
+    if kind in _rehearsed:
+        _build_row_kernels(order)

@@ -81,7 +81,9 @@ def test_later_layers_never_wait_for_the_device(target, layout):
 
 
 @pytest.mark.xdist_group("much memory")
-def test_after_the_first_pack_no_graph_is_built():
+def test_after_the_first_pack_no_graph_or_row_kernel_is_built():
+    from te_cp_attention.rowops import in_triton
+
     if isinstance(cudnn.versions(), str):
         pytest.skip(cudnn.versions())
     workload = Workload("web", 16384, (8, 2), web=True, layout="balanced", cp_size=4)
@@ -89,7 +91,8 @@ def test_after_the_first_pack_no_graph_is_built():
         step, built = Step.of(workload, AUTO, group, backend="fused"), []
         for seed in range(40):
             step.prepared(seed, layers=1)()
-            built.append(cudnn.graph_for.cache_info().misses)
+            row_kernels = {kernel.hash for kernel in in_triton._compiled.values()}
+            built.append((cudnn.graph_for.cache_info().misses, row_kernels))
     assert built[0] == built[-1]
 
 
