@@ -108,7 +108,8 @@ class _Attention:
         """Each stage's keys come again, and their gradients go straight to the owners."""
         w, dbias = self.w, None
         # Saved keys need no fetch to be hidden, so the rank's own come last and hide the return.
-        own_last = bool(self.halo) and self.stages[0].route is None
+        # That holds their gradients through the largest call, which a dense halo's are not worth.
+        own_last = bool(self.halo) and self.stages[0].route is None and self.shapes[0].varlen
         if self.tensors.sinks:
             w.steps.append(Sink(self.first_head, x["out"], x["lse"], x["dout"], x.get("dlse")))
         if self.tensors.bias_gradient:
