@@ -307,7 +307,7 @@ def test_the_example_learns_and_keeps_ranks_in_step(ranks, target):
 
 def snippets_run(place):
     """The page's code, with a small model in place of the download."""
-    page = Path(__file__).parents[2].joinpath("docs", "hugging-face.md").read_text()
+    page = Path(__file__).parents[2].joinpath("docs", "hugging-face-loop.md").read_text()
     names = {"cp_group": place.group}
     with patch(
         "transformers.AutoModelForCausalLM.from_pretrained",

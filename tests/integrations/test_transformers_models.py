@@ -8,7 +8,7 @@ import torch
 from te_cp_attention.integrations.transformers import register
 from te_cp_attention.integrations.transformers.documents import counted
 from tests.support.hugging_face import refused, small_model
-from tests.support.model_checks import LENGTHS, results_of, text_calls, wrong_results
+from tests.support.model_checks import LENGTHS, text_calls, wrong_results
 from tests.support.model_inputs import words
 from tests.support.tiny_models import VOCABULARY, tiny_model
 
@@ -55,7 +55,7 @@ def refused_in_packs_and_shards(place, family, match, changes):
             assert not wrong_results(model, place.group, call), name
         else:
             with refused(match):
-                results_of(model, place.group, call)
+                wrong_results(model, place.group, call)
 
 
 @pytest.mark.parametrize("family", KEEP_THEIR_POSITIONS)

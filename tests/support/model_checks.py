@@ -12,6 +12,7 @@ from te_cp_attention import functional, gather, shard
 from te_cp_attention.adapters.transformers import tunes_temperature
 from te_cp_attention.integrations.transformers import set_context_parallel_group, shift_labels
 from te_cp_attention.integrations.transformers.obstacles import decoder_of
+from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
 from tests.support.model_inputs import PER_TOKEN, Batch, counting, packed, padded, texts
 
 RIGHT, REFUSED, FAULT = "right", "refused", "FAULT"
@@ -24,6 +25,14 @@ class Results(NamedTuple):
     gradients: dict
 
 
+class Step(NamedTuple):
+    """A collator's whole batch, which a trainer runs under CP. The loss stands for the logits."""
+
+    inputs: dict
+    expected: Results
+    is_sharded = True
+
+
 class Call(NamedTuple):
     batch: Batch
     expected: Results
@@ -33,12 +42,34 @@ class Call(NamedTuple):
 
 def _results(model, logits, share=1.0):
     """Of a loss in which every logit counts. Unlike a head's own, it is the same for all models."""
-    model.zero_grad()
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
-    (logits * weights).sum().mul(share).backward()
+    return Results(logits.detach(), _gradients(model, (logits * weights).sum() * share))
+
+
+def _gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
     parameters = model.named_parameters()
-    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in parameters}
-    return Results(logits.detach(), gradients)
+    return {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in parameters}
+
+
+def _summed(gradients, group):
+    sums = torch.cat([x.flatten() for x in gradients.values()])
+    dist.all_reduce(sums, group=group)
+    return dict(zip(gradients, sums.split([x.numel() for x in gradients.values()]), strict=True))
+
+
+def _steps(name, eager, rows):
+    """Empty if the head makes no loss, even with eager attention."""
+    ids = rows.inputs["input_ids"]
+    is_text = rows.real & (ids != (getattr(eager.config, "image_token_id", None) or -1))
+    inputs = rows.inputs | {"labels": ids.masked_fill(~is_text, -100)}
+    if hasattr(eager.config.get_text_config(), "output_router_logits"):
+        inputs["output_router_logits"] = True
+    with suppress(Exception):
+        loss = eager(**inputs).loss
+        return {name: Step(inputs, Results(loss.detach(), _gradients(eager, loss)))}
+    return {}
 
 
 def each_alone(eager, documents):
@@ -69,7 +100,7 @@ def text_calls(eager):
         "CP, padded": Call(padded(documents, left), alone, True),
         "CP, packed": Call(pack, alone, True),
         "CP, balanced": Call(packed(documents, cu_seq_lens_q=offsets), alone, True, "balanced"),
-    }
+    } | _steps("trainer", eager, padded(texts([13, 6])))
 
 
 def _positions(eager, document):
@@ -106,6 +137,7 @@ def picture_calls(eager, documents):
         "CP pictures": Call(packed(documents[:1]), first, True),
         "CP pictures, padded": Call(rows, together, True),
         "CP pictures, packed": Call(packed(placed), alone, True),
+        **_steps("trainer pictures", eager, rows),
     }
 
 
@@ -127,12 +159,16 @@ def results_of(model, group, call, run=None):
     inputs, how = sharded(call.batch.inputs, group, call.layout)
     logits = gather(run(**inputs).logits, group, seq_dim=1, **how)
     found = _results(model, logits[call.batch.real], 1 / group.size())
-    parts = list(found.gradients.values())
-    sums = torch.cat([x.flatten() for x in parts])
-    dist.all_reduce(sums, group=group)
-    return found._replace(
-        gradients=dict(zip(found.gradients, sums.split([x.numel() for x in parts]), strict=True))
-    )
+    return found._replace(gradients=_summed(found.gradients, group))
+
+
+def results_of_step(model, group, step):
+    whole = WholeBatchModel(model, group, layout=None, wants_logits=False)
+    try:
+        loss = whole(**step.inputs).loss
+        return Results(loss.detach(), _summed(_gradients(model, loss / group.size()), group))
+    finally:
+        whole.release()
 
 
 def difference(found, expected):
@@ -212,7 +248,8 @@ def _verdict(check, *arguments):
 
 
 def wrong_results(model, group, call):
-    return difference(results_of(model, group, call), call.expected)
+    run = results_of_step if isinstance(call, Step) else results_of
+    return difference(run(model, group, call), call.expected)
 
 
 def verdicts(model, group, calls):

@@ -13,8 +13,8 @@ MARKER = '<!-- `make sweep ARGS="--page"` writes the rest of this page. -->\n'
 NOT_BUILT, IN_PART, EVERY_CALL = "not built", "in part", "every call"
 # A call belongs to the column that its name has before any comma.
 TEXT, PICTURES = (
-    ("dense", "packed", "CP", "CP loss"),
-    ("pictures", "packed pictures", "CP pictures"),
+    ("dense", "packed", "CP", "CP loss", "trainer"),
+    ("pictures", "packed pictures", "CP pictures", "trainer pictures"),
 )
 COLUMNS = *TEXT, *PICTURES
 WORST_FIRST = FAULT, NOT_BUILT, REFUSED, IN_PART, RIGHT, ""

@@ -68,7 +68,7 @@ def judge(place, model_type, class_name):
     try:  # which needs no input
         set_context_parallel_group(model, place.group)
     except Exception as error:
-        ends |= dict.fromkeys(("CP", "CP loss"), verdict_on(error))
+        ends |= dict.fromkeys(("CP", "CP loss", "trainer"), verdict_on(error))
     return ends
 
 

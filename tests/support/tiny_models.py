@@ -108,6 +108,8 @@ def _shrunk(key, value):
         return shrunk
     if key == "mrope_section" and value:
         return [2, 3, 3] if len(value) == 3 else [2] * len(value)
+    if key.endswith("aux_loss_coef"):  # so that a router's loss shows
+        return 0.5
     if isinstance(value, list):
         return [_shrunk(key, each) for each in value]
     if type(value) is not int or value <= 0:

@@ -43,11 +43,7 @@ def with_pictures(family, kind, given):
 def with_routers(family, kind, given):
     kind, config = _tiny(family)
     config.get_text_config().output_router_logits = True
-    given["model"] = model = tiny_model(kind, config, "eager")
-    for name in "router_aux_loss_coef", "aux_loss_coef":  # so that it shows
-        for owner in model, model.config.get_text_config():
-            if hasattr(owner, name):
-                setattr(owner, name, 0.5)
+    given["model"] = tiny_model(kind, config, "eager")
 
 
 @pytest.mark.parametrize(

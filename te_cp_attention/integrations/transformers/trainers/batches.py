@@ -28,6 +28,8 @@ _STALE = "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
 
 
 def _summary(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return str({name: _summary(x) for name, x in value.items()})
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_summary, value))}]"
     if not isinstance(value, Tensor):

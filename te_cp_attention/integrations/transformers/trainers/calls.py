@@ -56,7 +56,8 @@ class WholeBatchModel:
         refuse_different_batches(batch, self._group)
         head, is_fused = self._head, batch.get("fused_lm_head", False)
         own, cut = sharded(batch, head, self._group, self._layout)
-        has_loss = batch.get("labels") is not None
+        # transformers' heads make a loss only for `labels`, and TRL's fused head always.
+        has_loss = batch.get("labels") is not None or (is_fused and "shift_labels" in own)
         if not has_loss:
             own.pop("shift_labels", None)
         elif "num_items_in_batch" not in own:
@@ -80,13 +81,16 @@ class WholeBatchModel:
         if has_loss:
             fields["loss"] = self._sum(output["loss"])
         if has_routers:
-            self._add_routers(fields, routers.whole_routers(router_shards, cut), batch)
+            logits = routers.whole_routers(router_shards, cut)
+            if logits and hasattr(output, "router_logits"):  # Llama 4's head returns none.
+                fields["router_logits"] = logits
+            self._add_router_loss(fields, logits, batch)
         return type(output)(**fields)
 
     def _sum(self, share: Tensor) -> Tensor:
         return gather(share[None], self._group, layout=CONTIGUOUS).sum()
 
-    def _add_routers(
+    def _add_router_loss(
         self, fields: dict[str, Any], logits: tuple[Tensor, ...], batch: dict[str, Any]
     ) -> None:
         is_fused = batch.get("fused_lm_head", False)
@@ -94,10 +98,7 @@ class WholeBatchModel:
         if is_fused:  # TRL makes its own loss, from this and `log_probs`.
             share = fields.pop("loss")
             fields["aux_loss"] = share.new_zeros(()) if loss is None else loss
-            return
-        if logits:
-            fields["router_logits"] = logits
-        if loss is not None:
+        elif loss is not None:
             fields["aux_loss"] = loss
             if "loss" in fields:
                 fields["loss"] = fields["loss"] + routers.router_weight(self._head) * loss

@@ -56,6 +56,11 @@ def router_loss(
     )
     name = "load_balancing_loss_func"
     function = next((vars(source)[name] for source in sources if name in vars(source)), None)
+    if function is None and not type(head).forward.__module__.startswith("transformers."):
+        raise NotImplementedError(
+            f"{type(head).__name__} is defined outside transformers and has no {name}, so its "
+            f"router loss cannot be made whole under context parallelism. Set {FLAG} to False."
+        )
     if function is None or not logits:
         return None
     config = decoder_of(head).config
