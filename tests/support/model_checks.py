@@ -13,6 +13,7 @@ from te_cp_attention.adapters.transformers import tunes_temperature
 from te_cp_attention.integrations.transformers import set_context_parallel_group, shift_labels
 from te_cp_attention.integrations.transformers.obstacles import decoder_of
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
+from te_cp_attention.integrations.transformers.trainers.routers import FLAG
 from tests.support.model_inputs import PER_TOKEN, Batch, counting, packed, padded, texts
 
 RIGHT, REFUSED, FAULT = "right", "refused", "FAULT"
@@ -64,11 +65,11 @@ def _steps(name, eager, rows):
     ids = rows.inputs["input_ids"]
     is_text = rows.real & (ids != (getattr(eager.config, "image_token_id", None) or -1))
     inputs = rows.inputs | {"labels": ids.masked_fill(~is_text, -100)}
-    if hasattr(eager.config.get_text_config(), "output_router_logits"):
-        inputs["output_router_logits"] = True
-    with suppress(Exception):
-        loss = eager(**inputs).loss
-        return {name: Step(inputs, Results(loss.detach(), _gradients(eager, loss)))}
+    routed = [inputs | {FLAG: True}] if hasattr(eager.config.get_text_config(), FLAG) else []
+    for each in *routed, inputs:  # DBRX and Granite fail on their own router loss in 5.17.
+        with suppress(Exception):
+            loss = eager(**each).loss
+            return {name: Step(each, Results(loss.detach(), _gradients(eager, loss)))}
     return {}
 
 

@@ -39,6 +39,7 @@ def _picture_forms(vision, seed):
     for shape in (3 * first("temporal_patch_size", 1) * patch**2,), (3, patch, patch):
         yield {"pixel_values": pixels(48, *shape), "image_grid_thw": grid}
     yield {"pixel_values": pixels(1, 81, 3 * patch**2), "image_position_ids": places}
+    yield {"pixel_values_images": pixels(1, 3, side, side)}
     for tiles in (), (1,), (2,):
         yield {"pixel_values": pixels(1, *tiles, 3, side, side)}
         yield {"pixel_values": pixels(1, *tiles, 3, side, side), "image_sizes": sizes}

@@ -42,6 +42,8 @@ EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
 GEMMA4_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "patch_size": 4}
+GEMMA4_EMBEDDER = {"patch_size": 4, "pooling_kernel_size": 1, "mm_posemb_size": 9}
+GEMMA4_EMBEDDER |= {"mm_embed_dim": 64, "output_proj_dims": 64}
 DORY_LAYERS = ["sliding_attention", "mlp", "full_attention", "mlp"] * 2
 # Where a config's defaults are incomplete or do not survive shrinking, by model type.
 CHANGES = {
@@ -71,6 +73,9 @@ CHANGES = {
     r"xlstm": {"qk_dim_factor": 1.0},
     r"inkling_mm_model": {"vision_config": {"patch_size": 2}},
     r"gemma4": {"vision_config": GEMMA4_TOWER},
+    r"gemma4_unified": {"vision_config": GEMMA4_EMBEDDER},
+    r"llava_(next.*|onevision)": {"image_grid_pinpoints": [[16, 16]]},
+    r"vipllava": {"vision_feature_layers": [-2, -1]},
     r"gemma4.*_text": {"use_bidirectional_attention": "vision"},
     r"llama4_vision_model": {"intermediate_size": 256, "vision_output_dim": 32}
     | {"projector_input_dim": 32, "projector_output_dim": 32},

@@ -93,6 +93,10 @@ def _collator(script):
     return DataCollatorForSeq2Seq(tokenizer(script.collator), **script.collator_args)
 
 
+def streamed_evaluation(kind, given):
+    given["eval_dataset"] = given["eval_dataset"].to_iterable_dataset()
+
+
 def _labelled_logits(seen, prediction):
     logits = prediction.predictions
     if isinstance(logits, tuple):  # beside a router's loss and logits

@@ -48,15 +48,25 @@ def set_context_parallel_group(
         head.loss_function = partial(losses.checked_loss, head.loss_function)
 
 
-def _roles(head: Any) -> dict[torch.nn.Module, Role]:
+def _models_around(decoder: Any, head: Any) -> list[Any]:
+    """From the outside in."""
     from transformers import PreTrainedModel
 
-    decoder = decoder_of(head)
     models = [x for x in head.modules() if isinstance(x, PreTrainedModel)]
-    around = [x for x in models if x is not decoder and decoder in x.modules()]
-    roles = dict.fromkeys([*around, *decoder.modules()], Role.OTHER) | {decoder: Role.DECODER}
-    composite = [x for x in around if type(x.config) is not type(decoder.config)]
-    return roles | dict.fromkeys(composite[-1:], Role.EMBEDDER)
+    return [x for x in models if x is not decoder and decoder in x.modules()]
+
+
+def embedder_of(head: Any) -> Any:
+    """The model that puts pictures among the tokens, or None."""
+    decoder = decoder_of(head)
+    around = reversed(_models_around(decoder, head))
+    return next((x for x in around if type(x.config) is not type(decoder.config)), None)
+
+
+def _roles(head: Any) -> dict[torch.nn.Module, Role]:
+    decoder, embedder = decoder_of(head), embedder_of(head)
+    roles = dict.fromkeys([*_models_around(decoder, head), *decoder.modules()], Role.OTHER)
+    return roles | {decoder: Role.DECODER} | ({} if embedder is None else {embedder: Role.EMBEDDER})
 
 
 def _unwrap(head: Any, key: str, wrapper: Callable[..., Any]) -> None:

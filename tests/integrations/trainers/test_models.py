@@ -14,7 +14,7 @@ FAMILIES = "gemma3", "gemma4", "paligemma", "llama4", "llava", "qwen2_vl", "qwen
 SHORT = ("Trainer", "qwen2_vl"), ("SFTTrainer", "llava")
 ROUTED = (
     *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "olmoe", "phimoe", "gpt_oss", "ernie4_5_moe"),
-    *("glm4v_moe", "minimax_m2", "flex_olmo", "jetmoe", "dbrx"),
+    *("glm4v_moe", "minimax_m2", "flex_olmo", "jetmoe"),
 )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from te_cp_attention.integrations.transformers import shift_labels
 from tests.support import trainers
 from tests.support.trainers import Script, assert_same_run, cases, run, stock_run
 
@@ -15,6 +16,7 @@ PACKING = SFT.with_args(packing=True)
 FLAT = Script(collator="flatten")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 ROUTED = EXPERTS | {"output_router_logits": True}
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 ACCUMULATING = {"gradient_checkpointing": True, "gradient_accumulation_steps": 2}
 
 
@@ -42,6 +44,46 @@ def with_long_prompts(kind, given):
     given["train_dataset"] = last_only.map(
         lambda x: {"labels": [-100] * (len(x["labels"]) - 2) + x["labels"][-2:]}
     )
+
+
+def by_peft_config(kind, given):
+    from peft import LoraConfig
+
+    given["peft_config"] = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+
+
+def with_token_types(kind, given):
+    for name in "train_dataset", "eval_dataset":
+        given[name] = given[name].map(lambda x: {"token_type_ids": x["input_ids"][::-1]})
+
+
+def with_shifted_labels_alone(kind, given):
+    from transformers import DataCollatorForSeq2Seq
+
+    def collate(examples):
+        batch = dict(DataCollatorForSeq2Seq(trainers.tokenizer())(examples))
+        batch["shift_labels"] = shift_labels(batch.pop("labels"))
+        return batch
+
+    given["data_collator"] = collate
+
+
+def with_metrics_by_batch(kind, given):
+    counts = []
+
+    def compute(prediction, compute_result):
+        counts.append((prediction.predictions[:, :-1] < prediction.label_ids[:, 1:]).sum())
+        return {"below": sum(counts)} if compute_result else None
+
+    given["compute_metrics"] = compute
+    given["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
+
+
+def with_replicated_weights(kind, given):
+    from accelerate import ParallelismConfig
+
+    if given["args"].parallelism_config is not None:
+        given["args"].parallelism_config = ParallelismConfig(cp_size=2, dp_replicate_size=2)
 
 
 def harmless_subclass(kind, given):
@@ -88,6 +130,19 @@ LONG_SCRIPTS = {
     "balanced padding": Script(block={"layout": "balanced"}),
     "checked ranks": replace(PACKING, block={"check_ranks": True, "cp_comm_type": "a2a"}),
     "tied weights": replace(PACKING, model={"tie_word_embeddings": True}),
+    "TRL's peft_config": replace(PACKING, edit=by_peft_config),
+    "shifted labels alone": replace(SFT, edit=with_shifted_labels_alone),
+    "an iterable evaluation": Script(edit=trainers.streamed_evaluation, metrics=True),
+    "metrics by batch": Script(edit=with_metrics_by_batch, args={"batch_eval_metrics": True}),
+    "loader workers": PACKING.with_args(dataloader_num_workers=1),
+    "the best model at the end": PACKING.with_args(
+        eval_strategy="steps",
+        eval_steps=1,
+        save_strategy="steps",
+        save_steps=1,
+        load_best_model_at_end=True,
+        greater_is_better=True,
+    ),
     "LoRA in Trainer": Script(lora={}, metrics=True),
     "a trained head, accumulating": replace(
         PACKING.with_args(**ACCUMULATING), lora={"modules_to_save": ["lm_head"]}, metrics=True
@@ -95,11 +150,8 @@ LONG_SCRIPTS = {
     "LoRA with experts": Script(family="mixtral", model=ROUTED, lora={}),
     "softcap": Script(family="gemma2", model={"sliding_window": 5, "attn_logit_softcapping": 0.5}),
     "sinks": replace(SFT, family="gpt_oss", model=EXPERTS | {"sliding_window": 5}),
-    "learned positions": replace(
-        PACKING,
-        family="gpt2",
-        model=dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
-    ),
+    "learned positions": replace(PACKING, family="gpt2", model=NO_DROPOUT),
+    "token types without pictures": Script(family="gpt2", model=NO_DROPOUT, edit=with_token_types),
     "router logits in metrics": Script(family="mixtral", model=ROUTED, metrics=True),
     "checkpointed experts": Script(family="mixtral", model=ROUTED, args=ACCUMULATING),
     "label smoothing": Script(args={"label_smoothing_factor": 0.1}),
@@ -148,6 +200,8 @@ LONG_REPLICATED = {
     for count in (1, 5, 6, 8)
 } | {
     "gathered objects": Script(metrics=True, args={"eval_use_gather_object": True}),
+    "replicated weights": Script(edit=with_replicated_weights, metrics=True, args=ACCUMULATING),
+    "metrics by batch": Script(edit=with_metrics_by_batch, args={"batch_eval_metrics": True}),
     "a trained head": replace(SFT, lora={"modules_to_save": ["lm_head"]}),
     "prediction": Script(actions=("train", "evaluate", "predict"), eval_examples=5),
 }

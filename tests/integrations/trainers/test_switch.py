@@ -17,7 +17,7 @@ from te_cp_attention.integrations.transformers import SwitchError, disable, enab
 from te_cp_attention.integrations.transformers.trainers import admission, calls
 from tests.support import trainers
 from tests.support.hugging_face import small_model
-from tests.support.trainers import Script, failure_of, run
+from tests.support.trainers import Script, failure_of, run, streamed_evaluation
 
 PACKING = Script("SFTTrainer").with_args(packing=True)
 
@@ -79,8 +79,17 @@ def ignoring_modules(kind, given):
     os.environ["FSDP_IGNORED_MODULES"] = "lm_head"
 
 
-def streamed_evaluation(kind, given):
-    given["eval_dataset"] = given["eval_dataset"].to_iterable_dataset()
+def with_a_router_loss_of_its_own(kind, given):
+    from transformers import MixtralModel, PreTrainedModel
+
+    class Routed(PreTrainedModel):
+        _supports_sdpa = True
+
+        def forward(self, input_ids, attention_mask, labels=None, **kwargs):
+            return self.model(input_ids, attention_mask, **kwargs)
+
+    model = given["model"] = Routed(given["model"].config)
+    model.model = MixtralModel(model.config)
 
 
 REFUSED = {
@@ -96,6 +105,10 @@ REFUSED = {
     "even_batches=False": Script(args={"accelerator_config": {"even_batches": False}}),
     "dispatch_batches=True": Script(args={"accelerator_config": {"dispatch_batches": True}}),
     "batch_rebalance": Script(args={"train_sampling_strategy": "batch_rebalance"}),
+    "cp_comm_type='a2a+p2p'": Script(block={"cp_comm_type": "a2a+p2p"}),
+    "has no load_balancing_loss_func": Script(
+        family="mixtral", model={"output_router_logits": True}, edit=with_a_router_loss_of_its_own
+    ),
     "may or may not count the padding": Script(family="gpt2", collator="left"),
 }
 

@@ -65,7 +65,7 @@ class WholeBatchModel:
         if has_loss and not is_fused:  # TRL's fused head needs none, and returns no loss of ours.
             own["labels"] = own["shift_labels"]
         if has_routers := routers.wants_routers(head, batch):
-            own[routers.FLAG] = False
+            own[routers.FLAG], balancing = False, routers.loss_function_of(head, is_fused)
         if is_fused:
             self._unshard_projection()
         set_context_parallel_group(head, self._group, layout=cut.layout)
@@ -84,17 +84,16 @@ class WholeBatchModel:
             logits = routers.whole_routers(router_shards, cut)
             if logits and hasattr(output, "router_logits"):  # Llama 4's head returns none.
                 fields["router_logits"] = logits
-            self._add_router_loss(fields, logits, batch)
+            loss, mask = None, batch.get("attention_mask")
+            if balancing is not None and (logits or not is_fused):  # TRL takes none for zero.
+                loss = routers.router_loss(head, balancing, logits, mask)
+            self._add_router_loss(fields, loss, is_fused)
         return type(output)(**fields)
 
     def _sum(self, share: Tensor) -> Tensor:
         return gather(share[None], self._group, layout=CONTIGUOUS).sum()
 
-    def _add_router_loss(
-        self, fields: dict[str, Any], logits: tuple[Tensor, ...], batch: dict[str, Any]
-    ) -> None:
-        is_fused = batch.get("fused_lm_head", False)
-        loss = routers.router_loss(self._head, logits, batch.get("attention_mask"), is_fused)
+    def _add_router_loss(self, fields: dict[str, Any], loss: Tensor | None, is_fused: bool) -> None:
         if is_fused:  # TRL makes its own loss, from this and `log_probs`.
             share = fields.pop("loss")
             fields["aux_loss"] = share.new_zeros(()) if loss is None else loss

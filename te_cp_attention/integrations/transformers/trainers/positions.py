@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....adapters.transformers import counts_from_its_padding_id
 from ..documents import counted_by_number, numbered
+from ..model import embedder_of
 from ..obstacles import decoder_of
 from ..pictures import beside_text
 
@@ -34,6 +35,6 @@ def default_positions(head: Any, batch: Mapping[str, Any], text: Tensor) -> Tens
         numbers = numbered(batch["cu_seq_lens_q"], *text.shape[:2])
     if numbers is not None:
         return counted_by_number(numbers).to(text.device)
-    if beside_text(dict(batch)):
+    if beside_text(dict(batch)) and embedder_of(head) is not None:
         return None
     return torch.arange(text.size(1), device=text.device)[None]

@@ -1,7 +1,7 @@
 """A mixture of experts' router loss, which is no sum over tokens and so needs all of them."""
 
-import sys
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,24 +45,33 @@ def whole_routers(shards: list[Tensor], cut: Cut) -> tuple[Tensor, ...]:
     return tuple(cut.whole(x.reshape(rows, -1, x.size(-1))).flatten(0, 1) for x in shards)
 
 
-def router_loss(
-    head: Any, logits: tuple[Tensor, ...], mask: Tensor | None, is_fused: bool
-) -> Tensor | None:
-    """By the function that the head would call. TRL's fused head calls Mixtral's for all."""
+def loss_function_of(head: Any, is_fused: bool) -> Callable[..., Tensor] | None:
+    """The one that the head would call. TRL's fused head calls Mixtral's for all."""
     from transformers.models.mixtral import modeling_mixtral
 
-    sources = (
-        [modeling_mixtral] if is_fused else [sys.modules[x.__module__] for x in type(head).__mro__]
-    )
+    if is_fused:
+        return modeling_mixtral.load_balancing_loss_func
+    # A module may define it for only one of its heads, as MiniMax M3's does in 5.17.
     name = "load_balancing_loss_func"
-    function = next((vars(source)[name] for source in sources if name in vars(source)), None)
-    if function is None and not type(head).forward.__module__.startswith("transformers."):
+    for forward in (inspect.unwrap(x.forward) for x in type(head).__mro__ if "forward" in vars(x)):
+        if name in forward.__code__.co_names and name in forward.__globals__:
+            return forward.__globals__[name]
+    if not type(head).forward.__module__.startswith("transformers."):
         raise NotImplementedError(
             f"{type(head).__name__} is defined outside transformers and has no {name}, so its "
             f"router loss cannot be made whole under context parallelism. Set {FLAG} to False."
         )
-    if function is None or not logits:
-        return None
+    return None
+
+
+def router_loss(
+    head: Any, function: Callable[..., Tensor], logits: tuple[Tensor, ...], mask: Tensor | None
+) -> Tensor:
+    if not logits:
+        raise NotImplementedError(
+            f"{type(head).__name__} adds a router loss, but its decoder returns no router logits. "
+            f"Set {FLAG} to False."
+        )
     config = decoder_of(head).config
     top_k = getattr(head, "num_experts_per_tok", None) or config.num_experts_per_tok
     return function(logits, logits[0].size(-1), top_k, mask)
