@@ -20,6 +20,9 @@ BYSTANDERS = (
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
 )
 
+ROUTER_FLAG, ROUTER_LOSS = "output_router_logits", "load_balancing_loss_func"
+ROUTER_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
+
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     caches = [arguments[name] for name in CACHES if arguments.get(name) is not None]

@@ -9,11 +9,10 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from te_cp_attention import functional, gather, shard
-from te_cp_attention.adapters.transformers import tunes_temperature
+from te_cp_attention.adapters.transformers import ROUTER_FLAG, tunes_temperature
 from te_cp_attention.integrations.transformers import set_context_parallel_group, shift_labels
 from te_cp_attention.integrations.transformers.obstacles import decoder_of
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
-from te_cp_attention.integrations.transformers.trainers.routers import FLAG
 from tests.support.model_inputs import PER_TOKEN, Batch, counting, packed, padded, texts
 
 RIGHT, REFUSED, FAULT = "right", "refused", "FAULT"
@@ -65,7 +64,8 @@ def _steps(name, eager, rows):
     ids = rows.inputs["input_ids"]
     is_text = rows.real & (ids != (getattr(eager.config, "image_token_id", None) or -1))
     inputs = rows.inputs | {"labels": ids.masked_fill(~is_text, -100)}
-    routed = [inputs | {FLAG: True}] if hasattr(eager.config.get_text_config(), FLAG) else []
+    has_routers = hasattr(eager.config.get_text_config(), ROUTER_FLAG)
+    routed = [inputs | {ROUTER_FLAG: True}] if has_routers else []
     for each in *routed, inputs:  # DBRX and Granite fail on their own router loss in 5.17.
         with suppress(Exception):
             loss = eager(**each).loss

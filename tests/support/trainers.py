@@ -99,8 +99,8 @@ def streamed_evaluation(kind, given):
 
 def _labelled_logits(seen, prediction):
     logits = prediction.predictions
-    if isinstance(logits, tuple):  # beside a router's loss and logits
-        (logits,) = (x for x in logits if getattr(x, "ndim", 0) == 3)
+    if isinstance(logits, tuple):  # before a router's logits or a tower's states
+        logits = next(x for x in logits if getattr(x, "ndim", 0) == 3)
     assert logits.shape[:2] == prediction.label_ids.shape
     has_label = prediction.label_ids[:, 1:] != -100
     seen["logits"] = torch.from_numpy(logits[:, :-1][has_label])
@@ -233,7 +233,7 @@ def failure_of(place, script, dp_size=1):
     return "it ran"
 
 
-def assert_same_run(ours, stock, without=()):
+def assert_same_run(ours, stock, without=(), atol=2e-5):
     """`without` names log entries that count padding, which depends on how batches are made up."""
 
     def kept(seen):
@@ -242,4 +242,4 @@ def assert_same_run(ours, stock, without=()):
 
     assert any("eval_loss" in line for line in stock["logs"])
     assert all(stock.get("gradients", ()))
-    torch.testing.assert_close(kept(ours), kept(stock), rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(kept(ours), kept(stock), rtol=1e-4, atol=atol)

@@ -88,7 +88,7 @@ class Forward:
     batch: "Batch | None" = None  # under CP, from the gather of a model around the decoder
     is_whole: bool = False  # That model runs on whole rows.
     source: "Batch | Documents | None" = None  # of the masks, once the decoder has been called
-    loss: tuple[Tensor, int] | None = None  # from the head's `loss_function`, and its version
+    loss: tuple[Tensor, object] | None = None  # from the head's `loss_function`, and its state
 
     def outwards(self) -> list["Forward"]:
         return [self, *(self.outer.outwards() if self.outer else ())]
@@ -98,6 +98,7 @@ class _Thread(threading.local):
     """The compiler cannot trace a ContextVar."""
 
     forward: Forward | None = None
+    defers_routers = False
 
 
 _thread = _Thread()
@@ -105,6 +106,20 @@ _thread = _Thread()
 
 def current() -> Forward | None:
     return _thread.forward
+
+
+def defers_routers() -> bool:
+    return _thread.defers_routers
+
+
+@contextmanager
+def deferring_routers() -> Iterator[None]:
+    """For a caller that has made the head's router loss zero, and adds the whole one itself."""
+    _thread.defers_routers = True
+    try:
+        yield
+    finally:
+        _thread.defers_routers = False
 
 
 def running() -> list[Forward]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forwards import Forward, running
+from ...adapters.transformers import ROUTER_FLAG
+from .forwards import Forward, defers_routers, running
 
 
 def _check_shifted(given: Mapping[str, Any]) -> None:
@@ -26,17 +27,21 @@ def _check_loss_arguments(given: Mapping[str, Any]) -> None:
         )
 
 
-def _wants_routers(model: Any, given: Mapping[str, Any]) -> bool:
-    if (wanted := given.get("output_router_logits")) is not None:
+def wants_routers(model: Any, given: Mapping[str, Any]) -> bool:
+    if (wanted := given.get(ROUTER_FLAG)) is not None:
         return wanted
     configs = model.config, model.config.get_text_config(decoder=True)
-    return any(getattr(config, "output_router_logits", False) for config in configs)
+    return any(getattr(config, ROUTER_FLAG, False) for config in configs)
+
+
+def _routes_one_shard(model: Any, given: Mapping[str, Any]) -> bool:
+    return wants_routers(model, given) and not defers_routers()
 
 
 def check_targets(model: Any, given: Mapping[str, Any]) -> None:
     """What holds whoever computes the loss: the head, or a library that replaced its `forward`."""
     targets = [name for name in ("labels", "shift_labels") if given.get(name) is not None]
-    if targets and _wants_routers(model, given):
+    if targets and _routes_one_shard(model, given):
         raise NotImplementedError(
             f"output_router_logits with {targets[0]} would add a whole router loss on every rank, "
             "each from one shard. Pass output_router_logits=False, or run without context "
@@ -56,7 +61,7 @@ def _refuse_router_gradient(gradient: Tensor | None) -> None:
 
 def guard_router_loss(model: Any, given: Mapping[str, Any], output: Any) -> None:
     """The router's logits are right, as shards. Only a gradient of the loss beside them is not."""
-    if _wants_routers(model, given) and isinstance(output, Mapping | tuple):
+    if _routes_one_shard(model, given) and isinstance(output, Mapping | tuple):
         for x in output.values() if isinstance(output, Mapping) else output:
             if isinstance(x, Tensor) and x.dim() == 0 and x.requires_grad:
                 x.register_hook(_refuse_router_gradient)
@@ -72,15 +77,18 @@ def check_labelled_call(head: Any, given: Mapping[str, Any]) -> None:
     _check_loss_arguments(given)
 
 
-def _version(x: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+def _state(x: Tensor) -> object:
+    """What shows a change in place. Adding a deferred router loss, which is zero, is none."""
+    if torch.compiler.is_compiling() or x.is_inference():
+        return None
+    return repr(x.item()) if defers_routers() else x._version  # A NaN must equal itself.
 
 
 def checked_loss(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     _check_loss_arguments(kwargs)
     loss = function(*args, **kwargs)
     for forward in running():
-        forward.loss = loss, _version(loss)
+        forward.loss = loss, _state(loss)
     return loss
 
 
@@ -88,7 +96,7 @@ def check_returned_loss(head: Any, forward: Forward, loss: Any) -> None:
     """A head may return no loss but the untouched result of `checked_loss`."""
     if forward.loss is None:
         what = "computes a loss of its own, which ignores shift_labels and num_items_in_batch"
-    elif loss is not forward.loss[0] or _version(loss) != forward.loss[1]:
+    elif loss is not forward.loss[0] or _state(loss) != forward.loss[1]:
         what = "changes the result of its loss_function, as by adding a term from one shard"
     else:
         return

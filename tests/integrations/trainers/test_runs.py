@@ -83,7 +83,9 @@ def with_replicated_weights(kind, given):
     from accelerate import ParallelismConfig
 
     if given["args"].parallelism_config is not None:
-        given["args"].parallelism_config = ParallelismConfig(cp_size=2, dp_replicate_size=2)
+        given["args"].parallelism_config = ParallelismConfig(
+            cp_size=2, dp_shard_size=2, dp_replicate_size=2
+        )
 
 
 def harmless_subclass(kind, given):
@@ -200,7 +202,6 @@ LONG_REPLICATED = {
     for count in (1, 5, 6, 8)
 } | {
     "gathered objects": Script(metrics=True, args={"eval_use_gather_object": True}),
-    "replicated weights": Script(edit=with_replicated_weights, metrics=True, args=ACCUMULATING),
     "metrics by batch": Script(edit=with_metrics_by_batch, args={"batch_eval_metrics": True}),
     "a trained head": replace(SFT, lora={"modules_to_save": ["lm_head"]}),
     "prediction": Script(actions=("train", "evaluate", "predict"), eval_examples=5),
@@ -216,6 +217,14 @@ def test_two_replicas_of_two_ranks_train_and_evaluate_as_one_process(four, scrip
         uneven += "num_tokens", "eval_num_tokens"
     for seen in four.run(4, run, script, 2):
         assert_same_run(seen, stock, without=uneven)
+
+
+@pytest.mark.long
+def test_four_replicas_in_two_groups_train_and_evaluate_as_one_process(eight_ranks):
+    script = Script(edit=with_replicated_weights, metrics=True, args=ACCUMULATING)
+    stock = stock_run(script)
+    for seen in eight_ranks.run(8, run, script, 4):
+        assert_same_run(seen, stock, without=("total_flos",))
 
 
 @pytest.mark.long

@@ -5,6 +5,7 @@ import pkgutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial, wraps
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.hugging_face import small_model
 from tests.support.trainers import Script, failure_of, run, streamed_evaluation
 
 PACKING = Script("SFTTrainer").with_args(packing=True)
+ROUTED = Script(family="mixtral", model={"output_router_logits": True})
 
 
 def as_dpo(kind, given):
@@ -79,17 +81,18 @@ def ignoring_modules(kind, given):
     os.environ["FSDP_IGNORED_MODULES"] = "lm_head"
 
 
-def with_a_router_loss_of_its_own(kind, given):
-    from transformers import MixtralModel, PreTrainedModel
+def with_a_router_loss_of_its_own(is_added, kind, given):
+    plain = given["model"].forward
 
-    class Routed(PreTrainedModel):
-        _supports_sdpa = True
+    @wraps(plain)
+    def forward(**inputs):
+        output = plain(**inputs | {"output_router_logits": False})
+        output["aux_loss"] = output.logits.square().mean()
+        if is_added:
+            output.loss += output.aux_loss
+        return output
 
-        def forward(self, input_ids, attention_mask, labels=None, **kwargs):
-            return self.model(input_ids, attention_mask, **kwargs)
-
-    model = given["model"] = Routed(given["model"].config)
-    model.model = MixtralModel(model.config)
+    given["model"].forward = forward
 
 
 REFUSED = {
@@ -106,9 +109,8 @@ REFUSED = {
     "dispatch_batches=True": Script(args={"accelerator_config": {"dispatch_batches": True}}),
     "batch_rebalance": Script(args={"train_sampling_strategy": "batch_rebalance"}),
     "cp_comm_type='a2a+p2p'": Script(block={"cp_comm_type": "a2a+p2p"}),
-    "has no load_balancing_loss_func": Script(
-        family="mixtral", model={"output_router_logits": True}, edit=with_a_router_loss_of_its_own
-    ),
+    "does not take aux_loss": replace(ROUTED, edit=partial(with_a_router_loss_of_its_own, False)),
+    "changes the result": replace(ROUTED, edit=partial(with_a_router_loss_of_its_own, True)),
     "may or may not count the padding": Script(family="gpt2", collator="left"),
 }
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....layout import CONTIGUOUS
 from ....sharding import gather
+from ..losses import wants_routers
 from ..model import set_context_parallel_group
 from . import routers
 from .batches import IGNORED, Cut, refuse_different_batches, sharded
@@ -64,12 +65,11 @@ class WholeBatchModel:
             own["num_items_in_batch"] = self._sum((own["shift_labels"] != IGNORED).sum())
         if has_loss and not is_fused:  # TRL's fused head needs none, and returns no loss of ours.
             own["labels"] = own["shift_labels"]
-        if has_routers := routers.wants_routers(head, batch):
-            own[routers.FLAG], balancing = False, routers.loss_function_of(head, is_fused)
         if is_fused:
             self._unshard_projection()
         set_context_parallel_group(head, self._group, layout=cut.layout)
-        with routers.diverted_routers(head) if has_routers else nullcontext([]) as router_shards:
+        has_routers = wants_routers(head, batch)
+        with routers.deferred_router_loss(head) if has_routers else nullcontext([]) as deferred:
             output = self._model(**own | {"use_cache": False})
         if not isinstance(output, dict):
             raise NotImplementedError(
@@ -80,30 +80,21 @@ class WholeBatchModel:
         fields = {name: _whole(name, x, cut) for name, x in output.items() if name not in skipped}
         if has_loss:
             fields["loss"] = self._sum(output["loss"])
-        if has_routers:
-            logits = routers.whole_routers(router_shards, cut)
-            if logits and hasattr(output, "router_logits"):  # Llama 4's head returns none.
-                fields["router_logits"] = logits
-            loss, mask = None, batch.get("attention_mask")
-            if balancing is not None and (logits or not is_fused):  # TRL takes none for zero.
-                loss = routers.router_loss(head, balancing, logits, mask)
-            self._add_router_loss(fields, loss, is_fused)
+        if has_routers and (call := routers.only_call(head, deferred, output)):
+            fields["aux_loss"] = routers.router_loss(call, cut, batch.get("attention_mask"))
+            if is_fused:  # TRL makes its own loss, from `aux_loss` and `log_probs`.
+                del fields["loss"]
+            elif has_loss:
+                fields["loss"] = fields["loss"] + routers.router_weight(head) * fields["aux_loss"]
         return type(output)(**fields)
 
     def _sum(self, share: Tensor) -> Tensor:
         return gather(share[None], self._group, layout=CONTIGUOUS).sum()
 
-    def _add_router_loss(self, fields: dict[str, Any], loss: Tensor | None, is_fused: bool) -> None:
-        if is_fused:  # TRL makes its own loss, from this and `log_probs`.
-            share = fields.pop("loss")
-            fields["aux_loss"] = share.new_zeros(()) if loss is None else loss
-        elif loss is not None:
-            fields["aux_loss"] = loss
-            if "loss" in fields:
-                fields["loss"] = fields["loss"] + routers.router_weight(self._head) * loss
-
 
 def _whole(name: str, x: Any, cut: Cut) -> Any:
+    if name == "router_logits":
+        return routers.whole_routers(x, cut)
     if isinstance(x, tuple):
         return tuple(_whole(name, each, cut) for each in x)
     is_shard = isinstance(x, Tensor) and cut.is_shard(x) and not name.startswith(_OF_TOWERS)

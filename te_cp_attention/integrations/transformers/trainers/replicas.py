@@ -36,6 +36,15 @@ class Replica:
             return self.num_processes
         return -(-state.remainder * self.num_processes // state.active_dataloader.total_batch_size)
 
+    def note_size(self, batch: Any) -> None:
+        """An iterable dataset's last batch may be short. Only accelerate's dispatcher notes it."""
+        from accelerate.utils import find_batch_size
+
+        loader = self.gradient_state.active_dataloader
+        is_last = self.is_evaluating and self.gradient_state.end_of_dataloader
+        if is_last and isinstance(loader.dataset, IterableDataset):
+            loader.remainder = find_batch_size(batch)
+
     def _gather_rows(self, x: Tensor) -> Tensor:
         x = torch.atleast_1d(x)
         if self.num_processes == 1:

@@ -1,88 +1,90 @@
-"""A mixture of experts' router loss, which is no sum over tokens and so needs all of them."""
+"""A mixture of experts' router loss, which is no sum over tokens and so needs all of them.
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+Heads differ in when they add one: some follow their config, and others only their arguments. So the
+head decides, and only its call of the loss function is put off until the logits have been gathered.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ....adapters.transformers import ROUTER_FLAG, ROUTER_LOSS, ROUTER_WEIGHTS
+from ..forwards import deferring_routers
 from ..obstacles import decoder_of
 from .batches import Cut
 
-FLAG = "output_router_logits"
-_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
+
+class Deferred(NamedTuple):
+    function: Callable[..., Tensor]
+    shards: tuple[Tensor, ...]
+    experts: int
+    top_k: int
 
 
-def wants_routers(head: Any, batch: Mapping[str, Any]) -> bool:
-    if (wanted := batch.get(FLAG)) is not None:
-        return wanted
-    return any(getattr(x, FLAG, False) for x in (head.config, decoder_of(head).config))
+def _defer(
+    calls: list[Deferred],
+    function: Callable[..., Tensor],
+    shards: tuple[Tensor, ...] | None,
+    experts: int,
+    top_k: int,
+    _: Tensor | None = None,  # the shard's attention mask
+) -> Tensor:
+    if not shards:
+        raise NotImplementedError(
+            "The model adds a router loss, but its decoder returns no router logits. Set "
+            f"{ROUTER_FLAG} to False."
+        )
+    calls.append(Deferred(function, shards, experts, top_k))
+    return shards[0].new_zeros(())
 
 
 @contextmanager
-def diverted_routers(head: Any) -> Iterator[list[Tensor]]:
-    """Collect the decoder's router logits, and keep them from the head, which sees one shard."""
-    found: list[Tensor] = []
+def deferred_router_loss(head: Any) -> Iterator[list[Deferred]]:
+    """Meanwhile the head's router loss is zero. TRL's fused head calls Mixtral's function."""
+    from transformers.models.mixtral import modeling_mixtral
 
-    def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, {**kwargs, FLAG: True}
-
-    def take(_: Any, args: Any, output: Any) -> Any:
-        found.extend(output.get("router_logits") or ())
-        return type(output)(**{name: x for name, x in output.items() if name != "router_logits"})
-
-    decoder = decoder_of(head)
-    with ExitStack() as hooks:
-        hooks.enter_context(decoder.register_forward_pre_hook(ask, with_kwargs=True))
-        hooks.enter_context(decoder.register_forward_hook(take))
-        yield found
+    calls: list[Deferred] = []
+    sources = {modeling_mixtral, *(sys.modules.get(x.__module__) for x in type(head).__mro__)}
+    with ExitStack() as undo, deferring_routers():
+        for source in sources:
+            if (function := getattr(source, ROUTER_LOSS, None)) is not None:
+                setattr(source, ROUTER_LOSS, partial(_defer, calls, function))
+                undo.callback(setattr, source, ROUTER_LOSS, function)
+        yield calls
 
 
-def whole_routers(shards: list[Tensor], cut: Cut) -> tuple[Tensor, ...]:
+def whole_routers(shards: tuple[Tensor, ...], cut: Cut) -> tuple[Tensor, ...]:
     """Each is `[rows * tokens, experts]`."""
     rows = len(cut.held)
     return tuple(cut.whole(x.reshape(rows, -1, x.size(-1))).flatten(0, 1) for x in shards)
 
 
-def loss_function_of(head: Any, is_fused: bool) -> Callable[..., Tensor] | None:
-    """The one that the head would call. TRL's fused head calls Mixtral's for all."""
-    from transformers.models.mixtral import modeling_mixtral
-
-    if is_fused:
-        return modeling_mixtral.load_balancing_loss_func
-    # A module may define it for only one of its heads, as MiniMax M3's does in 5.17.
-    name = "load_balancing_loss_func"
-    for forward in (inspect.unwrap(x.forward) for x in type(head).__mro__ if "forward" in vars(x)):
-        if name in forward.__code__.co_names and name in forward.__globals__:
-            return forward.__globals__[name]
-    if not type(head).forward.__module__.startswith("transformers."):
-        raise NotImplementedError(
-            f"{type(head).__name__} is defined outside transformers and has no {name}, so its "
-            f"router loss cannot be made whole under context parallelism. Set {FLAG} to False."
-        )
-    return None
+def router_loss(call: Deferred, cut: Cut, mask: Tensor | None) -> Tensor:
+    return call.function(whole_routers(call.shards, cut), call.experts, call.top_k, mask)
 
 
-def router_loss(
-    head: Any, function: Callable[..., Tensor], logits: tuple[Tensor, ...], mask: Tensor | None
-) -> Tensor:
-    if not logits:
-        raise NotImplementedError(
-            f"{type(head).__name__} adds a router loss, but its decoder returns no router logits. "
-            f"Set {FLAG} to False."
-        )
-    config = decoder_of(head).config
-    top_k = getattr(head, "num_experts_per_tok", None) or config.num_experts_per_tok
-    return function(logits, logits[0].size(-1), top_k, mask)
+def _unknown(head: Any, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(head).__name__} {what}, so its router loss cannot be made whole under context "
+        f"parallelism. Set {ROUTER_FLAG} to False."
+    )
+
+
+def only_call(head: Any, calls: list[Deferred], output: Any) -> Deferred | None:
+    """None if the head makes no router loss."""
+    shown = output.get("aux_loss")
+    if len(calls) > 1 or (isinstance(shown, Tensor) and not calls and shown.any()):
+        raise _unknown(head, f"does not take aux_loss from one call of {ROUTER_LOSS}")
+    return calls[0] if calls else None
 
 
 def router_weight(head: Any) -> float:
     for owner in head, decoder_of(head).config:
-        for name in _WEIGHTS:
+        for name in ROUTER_WEIGHTS:
             if hasattr(owner, name):
                 return getattr(owner, name)
-    raise NotImplementedError(
-        f"{type(head).__name__} has no {_WEIGHTS[0]} by which to add its router loss under context "
-        f"parallelism. Set {FLAG} to False."
-    )
+    raise _unknown(head, f"has no {ROUTER_WEIGHTS[0]}")

@@ -105,6 +105,7 @@ class _Steps:
         **kwargs: Any,
     ) -> Any:
         self.counted_all_replicas = False
+        self.replica.note_size(inputs)
         with self._on_shards(model, wants_logits=not prediction_loss_only) as whole:
             loss, *others = self.as_replica(
                 plain, whole, inputs, prediction_loss_only, *args, **kwargs
