@@ -50,9 +50,10 @@ def _build_row_kernels(order: Order) -> None:
         return torch.zeros(1, 1, tensors.heads, dim, dtype=dtype, device=order.device)
 
     rowops.gather(row(1, wide), row(1, wide), None, None, False)
-    for dim, *dtypes in product({tensors.qk_dim, tensors.v_dim}, *[(order.dtype, wide)] * 2):
-        rowops.gather(row(dim, dtypes[0]), row(dim, dtypes[1]), None, None, False)
-    for dtype in order.dtype, wide:
+    dtypes = order.dtype, wide
+    for dim, one, other in product({tensors.qk_dim, tensors.v_dim}, dtypes, dtypes):
+        rowops.gather(row(dim, one), row(dim, other), None, None, False)
+    for dtype in dtypes:
         outs = row(tensors.v_dim, dtype), row(tensors.v_dim, order.dtype)
         rowops.merge(*outs, row(1, wide), row(1, wide), None)
 
