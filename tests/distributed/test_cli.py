@@ -217,7 +217,8 @@ def test_check_under_torchrun_follows_the_config(tmp_path, target):
         ("plan --link-gb-per-s nan", "must be a number above 0"),
         ("plan --tokens 16 --picture no/such/folder.png", "cannot be written"),
         ("doctor --config no-such.yaml", "no-such.yaml"),
-        ("bench --rounds 0", "--rounds 0 must be at least 1"),
+        ("bench --rounds 0", "--rounds: '0' must be a whole number above 0"),
+        ("bench --link-gb-per-s inf", "must be a number above 0"),
     ],
 )
 def test_bad_options_exit_with_2_and_say_why(capsys, line, words):

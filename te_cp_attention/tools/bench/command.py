@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ...adapters import transformer_engine
 from ...choices import BACKENDS
 from ...layout import ZIGZAG
+from ..options import positive, positive_number
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
 from . import flex, report, tables
@@ -35,11 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--other-shapes", tables.OTHER_SHAPES, "the cases outside the tables"),
     ):
         cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
-    parser.add_argument("--link-gb-per-s", type=float, help="a replay's default is 350")
+    parser.add_argument("--link-gb-per-s", type=positive_number, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
     parser.add_argument("--one-rank", action="store_true", help="replay only the middle rank")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of which the median counts")
+    parser.add_argument("--rounds", type=positive, default=ROUNDS, help="their median counts")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -55,10 +56,6 @@ def run(options: argparse.Namespace) -> int:
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
-    if options.link_gb_per_s is not None and not options.link_gb_per_s > 0:
-        return _fail(f"--link-gb-per-s {options.link_gb_per_s} must be above 0.")
-    if options.rounds < 1:
-        return _fail(f"--rounds {options.rounds} must be at least 1.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
     world = launched_world() or 1
