@@ -82,7 +82,7 @@ def _read_whole(
     if history:
         _refuse_documents_after_history(position_ids, real, history + tokens)
         position_ids, cu_seq_lens, tokens = None, None, history + tokens
-    positions = np.arange(tokens)
+    positions: Any = np.arange(tokens)
     if position_ids is not None:
         positions = (
             (counted(position_ids) if position_ids.dim() == 3 else position_ids).cpu().numpy()

@@ -25,7 +25,9 @@ def on_host(function: Callable[..., Tensor], room: int, *arguments: Any) -> Tens
     if not torch.compiler.is_compiling():
         with unwatched():
             return function(*arguments)
-    tensors, numbers, spelled = [], [], []
+    tensors: list[Tensor] = []
+    numbers: list[int] = []
+    spelled = []
     for x in arguments:
         if isinstance(x, Tensor):
             spelled.append(f"('tensors', {len(tensors)}),")

@@ -32,8 +32,8 @@ def decoder_of(model: Any) -> Any:
 
     # In a few models, `get_decoder` finds the output projection.
     # Llama 4's `base_model` is the head itself.
-    candidates = model.get_decoder(), model.base_model, getattr(model, "model", None), model
-    candidates = *[each for each in candidates if each is not model], model
+    parts = model.get_decoder(), model.base_model, getattr(model, "model", None)
+    candidates = *[each for each in parts if each is not model], model
     inner = next(each for each in candidates if isinstance(each, PreTrainedModel))
     return model if inner is model else decoder_of(inner)
 

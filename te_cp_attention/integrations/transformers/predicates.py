@@ -38,6 +38,17 @@ class _Clause(NamedTuple):
     depths: tuple[int, ...] = ()
 
 
+def _both(a: _Clause, b: _Clause) -> _Clause:
+    return _Clause(
+        a.causal or b.causal,
+        a.windows + b.windows,
+        a.chunks + b.chunks,
+        a.equal + b.equal,
+        a.marked + b.marked,
+        a.depths + b.depths,
+    )
+
+
 def _require(is_known: bool) -> None:
     if not is_known:
         raise TypeError("This is no comparison that a Mask can express.")
@@ -57,12 +68,7 @@ class _Truth:
         return _Truth(self.clauses + other.clauses)
 
     def __and__(self, other: "_Truth") -> "_Truth":
-        both = [
-            _Clause(a.causal or b.causal, *[x + y for x, y in zip(a[1:], b[1:], strict=True)])  # type: ignore[operator]
-            for a in self.clauses
-            for b in other.clauses
-        ]
-        return _Truth(tuple(both))
+        return _Truth(tuple([_both(a, b) for a in self.clauses for b in other.clauses]))
 
     def __bool__(self) -> bool:
         raise TypeError("A predicate cannot branch on its indices.")

@@ -4,7 +4,7 @@ Every rank of the group then computes the same loss, and a gather's backward sum
 So each rank's gradient is its share times the CP size, which FSDP's average makes the whole.
 """
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
@@ -69,7 +69,9 @@ class WholeBatchModel:
             self._unshard_projection()
         set_context_parallel_group(head, self._group, layout=cut.layout)
         has_routers = wants_routers(head, batch)
-        with routers.deferred_router_loss(head) if has_routers else nullcontext([]) as deferred:
+        with ExitStack() as stack:
+            if has_routers:
+                deferred = stack.enter_context(routers.deferred_router_loss(head))
             output = self._model(**own | {"use_cache": False})
         if not isinstance(output, dict):
             raise NotImplementedError(
