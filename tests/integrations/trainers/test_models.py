@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from te_cp_attention.adapters.transformers import CACHES
 from tests.support.model_inputs import illustrated, padded
 from tests.support.sweeps import long
 from tests.support.tiny_models import tiny_configs, tiny_model
@@ -34,7 +35,8 @@ def _collated(documents, model, examples):
 
 def with_pictures(family, kind, given):
     given["model"] = model = tiny_model(*_tiny(family), "eager")
-    model.config.get_text_config().use_cache = False  # Trainer would gather it for the metrics.
+    # Trainer fails to gather these for the metrics, on one process too.
+    model.config.keys_to_ignore_at_inference = [*CACHES, "image_outputs"]
     given["data_collator"] = partial(_collated, illustrated(model), model)
     for name in "train_dataset", "eval_dataset":
         given[name] = given[name].add_column("number", range(len(given[name])))
@@ -57,7 +59,8 @@ def with_routers(family, kind, given):
 )
 def test_pictures_that_cross_shards_train_as_on_one_process(two, trainer, family):
     script = Script(trainer, edit=partial(with_pictures, family), metrics=True)
-    script = script.with_args(remove_unused_columns=False)
+    # Larger steps amplify Gemma 4's rounding, until even sdpa's logits are 6e-3 from eager's.
+    script = script.with_args(remove_unused_columns=False, learning_rate=1e-3)
     stock = stock_run(script)
     assert any("vis" in name and x.any() for name, x in stock["gradients"][0].items())
     for seen in two.run(2, run, script):
