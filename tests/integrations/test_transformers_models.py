@@ -68,6 +68,12 @@ def test_a_model_that_mixes_or_counts_tokens_itself_is_refused(ranks, family):
     ranks.run(2, refused_in_packs_and_shards, family, *UNFIT[family])
 
 
+def test_a_decoder_that_is_shallower_than_its_encoder_runs_packs():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4}
+    model, calls = model_and_calls("whisper", **sizes)
+    assert not wrong_results(model, None, calls["packed"])
+
+
 def test_a_recurrent_model_still_runs_padded_rows():
     model = small_model("minimax", vocab_size=VOCABULARY, **ONE_EXPERT)
     positions, mask = torch.tensor([[[0, 0, 0, 1], [0, 1, 0, 0]], [[0, 0, 1, 1], [1, 1, 0, 0]]])

@@ -84,6 +84,11 @@ def _state(x: Tensor) -> object:
     return repr(x.item()) if defers_routers() else x._version  # A NaN must equal itself.
 
 
+def _differ(state: object, other: object) -> bool:
+    """Around a graph break, one of them may be unknown and the other not."""
+    return state is not None and other is not None and state != other
+
+
 def checked_loss(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     _check_loss_arguments(kwargs)
     loss = function(*args, **kwargs)
@@ -96,7 +101,7 @@ def check_returned_loss(head: Any, forward: Forward, loss: Any) -> None:
     """A head may return no loss but the untouched result of `checked_loss`."""
     if forward.loss is None:
         what = "computes a loss of its own, which ignores shift_labels and num_items_in_batch"
-    elif loss is not forward.loss[0] or _state(loss) != forward.loss[1]:
+    elif loss is not forward.loss[0] or _differ(_state(loss), forward.loss[1]):
         what = "changes the result of its loss_function, as by adding a term from one shard"
     else:
         return

@@ -181,7 +181,8 @@ def other_layers(decoder: Any, tally: Tally, before: int, sharded: bool) -> list
     if tally.is_traced or (not sharded and decoder.training and getattr(decoder, "layerdrop", 0)):
         return []
     config, calls = decoder.config, tally.calls - before
-    layers = getattr(config, "num_hidden_layers", 1)
+    # Whisper's `num_hidden_layers` is its encoder's.
+    layers = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", 1)
     layers -= sum(kind in _TOKENWISE_LAYERS for kind in _layer_types(config))
     layers -= len(getattr(config, "cross_attention_layers", None) or ())  # idle without pictures
     return [f"only {calls} of its {layers} layers ran {NAME} attention"] if calls < layers else []
