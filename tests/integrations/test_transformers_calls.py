@@ -1,6 +1,7 @@
 """The forms that a call of a Hugging Face model takes: collated, narrowed, and compiled."""
 
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,7 +121,7 @@ def breaks_in(model, run):
 
     torch.compiler.reset()
     graph_break_reasons.clear()
-    result = run(torch.compile(model, backend="aot_eager"))
+    result = run(torch.compile(model, backend="eager"))
     return result, [x.user_stack[-1].filename for x in graph_break_reasons if x.graph_break]
 
 
@@ -128,7 +129,7 @@ def adds_no_break(place, family, name):
     model, eager, documents = models(family)
     call = (text_calls(eager) | picture_calls(eager, documents))[name]
     found, files = breaks_in(model, lambda run: results_of(model, place.group, call, run))
-    return difference(found, call.expected), [x for x in files if "te_cp_attention" in x]
+    return difference(found, call.expected), {Path(x).name for x in files if "te_cp_attention" in x}
 
 
 @pytest.mark.long
@@ -136,4 +137,6 @@ def adds_no_break(place, family, name):
 @pytest.mark.parametrize("name", ["CP, packed", "pictures", "CP pictures, packed"])
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "paligemma", "llama4", "qwen3_vl"])
 def test_a_compiled_vision_language_model_has_no_break_of_ours(ranks, family, name):
-    assert ranks.run(2, adds_no_break, family, name) == [("", [])] * 2
+    """Except to cut Qwen3-VL's DeepStack features, of which a shard's count depends on the data."""
+    ours = {"pictures.py"} if (family, name) == ("qwen3_vl", "CP pictures, packed") else set()
+    assert ranks.run(2, adds_no_break, family, name) == [("", ours)] * 2

@@ -122,7 +122,7 @@ def test_keys_that_the_mask_does_not_cover_are_refused():
     """DeepSeek V4 appends compressed keys, and extends the mask only if that is a tensor."""
     from transformers import DynamicCache
 
-    def update(self, *tensors):
+    def update(self, *tensors, **_):
         return [x.repeat(1, 1, 2, 1) for x in tensors[:2]]
 
     with patch.object(DynamicCache, "update", update), refused("8 keys for a mask of 4"):

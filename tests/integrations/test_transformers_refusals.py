@@ -209,7 +209,7 @@ def test_models_that_shards_would_get_wrong_are_refused_on_every_rank(ranks, tar
     ranks.run(2, check, target.device)
 
 
-@pytest.mark.parametrize("family", ["bloom", "xlm", "openai-gpt", "gptj", "git"])
+@pytest.mark.parametrize("family", ["bloom", "xlm", "openai-gpt", "gpt_neox_japanese", "git"])
 def test_a_model_with_its_own_attention_is_refused_as_it_loads(family):
     with refused(f"{family} models: .* bypasses"):
         small_model(family)

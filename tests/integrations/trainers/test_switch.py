@@ -146,6 +146,16 @@ def test_a_release_that_has_moved_a_hook_is_refused_at_start_up(path, monkeypatc
         enable({"enabled": True})
 
 
+@pytest.mark.parametrize(
+    ("oldest", "words"),
+    [({"accelerate": "99"}, "accelerate 99 or later"), ({"no-such": "1"}, "no-such .* Install it")],
+)
+def test_an_old_or_missing_library_is_refused_at_start_up(oldest, words, monkeypatch):
+    monkeypatch.setattr(admission, "_OLDEST", oldest)
+    with pytest.raises(SwitchError, match=words):
+        enable({"enabled": True})
+
+
 def test_a_release_that_has_changed_a_hook_is_refused_as_the_trainer_is_built(monkeypatch):
     def changed(kind, given):
         monkeypatch.setattr(kind, "training_step", lambda self, inputs: 0)

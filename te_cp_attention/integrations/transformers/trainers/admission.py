@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from packaging.version import Version
@@ -53,7 +53,10 @@ _STOCK = {"transformers.trainer.Trainer", "trl.trainer.base_trainer._BaseTrainer
 
 
 def _release_of(library: str) -> Version:
-    return Version(Version(version(library)).base_version)
+    try:
+        return Version(Version(version(library)).base_version)
+    except PackageNotFoundError:
+        raise SwitchError(f"cp_attention needs {library} for a trainer. Install it.") from None
 
 
 def has_recent_transformers() -> bool:
