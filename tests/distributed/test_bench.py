@@ -110,6 +110,16 @@ def test_a_balancer_that_is_quick_on_some_ranks_is_judged_by_its_slowest(monkeyp
     assert [row.ms[each] for each in peers] == [3, 9]
 
 
+@pytest.mark.parametrize(("size", "is_asked"), [(8, True), (16, False), (32, False)])
+def test_te_is_not_asked_to_trade_fewer_heads_than_there_are_ranks(monkeypatch, size, is_asked):
+    stand_in_step = SimpleNamespace(warm_up=lambda: 0, time=lambda expected_ms: 1)
+    monkeypatch.setattr(measure.Step, "of", lambda *_, **__: stand_in_step)
+    monkeypatch.setattr(measure, "replayed_rank", lambda *_: nullcontext())
+    trade = Contender(TE, "a2a")
+    row = measure.measure(tables.TABLE[0].for_cp_size(size), None, contenders=[AUTO, trade])
+    assert (trade in row.ms, trade in row.refused) == (is_asked, not is_asked)
+
+
 def test_an_unknown_case_lists_the_known_ones(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     assert main(["bench", "--case", "causal 33k"]) == 2

@@ -18,6 +18,7 @@ from .steps import FLEX, OURS, TE, Contender, Step
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
 AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
+TE_A2A = Contender(TE, "a2a")
 ROUNDS = 5
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
@@ -77,6 +78,10 @@ def measure(
 ) -> Row:
     """On the real ranks of `cluster`, or else as a replay over a link of `gb_per_s`."""
     row = Row(workload)
+    if TE_A2A in contenders and any(heads % workload.cp_size for heads in workload.heads):
+        # Left with no K/V head on a rank, TE 2.21 can end the process with a division by zero.
+        row.refused[TE_A2A] = f"{workload.heads} heads do not divide among {workload.cp_size} ranks"
+        contenders = [each for each in contenders if each != TE_A2A]
     if row.peer == TE and transformer_engine.why_unavailable() is None:
         whole = Step.of(workload, Contender(TE, "p2p"), None, backend="fused")
     else:
