@@ -31,6 +31,5 @@ def switched_on(monkeypatch):
 )
 def test_a_pack_is_exact_alone_and_in_the_balanced_layout(threads, target, options):
     case = case_for("thd", queries=PACK, shards="balanced", **options)
-    # This call compiles, so that the threads below do not all compile at once.
     assert check_alone(case, target) == {CUDNN_INTERVALS.name}
     assert CUDNN_INTERVALS.name in check_on(threads, case, target, "all_gather")

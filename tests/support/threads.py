@@ -9,6 +9,10 @@ import torch.distributed as dist
 from tests.support.ranks import Place
 
 
+# A rank holds it unless it waits for the others. flash-attn 4 aborts if two threads compile at once.
+_turn = threading.Lock()
+
+
 class _Done(dist.Work):
     def wait(self, timeout=None):
         return True
@@ -18,6 +22,13 @@ class _Meeting:
     def __init__(self, size):
         self.barrier, self.offers = threading.Barrier(size, timeout=300), [None] * size
 
+    def wait(self):
+        _turn.release()
+        try:
+            self.barrier.wait()
+        finally:
+            _turn.acquire()
+
 
 class ThreadGroup(dist.ProcessGroup):
     def __init__(self, meeting, rank):
@@ -26,9 +37,9 @@ class ThreadGroup(dist.ProcessGroup):
 
     def _meet(self, offer, use):
         self.meeting.offers[self.own_rank] = offer
-        self.meeting.barrier.wait()
+        self.meeting.wait()
         use(self.meeting.offers)
-        self.meeting.barrier.wait()
+        self.meeting.wait()
         self.meeting.offers[self.own_rank] = None
         return _Done()
 
@@ -72,7 +83,7 @@ class Threads:
             pair = [ThreadGroup(a2a[ring], block), ThreadGroup(p2p[block], ring)]
             try:
                 # GPU backwards would otherwise queue on one thread, and wait for each other.
-                with torch.autograd.set_multithreading_enabled(False):
+                with _turn, torch.autograd.set_multithreading_enabled(False):
                     return function(Place(size, rank, ThreadGroup(flat, rank), pair), *arguments)
             except BaseException as error:
                 failures.append(error)
