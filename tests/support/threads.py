@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from tests.support.ranks import Place
 
-
-# A rank holds it unless it waits for the others. flash-attn 4 aborts if two threads compile at once.
+# Held unless a rank waits for the others. flash-attn 4 aborts if two threads compile at once.
 _turn = threading.Lock()
 
 
