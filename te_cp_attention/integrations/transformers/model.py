@@ -56,17 +56,23 @@ def _models_around(decoder: Any, head: Any) -> list[Any]:
     return [x for x in models if x is not decoder and decoder in x.modules()]
 
 
+def _embedder_among(around: list[Any], decoder: Any) -> Any:
+    return next((x for x in around[::-1] if type(x.config) is not type(decoder.config)), None)
+
+
 def embedder_of(head: Any) -> Any:
     """The model that puts pictures among the tokens, or None."""
     decoder = decoder_of(head)
-    around = reversed(_models_around(decoder, head))
-    return next((x for x in around if type(x.config) is not type(decoder.config)), None)
+    return _embedder_among(_models_around(decoder, head), decoder)
 
 
 def _roles(head: Any) -> dict[torch.nn.Module, Role]:
-    decoder, embedder = decoder_of(head), embedder_of(head)
-    roles = dict.fromkeys([*_models_around(decoder, head), *decoder.modules()], Role.OTHER)
-    return roles | {decoder: Role.DECODER} | ({} if embedder is None else {embedder: Role.EMBEDDER})
+    decoder = decoder_of(head)
+    around = _models_around(decoder, head)
+    roles = dict.fromkeys([*around, *decoder.modules()], Role.OTHER) | {decoder: Role.DECODER}
+    if (embedder := _embedder_among(around, decoder)) is not None:
+        roles[embedder] = Role.EMBEDDER
+    return roles
 
 
 def _unwrap(head: Any, key: str, wrapper: Callable[..., Any]) -> None:
