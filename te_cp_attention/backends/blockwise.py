@@ -58,8 +58,8 @@ def _blocks_of_row(
 ) -> Iterator[_Block]:
     ranges = call.tile.row_ranges
     first, stop = ranges[0, rows], ranges[1, rows]
-    for start in range(first[0], stop[-1], side):
-        keys = slice(start, min(start + side, stop[-1]))
+    for start in range(first.min(), stop.max(), side):
+        keys = slice(start, min(start + side, stop.max()))
         scores, cap_slope, keep = _times(q, _by_head(k[keys]).mT), None, None
         bias = None if call.bias is None else hiding_bias(_by_head(call.bias[rows, ..., keys]))
         if bias is not None and call.traits.bias == "pre_scale_bias":
@@ -73,7 +73,7 @@ def _blocks_of_row(
         if call.slopes is not None:
             scores -= _alibi(call, rows, keys, call.slopes.to(q.dtype))
         outside = None
-        if first[-1] > keys.start or stop[0] < keys.stop:
+        if first.max() > keys.start or stop.min() < keys.stop:
             bounds = on_device(ranges, q.device)[:2, rows, None]
             key = torch.arange(keys.start, keys.stop, device=q.device)
             outside = (key < bounds[0]) | (key >= bounds[1])
@@ -123,7 +123,7 @@ class Blockwise:
     name = "torch-blockwise"
     backend = "sdpa"
     version = f"torch {torch.__version__}"
-    needs = Needs(no_gaps=True)
+    needs = Needs(no_gaps=True, band=False)
 
     def why_not(self, request: Request) -> list[str]:
         capturing = request.traits.seed_on_device

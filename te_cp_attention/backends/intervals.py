@@ -15,7 +15,7 @@ from torch import Tensor
 from ..adapters import cudnn_intervals
 from ..capture import is_capturing, keep_for_replay, require_warm_up
 from ..plan.runs import Ints
-from ..plan.tile import Segments, Tile
+from ..plan.tile import Tile
 from .objections import beyond_head_size, lacking, unless_16_bit
 from .protocol import Call, Gradients, Needs, Partial, Request
 
@@ -39,16 +39,8 @@ def interval_ends(tile: Tile, batch: int) -> Ints:
 
     The kernel's first interval always starts at key 0, so it is left empty.
     """
-    parts = tile.segments or Segments(*np.array([[0], [tile.rows], [0], [tile.keys]]))
-    k_stop = parts.k_start + parts.k_len
-    first, stop = parts.k_start.repeat(parts.q_len), k_stop.repeat(parts.q_len)
-    diagonal = np.arange(tile.rows) + (k_stop - parts.q_start - parts.q_len).repeat(parts.q_len)
-    if tile.left is not None:
-        first = np.maximum(first, diagonal - tile.left)
-    if tile.right is not None:
-        stop = np.minimum(stop, diagonal + tile.right + 1)
     ends = np.zeros((3, batch, tile.rows), np.int32)
-    ends[1], ends[2] = first, stop
+    ends[1:] = tile.row_ranges[:2, None]
     return ends.reshape(3, -1)
 
 
@@ -69,7 +61,7 @@ class Intervals:
     name = "cudnn-intervals"
     backend = "fused"
     # It could skip gaps, but would read them, and padding may hold NaN.
-    needs = Needs(dim_multiple=16, equal_dims=True, no_gaps=True, aligned=True, mask_is_data=True)
+    needs = Needs(16, equal_dims=True, no_gaps=True, aligned=True, mask_is_data=True, band=False)
 
     @property
     def version(self) -> str:

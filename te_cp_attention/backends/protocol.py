@@ -55,6 +55,7 @@ class Request(NamedTuple):
             "packed": shape.varlen,
             "causal": shape.causal,
             "windowed": shape.windowed,
+            "irregular": shape.irregular,
             "more keys than queries": not shape.square,
             "dropout": traits.dropout,
             "softcap": traits.softcap,
@@ -135,6 +136,7 @@ class Needs:
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`
     mask_is_data: bool = False  # one compiled kernel serves every tile, so one trial does too
+    band: bool = True  # it cannot run an irregular tile
 
 
 class Kernel(Protocol):

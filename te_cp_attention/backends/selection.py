@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from ..plan.tile import Shape
 from . import intervals, trial
 from .blockwise import BLOCKWISE
 from .flash import FLASH_2, FLASH_3, FLASH_4
 from .fused import CUDNN
-from .protocol import Kernel, Request
+from .protocol import Kernel, Request, Traits
 from .splitting import REACH, cannot_be_split, stored_scores
 from .torch_ops import TORCH_CPU_FLASH, TORCH_CUDNN, TORCH_EFFICIENT, TORCH_FLASH
 from .wide import WIDE_HEADS
@@ -90,7 +91,8 @@ def in_order(request: Request) -> list[Kernel]:
 
 def known_objections(kernel: Kernel, request: Request) -> list[str]:
     too_large = cannot_be_split(request, kernel.needs) if kernel.needs.aligned else []
-    return kernel.why_not(request) + too_large
+    no_band = ["it needs a band"] if request.shape.irregular and kernel.needs.band else []
+    return kernel.why_not(request) + too_large + no_band
 
 
 def objections(kernel: Kernel, request: Request) -> list[str]:
@@ -125,6 +127,13 @@ def require_kernel(request: Request, allowed: Allowed) -> Kernel:
         fix = f"Remove {allowed.because} to allow every backend." if allowed.because else ""
         raise NoKernelError(f"No backend can run attention ({request}):\n{report}\n{fix}")
     return kernel
+
+
+def takes_irregular_tiles(traits: Traits, heads: int, kv_heads: int, allowed: Allowed) -> bool:
+    """Whether packs go to the one fast kernel that does."""
+    request = Request(traits, Shape(1, 1, varlen=True, irregular=True), 1, heads, kv_heads)
+    kernel = intervals.CUDNN_INTERVALS
+    return intervals.is_fastest(request) and not objections_under(allowed, kernel, request)
 
 
 _announced: set[tuple[str, str]] = set()

@@ -1,4 +1,4 @@
-"""What the planner is asked. All of it but `Placement.rank` is equal on all ranks."""
+"""What the planner is asked. Ranks differ only in `Placement.rank` and `Tensors.irregular`."""
 
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ class Tensors(NamedTuple):
     sinks: bool = False
     dropout: bool = False
     return_lse: bool = False
+    irregular: bool = False  # Its kernel takes any range of keys for each row. No message changes.
 
     @property
     def is_pairwise(self) -> bool:

@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     windowed: bool = False  # the band has a left edge, or a right edge off the diagonal
     square: bool = True  # there is no band, or every sequence has as many rows as keys
     natural: bool = True  # ALiBi's distance is the distance from the tile's own diagonal
+    irregular: bool = False  # each row has a range of keys, and they form no band
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +73,8 @@ class Tile:
     positions: Positions | None = None  # given when a bias, a mask or ALiBi needs them
     # Other packs' tiles have up to as many rows, so a kernel that is built for a size may round up.
     usual_rows: int = 0
+    # In place of a band and segments: slices that give every row one range of keys.
+    irregular: Slices | None = None
 
     @cached_property
     def shape(self) -> Shape:
@@ -81,11 +84,12 @@ class Tile:
             rows=self.rows if parts is None else int(parts.q_len.max()),
             keys=self.keys if parts is None else int(parts.k_len.max()),
             sequences=1 if parts is None else len(parts.q_len),
-            varlen=parts is not None,
+            varlen=parts is not None or self.irregular is not None,
             causal=self.right == 0,
             windowed=self.left is not None or bool(self.right),
             square=not banded or bool(equal),
             natural=self.positions is None or self.positions.natural,
+            irregular=self.irregular is not None,
         )
 
     @cached_property
@@ -110,7 +114,9 @@ class Tile:
 
     @cached_property
     def slices(self) -> Slices:
-        """One for each sequence."""
+        """A band has one for each sequence."""
+        if self.irregular is not None:
+            return self.irregular
         parts = self.segments or Segments(*np.array([[0], [self.rows], [0], [self.keys]]))
         q1, k1 = parts.q_start + parts.q_len, parts.k_start + parts.k_len
         left, right = (UNBOUNDED if side is None else side for side in (self.left, self.right))
@@ -123,7 +129,4 @@ class Tile:
 
         A row in a gap gets an empty range.
         """
-        row = np.arange(self.rows)
-        x = self.slices.take(self.slices.q1[:-1].searchsorted(row, "right"))
-        first, stop = np.maximum(x.k0, row + x.lo), np.minimum(x.k1, row + x.hi + 1)
-        return np.stack([first, np.where((x.q0 <= row) & (row < x.q1), stop, first), x.document])
+        return self.slices.ranges_of(np.arange(self.rows))[[0, 1, 3]]

@@ -1,7 +1,7 @@
 """Turn slices of a rank's rows and of one buffer of keys into the few calls that every kernel has.
 
 Every call is unmasked, or has a band aligned bottom right, with no more rows than keys and no empty
-row. Fast kernels agree on those.
+row. Fast kernels agree on those. One that takes a range of keys for each row needs only one call.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ SMALL_TRIANGLE_PAIRS = 1 << 25
 LEAST_COVER = 0.75
 
 MOST_COPIES = 8  # of a buffer's keys, in one call
+MOST_DEPTH = 16  # of slices on the mean row, in one irregular call; its ranges take time for each
 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
@@ -121,11 +122,28 @@ class Tiler:
 
     def calls(self, slices: Slices, keys: Keys) -> list[Call]:
         """They compute each pair of `slices` once."""
+        if call := self._irregular_call(slices, keys):
+            return [call]
         parts = _by_band if self.problem.is_ragged else partial(self._dense, keys=keys)
         most = MOST_COPIES * max(keys.size, self.rows)
         groups = (group for layer in _layers(slices) for group in _with_few_keys(layer, most))
         found = (part for group in groups for part in parts(group))
         return [self._call(x, band, keys) for x, band in found if x.size]
+
+    def _irregular_call(self, x: Slices, keys: Keys) -> Call | None:
+        """Without the rows that see nothing and the keys that none sees, which may hold NaN."""
+        is_possible = self.problem.tensors.irregular and self.problem.is_ragged
+        if not is_possible or keys.senders > 1:
+            return None
+        if not 0 < (x.q1 - x.q0).sum() <= MOST_DEPTH * self.rows:
+            return None
+        seeing, seen = Runs.union(x.q0, x.q1), Runs.union(x.k0, x.k1)
+        x = x.shifted(seeing.before(x.q0) - x.q0, seen.before(x.k0) - x.k0)
+        if not x.gives_rows_one_range:
+            return None
+        rows = self._select(seeing.start, seeing.stop, Keys(self.rows), False, False)[0]
+        columns = self._select(seen.start, seen.stop, keys, False, False)[0]
+        return Call(rows, columns, Tile(rows.count, columns.count, irregular=x), None, self.locate)
 
     def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
         """A call for each slice, or for each batch of equal ones."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
-from ..backends.selection import allowed_under, require_kernel
+from ..backends.selection import allowed_under, require_kernel, takes_irregular_tiles
 from ..layout import check_fit, forget_layouts, stripes_for, stripes_in
 from ..mask import Contents
 from ..plan.planner import plan
@@ -122,10 +122,9 @@ def _check_sizes(mask: Contents, order: Order) -> None:
 _programs: WeakValueDictionary[tuple[object, ...], Program] = WeakValueDictionary()
 
 
-def job_of(program: Program, order: Order) -> Job:
-    """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
+def _traits_of(order: Order) -> Traits:
     tensors, options = order.tensors, order.options
-    traits = Traits(
+    return Traits(
         hardware_of(order.device),
         order.dtype,
         tensors.qk_dim,
@@ -143,6 +142,19 @@ def job_of(program: Program, order: Order) -> Job:
         seed_on_device=order.seed_on_device,
         bias_dtype=order.bias_dtype,
     )
+
+
+def planned_tensors(order: Order) -> Tensors:
+    """With what the planner must know of this rank's kernel."""
+    tensors, allowed = order.tensors, allowed_under(order.options.backend, order.options.switches)
+    is_packed = Contents.is_packed(order.mask)
+    irregular = is_packed and takes_irregular_tiles(_traits_of(order), *tensors[1:3], allowed)
+    return tensors._replace(irregular=irregular)
+
+
+def job_of(program: Program, order: Order) -> Job:
+    """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
+    tensors, options, traits = order.tensors, order.options, _traits_of(order)
     allowed = allowed_under(options.backend, options.switches)
     for shape, heads, kv_heads in program.demands:
         require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
@@ -154,6 +166,7 @@ def job_of(program: Program, order: Order) -> Job:
 def _new_job(order: Order) -> Job:
     mask = Contents.of(order.mask)
     _check_sizes(mask, order)
+    order = order._replace(tensors=planned_tensors(order))
     program = _programs.get(order[:7])
     if program is None:
         problem = problem_of(mask, order.layout, order.size, order.tensors)

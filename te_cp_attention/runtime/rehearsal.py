@@ -14,7 +14,7 @@ from ..backends.selection import NoKernelError
 from ..mask import Contents
 from ..plan.planner import likely_programs
 from ..plan.program import DLSE, DOUT, DSINKS, SINKS, Fill, Post, Program, Step, Wait
-from .jobs import Job, Order, job_of, problem_of
+from .jobs import Job, Order, job_of, planned_tensors, problem_of
 from .views import Slots
 
 REHEARSED_FROM = 2048  # rows of a rank. Smaller packs are rarely trained on.
@@ -68,7 +68,7 @@ def rehearse(order: Order, slots: Slots) -> None:
     kind = order.size, order.rows.bit_length(), *order[5:]
     if kind in _rehearsed:
         return
-    problem = problem_of(Contents.of(order.mask), order.layout, order.size, order.tensors)
+    problem = problem_of(Contents.of(order.mask), order.layout, order.size, planned_tensors(order))
     for program in likely_programs(problem, order.placement):
         _rehearsed.add(kind)
         # This pack does not need the program, so it must not fail for it.

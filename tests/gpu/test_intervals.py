@@ -4,7 +4,10 @@ import pytest
 
 from te_cp_attention.adapters import cudnn_intervals
 from te_cp_attention.backends.intervals import CUDNN_INTERVALS, SWITCH
+from te_cp_attention.backends.selection import record_kernels
 from tests.support.cases import case_for, check_alone, check_on, forget_kernels
+from tests.support.patterns import KINDS, named
+from tests.support.tasks import assert_right, on_rank, task_for
 
 # Documents share blocks, one is long enough to be cut, and one is followed by padding.
 PACK = (0, 1, 1), (0, 101, 101), (0, 13, 13), (0, 31, 37), (0, 1, 1), (0, 35, 35)
@@ -33,3 +36,20 @@ def test_a_pack_is_exact_alone_and_in_the_balanced_layout(threads, target, optio
     case = case_for("thd", queries=PACK, shards="balanced", **options)
     assert check_alone(case, target) == {CUDNN_INTERVALS.name}
     assert CUDNN_INTERVALS.name in check_on(threads, case, target, "all_gather")
+
+
+@pytest.mark.parametrize("layout", ["zigzag", "contiguous", "balanced"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_mask_is_exact(threads, target, kind, layout):
+    task = task_for(*named(kind, target.stretch), layout, 4, extras="sinks")
+    with record_kernels() as kernels:
+        for comm_type in "p2p", "all_gather", "a2a":
+            assert_right(threads.run(4, on_rank, task, target, comm_type), task, target)
+    assert set(kernels) == {CUDNN_INTERVALS.name}
+
+
+def test_spans_and_their_band_take_one_call_in_each_pass(target):
+    task = task_for(*named("spans in a window", target.stretch), "zigzag", 1)
+    with record_kernels() as kernels:
+        assert_right([on_rank(None, task, target, "auto")], task, target)
+    assert kernels == 2 * [CUDNN_INTERVALS.name]

@@ -99,3 +99,34 @@ def random_intervals(rng, tokens, multiple=1):
 
 
 PATTERNS = random_documents, random_tree, random_intervals
+
+
+def named(kind, unit):
+    """Of `96 * unit` tokens."""
+    real, rooms = unit * np.array([[0, 37, 45, 93], [0, 40, 48, 96]])
+    spans = unit * np.array([(2, 9), (9, 11), (20, 37), (41, 47), (50, 71), (80, 84)])
+    if kind.startswith("tree"):
+        nodes = unit * np.array([20, 9, 7, 11, 5, 14, 12, 18]), [-1, 0, 1, 1, 0, -1, 5, 5]
+        window = (15 * unit, 0) if "window" in kind else None
+        return Mask.tree(*nodes, window_size=window), dense_tree(*nodes, window)
+    if kind == "block diffusion":  # The noisy half, and then the clean one; one row sees nothing.
+        query, half, size = np.arange(96 * unit), 48 * unit, 6 * unit
+        block, is_noisy = query % half // size * size, query < half
+        starts = np.stack([block * is_noisy, 0 * query + half])
+        stops = np.stack([(block + size) * is_noisy, np.where(is_noisy, half + block, query + 1)])
+        stops[:, 5] = starts[:, 5]
+        return Mask.intervals(starts, stops), dense_intervals(starts, stops)
+    options = {
+        "spans": {"spans": spans},
+        "spans in a window": {"spans": spans, "window_size": (5 * unit, 0)},
+        "chunks and sink tokens": {"chunk": 13 * unit, "sink_tokens": 3},
+        "sink tokens and a window": {"window_size": (6 * unit, 0), "sink_tokens": 4},
+    }[kind]
+    mask = Mask.documents(real, cu_seqlens_padded=rooms, **options)
+    return mask, dense_documents(real, rooms, **options)
+
+
+KINDS = (
+    *("spans", "spans in a window", "chunks and sink tokens", "sink tokens and a window"),
+    *("tree", "tree in a window", "block diffusion"),
+)

@@ -40,6 +40,11 @@ def packed(target, size, pack=PACK, window=(-1, 0), contiguous=False, **more):
     return Task(mask, oracle.visible(tokens, tokens, window, False)[0], layout, held, **more)
 
 
+def task_for(mask, seen, layout, size, **more):
+    held = [getattr(Layout, layout)(mask, size).indices(rank) for rank in range(size)]
+    return Task(mask, torch.from_numpy(seen), layout, held, **more)
+
+
 def whole_tensors(task, target):
     generator, tokens = torch.Generator().manual_seed(0), len(task.seen)
     (heads, kv_heads), rows = task.heads, (task.batch, tokens)

@@ -1,21 +1,28 @@
 """The interval-mask kernel, as far as a CPU can show it. `tests/gpu` runs the real one."""
 
 import gc
+import random
 import sys
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from te_cp_attention.adapters import cudnn, cudnn_intervals
-from te_cp_attention.backends import intervals, launch, selection, trial
+from te_cp_attention.backends import blockwise, intervals, launch, selection, trial
+from te_cp_attention.backends.blockwise import BLOCKWISE
 from te_cp_attention.backends.hardware import Hardware, hardware_of
 from te_cp_attention.backends.intervals import CUDNN_INTERVALS, SWITCH, interval_ends
 from te_cp_attention.backends.protocol import Call, Request, Traits
 from te_cp_attention.plan.runs import exclusive_sum
 from te_cp_attention.plan.tile import Segments, Shape, Tile
+from te_cp_attention.runtime import jobs
 from tests.support import oracle
+from tests.support.cases import COMM_TYPES, Target, fresh_plans
+from tests.support.patterns import PATTERNS
+from tests.support.tasks import assert_right, on_rank, task_for
 
 ON_CPU = Traits(hardware_of(torch.device("cpu")), torch.float32, 16, 16)
 ON_HOPPER = Traits(Hardware("cuda", (9, 0)), torch.bfloat16, 128, 128)
@@ -38,6 +45,7 @@ class StandInPlan:
         lse = oracle.scores_of(q, k, self.seen, scale).logsumexp(3)
         return oracle.attention(q, k, v, self.seen, scale)[0], lse
 
+    @torch.enable_grad()
     def backward(self, dout, q, k, v, out, lse, scale, deterministic):
         assert self.with_backward and lse.stride(2) == 1
         q, k, v = leaves = [x.detach().requires_grad_() for x in (q, k, v)]
@@ -110,6 +118,28 @@ def test_a_tile_has_one_plan_for_as_long_as_it_lives(plans):
     assert plan() is None
 
 
+@pytest.mark.parametrize("kernel", [CUDNN_INTERVALS, BLOCKWISE], ids=lambda kernel: kernel.name)
+def test_irregular_tiles_match_the_oracle(monkeypatch, plans, threads, kernel):
+    """Plain torch takes them if the interval kernel fails its trial for some ratio of heads."""
+    monkeypatch.setattr(jobs, "takes_irregular_tiles", lambda *_: True)
+    monkeypatch.setattr(selection, "in_order", lambda _: [kernel])
+    monkeypatch.setattr(kernel, "why_not", lambda _: [])
+    monkeypatch.setattr(blockwise, "CPU_BLOCK_SCORES", 1)
+    with fresh_plans(), mock.patch.object(kernel, "forward", wraps=kernel.forward) as forward:
+        for rng in map(random.Random, range(15)):
+            size, layout = rng.choice([1, 2, 3]), rng.choice(["contiguous", "balanced"])
+            task = task_for(*rng.choice(PATTERNS)(rng, 60), layout, size, batch=rng.randint(1, 2))
+            parts = threads.run(size, on_rank, task, Target(), rng.choice(COMM_TYPES))
+            assert_right(parts, task, Target())
+    assert any(call.args[3].tile.irregular for call in forward.call_args_list)
+
+
+def test_no_kernel_of_bands_takes_an_irregular_tile():
+    request = PACK._replace(shape=Shape(9, 9, varlen=True, irregular=True))
+    kernels = set(selection.in_order(request)) - {CUDNN_INTERVALS, BLOCKWISE}
+    assert all("it needs a band" in selection.known_objections(x, request) for x in kernels)
+
+
 def chosen(request):
     selection.forget_choices()
     return selection.require_kernel(request, selection.allowed_by("fused")).name
@@ -120,7 +150,10 @@ def test_it_takes_packs_only_when_switched_on(monkeypatch):
     monkeypatch.setattr(cudnn_intervals, "why_unavailable", lambda: None)
     monkeypatch.delenv(SWITCH, raising=False)
     assert chosen(PACK) == "cudnn"
+    assert not selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.Allowed())
     monkeypatch.setenv(SWITCH, "1")
+    assert selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.Allowed())
+    assert not selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.allowed_by("flash"))
     assert chosen(PACK) == "cudnn-intervals"
     assert chosen(PACK._replace(traits=ON_HOPPER._replace(dropout=True))) == "cudnn"
     assert chosen(PACK._replace(shape=Shape(900, 900, causal=True))) == "cudnn"

@@ -98,8 +98,8 @@ def test_a_trees_positions_count_along_each_path():
             assert positions[path].tolist() == list(range(len(path)))
 
 
-def forwards(mask, layout, size, comm_type="auto"):
-    problem = problem_of(mask.contents, layout, size, Tensors(1, 32, 8, 128, 128))
+def forwards(mask, layout, size, comm_type="auto", **more):
+    problem = problem_of(mask.contents, layout, size, Tensors(1, 32, 8, 128, 128, **more))
     return [plan(problem, Placement(rank, comm_type)).forward for rank in range(size)]
 
 
@@ -134,6 +134,15 @@ def test_a_large_mask_takes_few_calls_and_few_copies_of_keys(name):
     for layout in "zigzag", "contiguous", "balanced":
         for steps in forwards(build(), layout, 8, "all_gather"):
             assert len(calls_of(steps)) <= 2 * most + 4
+
+
+@pytest.mark.parametrize("name", ["spans", "spans in a window", "block-causal"])
+def test_a_kernel_that_takes_any_ranges_gets_one_call_for_each_stage(name):
+    mask = LARGE[name][0]()
+    (call,) = calls_of(*forwards(mask, "zigzag", 1, irregular=True))
+    assert call.rows.is_all_of(TOKENS) and call.keys.is_all_of(TOKENS)
+    for steps in forwards(mask, "balanced", 8, "all_gather", irregular=True):
+        assert len(calls_of(steps)) <= 2
 
 
 def test_no_call_takes_many_copies_of_the_keys():

@@ -27,9 +27,9 @@ def documents(entries):
     return Documents(offsets, offsets[:-1] + left, real)
 
 
-def programs(mask, layout, size, comm_type="auto", heads=(1, 1), choice=None, ranks=None):
+def programs(mask, layout, size, comm_type="auto", heads=(1, 1), choice=None, ranks=None, **more):
     layout = layout if isinstance(layout, str) else content_of(layout.encoded)
-    problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128))
+    problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128, **more))
     inner = next((n for n in range(2, size) if size % n == 0), size)
     return [plan(problem, Placement(r, comm_type, inner), choice) for r in ranks or range(size)]
 
@@ -41,6 +41,12 @@ def steps(program, kind):
 def pairs_of_call(call):
     """(row, key) among the call's own rows and keys, read from `Tile`'s documented meaning."""
     tile, parts = call.tile, call.tile.segments
+    if tile.irregular is not None:
+        first, stop = tile.row_ranges[:2, :, None]
+        seen = (first <= np.arange(tile.keys)) & (np.arange(tile.keys) < stop)
+        assert seen.any(0).all() and seen.any(1).all(), "padding may hold NaN"
+        yield seen.nonzero()
+        return
     sequences = [
         (n * tile.rows, tile.rows, n * tile.keys, tile.keys) for n in range(call.rows.copies)
     ]
@@ -176,14 +182,16 @@ def test_queries_and_keys_that_balance_differently_compute_each_visible_pair_onc
         assert_exact(found, *held, oracle.visible(*tokens, (-1, 0), corner)[0].numpy())
 
 
-def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs):
+@pytest.mark.parametrize("irregular", [False, True])
+def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs, irregular):
     for rng in rngs:
         size = rng.randint(1, 8)
         layout, held = random_layout(rng, size)
         assert all((layout.indices(rank).numpy() == held[rank]).all() for rank in range(size))
         mask, dense = rng.choice([random_mask, *PATTERNS])(rng, size * len(held[0]))
         comm_type = rng.choice(["p2p", "p2p", "all_gather", "all_gather", "a2a", "a2a+p2p", "auto"])
-        assert_exact(programs(mask.contents, layout, size, comm_type), held, held, dense)
+        found = programs(mask.contents, layout, size, comm_type, irregular=irregular)
+        assert_exact(found, held, held, dense)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
