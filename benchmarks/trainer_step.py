@@ -8,7 +8,7 @@ FSDP and the optimizer are left out, since they are the same for both.
 
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from accelerate.utils import TorchContextParallelConfig
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.experimental._context_parallel import _attention as torch_cp
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from te_cp_attention.integrations.transformers import register
@@ -41,12 +40,7 @@ WORKLOADS = (
 LLAMA_8B_LAYERS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 SIZES = LLAMA_8B_LAYERS | {"num_attention_heads": 32, "num_hidden_layers": 4, "vocab_size": 32_000}
 OURS = "ours"
-# accelerate's strategy, and whether SDPA is held to its flash kernel. The default comes first.
-STOCK = {
-    "accelerate allgather": ("allgather", False),
-    "accelerate alltoall": ("alltoall", False),
-    "accelerate allgather, flash": ("allgather", True),
-}
+STRATEGIES = "allgather", "alltoall"  # of accelerate, whose default comes first
 
 Batch = dict[str, Tensor]
 
@@ -81,7 +75,7 @@ def our_step(model: Any, group: dist.ProcessGroup, batch: Batch) -> None:
 
 
 def accelerates_step(
-    model: Any, group: dist.ProcessGroup, strategy: str, is_flash: bool
+    model: Any, group: dist.ProcessGroup, strategy: str
 ) -> Callable[[Batch], None]:
     """The libraries' own methods, on owners that hold only what those read."""
     handler = TorchContextParallelConfig(cp_comm_strategy=strategy)
@@ -97,7 +91,7 @@ def accelerates_step(
         torch_cp.set_rotate_method(strategy)  # It is global, and the strategies take turns.
         inputs = {name: x.clone() for name, x in batch.items()}  # They are cut in place.
         context, inputs = Trainer._prepare_context_parallel_inputs(trainer, model, inputs)
-        with context(), sdpa_kernel(SDPBackend.FLASH_ATTENTION) if is_flash else nullcontext():
+        with context():
             model(**inputs).loss.backward()
         model.zero_grad()
 
@@ -186,17 +180,11 @@ def measure(workload: Workload, ours: Any, stock: Any, rank: int) -> dict[str, t
 
         runs: dict[str, Callable[[], object]] = {OURS: run_ours}
         # accelerate's CP drops the mask, so in a pack it would attend across documents.
-        for name in () if workload.is_packed else STOCK:
-            step = accelerates_step(stock, group, *STOCK[name])
-            runs[name] = lambda step=step: list(map(step, batches))
-        for name, run in list(runs.items()):
-            try:
-                run()  # which builds its kernels
-            except RuntimeError as error:
-                if name == OURS:
-                    raise
-                print(f"  {workload.name:14} {name} cannot run: {error}", flush=True)
-                del runs[name]
+        for strategy in () if workload.is_packed else STRATEGIES:
+            step = accelerates_step(stock, group, strategy)
+            runs[f"accelerate {strategy}"] = lambda step=step: list(map(step, batches))
+        for run in runs.values():
+            run()  # which builds its kernels
         peaks = {name: peak_mib(run) for name, run in runs.items()}
         times: dict[str, list[float]] = {name: [] for name in runs}
         for _ in range(ROUNDS):

@@ -43,7 +43,8 @@ class Call(NamedTuple):
 def _results(model, logits, share=1.0):
     """Of a loss in which every logit counts. Unlike a head's own, it is the same for all models."""
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
-    return Results(logits.detach(), _gradients(model, (logits * weights).sum() * share))
+    loss = (logits * weights.to(logits.device)).sum() * share
+    return Results(logits.detach(), _gradients(model, loss))
 
 
 def _gradients(model, loss):
