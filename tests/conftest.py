@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from te_cp_attention.backends.selection import allowed_by
 from te_cp_attention.choices import BACKENDS
 from te_cp_attention.runtime.tracing import CAN_TRACE
 from tests.support.cases import Target
@@ -35,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
         if item.get_closest_marker("fullgraph") and not CAN_TRACE:
             item.add_marker(pytest.mark.skip(reason="needs torch 2.9"))
+        if item.get_closest_marker("fused") and "fused" not in allowed_by("auto").backends:
+            item.add_marker(pytest.mark.skip(reason="needs the fused backend"))
         too_long = item.get_closest_marker("long") and not config.option.long
         (dropped if too_long or (on_gpu and not _uses_the_device(item)) else kept).append(item)
     config.hook.pytest_deselected(items=dropped)

@@ -6,6 +6,7 @@ import pytest
 
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import flash
+from te_cp_attention.backends.selection import allowed_by
 from tests.support.cases import COMM_TYPES, check_alone, check_on
 from tests.support.features import FAST_KERNELS, FEATURES, UNPADDED
 from tests.support.sweeps import covering
@@ -15,9 +16,18 @@ LAID_OUT = [(name, layout) for name, feature in FEATURES.items() for layout in f
 
 
 def assert_fast(kernels, name, target):
-    has_flash = any(found["available"] for found in flash.report().values())
-    has_cudnn = target.device == "cuda" and not isinstance(cudnn.versions(), str)
-    if has_cudnn and (FEATURES[name].fast or (has_flash and name in CAPPED)):
+    if target.device != "cuda" or isinstance(cudnn.versions(), str):
+        return
+    options, flashes = (
+        FEATURES[name].options,
+        {n for n, x in flash.report().items() if x["available"]},
+    )
+    is_fast = FEATURES[name].fast or (flashes and name in CAPPED)
+    if "fused" not in allowed_by(target.backend).backends:
+        is_fast = is_fast and not options.keys() & {"bias", "bias_shape", "max_logit"}
+        if is_fast and flashes and target.backend != "sdpa" and "dims" not in options:
+            assert kernels <= flashes
+    if is_fast:
         assert kernels and kernels <= FAST_KERNELS
 
 

@@ -1,6 +1,8 @@
 """Agreement with the real TransformerEngine, on the same arguments."""
 
 import inspect
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -59,7 +61,9 @@ def run(place, case, target, comm_type, use_te):
     try:
         if case.bias_shape == "111s":  # TE has no gradient for it.
             leaves.pop("bias").requires_grad_(False)
-        return results_of(module, case, leaves, arguments, dout)
+        # The peer stays the same, whichever of our backends is tested.
+        with mock.patch.dict(os.environ, {"NVTE_FUSED_ATTN": "1"} if use_te else {}):
+            return results_of(module, case, leaves, arguments, dout)
     except (AssertionError, ValueError) as error:
         if not use_te:
             raise

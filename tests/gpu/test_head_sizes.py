@@ -18,6 +18,7 @@ from tests.unit.test_trial import run
 UNEVEN_PACK = ((0, 300, 304), (0, 8, 8), (0, 700, 704))
 
 
+@pytest.mark.fused
 @pytest.mark.parametrize("dims", [(256, 128), (224, 96)], ids=str)
 @pytest.mark.parametrize("in_table", [True, False], ids=["table", "trial alone"])
 def test_cudnns_wrong_packed_gradients_are_caught(monkeypatch, target, dims, in_table):

@@ -9,6 +9,8 @@ from tests.support.cases import case_for, check_alone, check_on, forget_kernels
 from tests.support.patterns import KINDS, named
 from tests.support.tasks import assert_right, on_rank, task_for
 
+pytestmark = pytest.mark.fused
+
 # Documents share blocks, one is long enough to be cut, and one is followed by padding.
 PACK = (0, 1, 1), (0, 101, 101), (0, 13, 13), (0, 31, 37), (0, 1, 1), (0, 35, 35)
 

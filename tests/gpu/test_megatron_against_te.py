@@ -15,6 +15,7 @@ from tests.support.megatron_core.releases import ROOT
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs TE"),
+    pytest.mark.fused,
     pytest.mark.xdist_group("crossing"),  # Every test reads the same two launches.
 ]
 

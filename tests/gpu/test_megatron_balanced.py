@@ -11,6 +11,7 @@ from te_cp_attention.tools.ranks import Job, RankFailedError, local_ranks, messa
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs TE"),
+    pytest.mark.fused,
     pytest.mark.xdist_group("balanced"),  # Every test reads the same launch.
 ]
 

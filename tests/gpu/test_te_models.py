@@ -93,6 +93,7 @@ def test_real_layer_matches_before_and_after_the_swap(te, kind):
     assert_near(found, expected)
 
 
+@pytest.mark.fused
 @pytest.mark.parametrize("fp8_mha", [False, True])
 def test_real_fp8_attention_is_delegated(te, fp8_mha):
     expected, _ = step(real_layer(te, False), context=fp8(te, fp8_dpa=True, fp8_mha=fp8_mha))
@@ -103,6 +104,7 @@ def test_real_fp8_attention_is_delegated(te, fp8_mha):
     assert layer.state_dict()["self_attention.core_attention._extra_state"].numel()
 
 
+@pytest.mark.fused
 def test_real_fp8_attention_builds_tes_module_when_there_was_none(te):
     x, found = drawn(256, 2, 4, 128), []
     for kind in te.DotProductAttention, DotProductAttention:

@@ -6,6 +6,8 @@ import torch
 from te_cp_attention.backends import wide
 from tests.support.cases import case_for, check_alone, check_on
 
+pytestmark = pytest.mark.fused
+
 PACK = (0, 1, 1), (0, 101, 104), (0, 13, 16), (0, 31, 39)
 CASES = {
     "a causal batch": ("bshd", {}),

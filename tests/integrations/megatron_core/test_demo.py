@@ -23,6 +23,7 @@ GPT, LLAMA = ROOT / "configs" / "gpt.yaml", ROOT / "configs" / "llama_packed_fla
 DEMO = [sys.executable, "-m", "examples.train_gpt"]
 
 
+@pytest.mark.fused
 def test_the_demo_matches_stock_megatron(target):
     device, backend = target.device, target.backend
     config = LLAMA if backend == "flash" else GPT
@@ -37,6 +38,7 @@ def test_the_demo_matches_stock_megatron(target):
 
 
 @pytest.mark.long
+@pytest.mark.fused
 def test_the_demo_matches_stock_megatron_in_the_balanced_layout(target):
     options = ["--config=configs/gpt_balanced.yaml", "--steps=2", f"--device={target.device}"]
     done = subprocess.run(DEMO + options, cwd=ROOT, capture_output=True, text=True, timeout=400)
@@ -44,6 +46,7 @@ def test_the_demo_matches_stock_megatron_in_the_balanced_layout(target):
     assert "layout=balanced" in done.stdout
 
 
+@pytest.mark.fused
 def test_a_shared_prompt_gives_the_gradients_of_the_repeated_one(target):
     options = ["--prompt=65", "--answers=3", "--answer=16", f"--device={target.device}"]
     command = [sys.executable, "-m", "examples.shared_prompt", *options]
