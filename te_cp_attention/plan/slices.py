@@ -88,29 +88,14 @@ class Slices(NamedTuple):
         first, stop = self.shared_keys
         return bool(((first > self.k0) & (stop < self.k1)).any())
 
-    def ranges_of(self, rows: Ints) -> Ints:
-        """`[4, rows]`: each one's first key, its stop, how many keys it sees, and its document.
-
-        `rows` ascend. One that sees nothing gets zeros.
-        """
-        begin = rows.searchsorted(self.q0)
-        counts = rows.searchsorted(self.q1) - begin
-        at = expand_runs(begin, counts)
-        row, (k0, k1, lo, hi, document) = rows[at], (x.repeat(counts) for x in self[2:])
-        first, stop = np.maximum(k0, row + lo), np.minimum(k1, row + hi + 1)
-        found = np.zeros((4, len(rows)), np.int64)
-        found[0, at], found[3, at] = first, document
-        np.minimum.at(found[0], at, first)
-        np.maximum.at(found[1], at, stop)
-        np.add.at(found[2], at, stop - first)
-        return found
-
-    @property
-    def gives_rows_one_range(self) -> bool:
-        """The gap between two slices is convex in the row, so rows at their ends decide."""
-        ends = np.unique(np.concatenate([self.q0, self.q1 - 1, self.q0 - 1, self.q1]))
-        first, stop, seen, _ = self.ranges_of(ends)
-        return bool((stop - first == seen).all())
+    def hull(self) -> "Slices":
+        """With ascending and distinct rows, each of which sees from its first key to its last."""
+        edges = np.union1d(self.q0, self.q1)
+        which, at, q0, q1 = Runs(edges[:-1], edges[1:]).meeting(self.q0, self.q1)
+        x = self.take(which).with_rows(q0, q1).take(at.argsort())
+        (firsts,) = np.diff(x.q0, prepend=-1).nonzero()
+        ends = (np.minimum, np.maximum) * 3 + (np.minimum,)
+        return Slices(*[end.reduceat(column, firsts) for end, column in zip(ends, x, strict=True)])
 
     def of_queries(self, held: Runs) -> tuple["Slices", Ints]:
         """The pieces whose queries are `held`, numbered as its rows; and the run of each."""

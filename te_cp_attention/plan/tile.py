@@ -73,7 +73,7 @@ class Tile:
     positions: Positions | None = None  # given when a bias, a mask or ALiBi needs them
     # Other packs' tiles have up to as many rows, so a kernel that is built for a size may round up.
     usual_rows: int = 0
-    # In place of a band and segments: slices that give every row one range of keys.
+    # In place of a band and segments: slices whose rows follow each other, and fill the tile.
     irregular: Slices | None = None
 
     @cached_property
@@ -129,4 +129,8 @@ class Tile:
 
         A row in a gap gets an empty range.
         """
-        return self.slices.ranges_of(np.arange(self.rows))[[0, 1, 3]]
+        row, x = np.arange(self.rows, dtype=np.int32), np.array(self.slices, np.int32)
+        counts = np.diff(self.slices.q1[:-1], prepend=0, append=self.rows)
+        q0, q1, k0, k1, lo, hi, sequence = (column.repeat(counts) for column in x)
+        first, stop = np.maximum(k0, row + lo), np.minimum(k1, row + hi + 1)
+        return np.stack([first, np.where((q0 <= row) & (row < q1), stop, first), sequence])

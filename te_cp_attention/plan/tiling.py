@@ -26,7 +26,7 @@ SMALL_TRIANGLE_PAIRS = 1 << 25
 LEAST_COVER = 0.75
 
 MOST_COPIES = 8  # of a buffer's keys, in one call
-MOST_DEPTH = 16  # of slices on the mean row, in one irregular call; its ranges take time for each
+MOST_DEPTH = 16  # of slices on the mean row, beyond which their hull takes too long to find
 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
@@ -139,11 +139,13 @@ class Tiler:
             return None
         seeing, seen = Runs.union(x.q0, x.q1), Runs.union(x.k0, x.k1)
         x = x.shifted(seeing.before(x.q0) - x.q0, seen.before(x.k0) - x.k0)
-        if not x.gives_rows_one_range:
+        hull = x.hull()
+        if hull.pairs.sum() > x.pairs.sum():  # Some row has two ranges.
             return None
         rows = self._select(seeing.start, seeing.stop, Keys(self.rows), False, False)[0]
         columns = self._select(seen.start, seen.stop, keys, False, False)[0]
-        return Call(rows, columns, Tile(rows.count, columns.count, irregular=x), None, self.locate)
+        tile = Tile(rows.count, columns.count, irregular=hull)
+        return Call(rows, columns, tile, None, self.locate)
 
     def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
         """A call for each slice, or for each batch of equal ones."""
