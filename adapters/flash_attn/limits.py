@@ -71,7 +71,10 @@ def padded_head_sizes(release: Release, quirks: Collection[str], use: Use) -> tu
         if release.generation == 3:
             has_kernel = 128 < qk_dim <= 192 and 96 < v_dim <= 128
         else:
-            has_kernel = use.heads == use.kv_heads or not use.needs_grad
+            has_kernel = (qk_dim, v_dim) == (192, 128)
+            has_kernel &= use.heads == use.kv_heads or not use.needs_grad
+            # It accepts any size, but 4.0.0b43 makes an illegal memory access at 160 and 224.
+            wider = next((size for size in (32, 64, 96, 128, 192, 256) if size >= wider), wider)
         if has_kernel:
             return qk_dim, v_dim
     return wider, wider
