@@ -177,7 +177,8 @@ def test_compiled_and_eager_ranks_work_together(ranks, target, comm_type):
 def checked_by_torch(place, task, target, comm_type, is_traced, **more):
     """`opcheck` on the arguments of an eager call, or of one as a compiled graph makes it."""
     with patch.object(operator, "attend", wraps=operator.attend) as spy:
-        on_rank(place, task, target, comm_type, partial(attend, **more))
+        # It compares two runs more closely than atomic sums in bf16 allow.
+        on_rank(place, task, target, comm_type, partial(attend, deterministic=True, **more))
     *arguments, options = spy.call_args.args
     arguments = [
         x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in arguments

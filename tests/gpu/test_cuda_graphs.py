@@ -26,6 +26,7 @@ def test_dense_attention_replays_in_a_cuda_graph(ranks, target, window, comm_typ
     assert_matches(assemble(case, parts), case, target, without_cp(case, target))
 
 
+@pytest.mark.fused
 def test_each_replay_draws_new_dropout(target):
     case = case_for("sbhd").on(target)
     graph, outputs = capture(
