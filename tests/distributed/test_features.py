@@ -18,10 +18,8 @@ LAID_OUT = [(name, layout) for name, feature in FEATURES.items() for layout in f
 def assert_fast(kernels, name, target):
     if target.device != "cuda" or isinstance(cudnn.versions(), str):
         return
-    options, flashes = (
-        FEATURES[name].options,
-        {n for n, x in flash.report().items() if x["available"]},
-    )
+    options = FEATURES[name].options
+    flashes = {kernel for kernel, found in flash.report().items() if found["available"]}
     is_fast = FEATURES[name].fast or (flashes and name in CAPPED)
     if "fused" not in allowed_by(target.backend).backends:
         is_fast = is_fast and not options.keys() & {"bias", "bias_shape", "max_logit"}
