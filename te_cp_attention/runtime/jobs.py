@@ -157,7 +157,8 @@ def job_of(program: Program, order: Order) -> Job:
     tensors, options, traits = order.tensors, order.options, _traits_of(order)
     allowed = allowed_under(options.backend, options.switches)
     for shape, heads, kv_heads in program.demands:
-        require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
+        if not shape.irregular:  # That is this rank's own choice, so it must not raise alone.
+            require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
     lse_by_token = Contents.is_packed(order.mask) and not options.return_lse
     setting = Setting(order.device, traits, allowed, *options[:3], order.batch_major, lse_by_token)
     return Job(program, setting, (Pass(setting), Pass(setting)))

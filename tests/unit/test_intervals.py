@@ -21,7 +21,7 @@ from te_cp_attention.plan.tile import Segments, Shape, Tile
 from te_cp_attention.runtime import jobs
 from tests.support import oracle
 from tests.support.cases import COMM_TYPES, Target, fresh_plans
-from tests.support.patterns import PATTERNS
+from tests.support.patterns import PATTERNS, named
 from tests.support.tasks import assert_right, on_rank, task_for
 
 ON_CPU = Traits(hardware_of(torch.device("cpu")), torch.float32, 16, 16)
@@ -132,6 +132,14 @@ def test_irregular_tiles_match_the_oracle(monkeypatch, plans, threads, kernel):
             parts = threads.run(size, on_rank, task, Target(), rng.choice(COMM_TYPES))
             assert_right(parts, task, Target())
     assert any(call.args[3].tile.irregular for call in forward.call_args_list)
+
+
+def test_an_irregular_tile_that_its_kernel_declines_raises_on_no_rank(monkeypatch, threads):
+    """A trade may change the ratio of heads, and the new ratio's trial may fail on one rank."""
+    monkeypatch.setattr(jobs, "takes_irregular_tiles", lambda *_: True)
+    task, target = task_for(*named("spans", 1), "balanced", 4), Target(backend="fused")
+    with fresh_plans(), pytest.warns(UserWarning, match="falls back to torch-blockwise"):
+        assert_right(threads.run(4, on_rank, task, target, "a2a"), task, target)
 
 
 def test_no_kernel_of_bands_takes_an_irregular_tile():
