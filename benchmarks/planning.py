@@ -3,6 +3,8 @@
 python -m benchmarks.planning
 """
 
+import argparse
+import gc
 import platform
 import statistics
 import time
@@ -20,7 +22,7 @@ from te_cp_attention.plan.runs import exclusive_sum
 from te_cp_attention.runtime.jobs import problem_of
 
 # Documents, tokens, the CP size, and the packs to time.
-SIZES = (1000, 1 << 17, 8, 50), (10_000, 1 << 24, 512, 3)
+SIZES = (1000, 1 << 17, 8, 50), (10_000, 1 << 24, 512, 7)
 
 
 def pack(documents: int, tokens: int, size: int, seed: int, padded: bool) -> Contents:
@@ -62,11 +64,20 @@ def time_spans(tokens: int = 1 << 17, count: int = 1400, size: int = 8) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--automatic-gc",
+        action="store_true",
+        help="let Python collect garbage in mid-plan, as Megatron does without --manual-gc",
+    )
+    if not parser.parse_args().automatic_gc:  # A full collection walks all of torch.
+        gc.disable()
     for (documents, tokens, size, packs), padded in product(SIZES, [False, True]):
         kind = "padded" if padded else "unpadded"
         print(f"{platform.machine()}: {documents} {kind} documents in {tokens} tokens, CP={size}")
         types = ["auto", "a2a", "all_gather", "p2p", "a2a+p2p"]
         for heads, comm_type in [*product([(32, 8)], types), ((8, 1), "auto")]:
+            gc.collect()
             planning, indexing = [], []
             for mask in (pack(documents, tokens, size, seed, padded) for seed in range(packs)):
                 start = time.perf_counter()
@@ -80,8 +91,8 @@ def main() -> None:
             tracemalloc.stop()
             plan_ms, index_ms = (1e3 * statistics.median(each) for each in (planning, indexing))
             print(
-                f"  {heads!s:8} {comm_type:10} median {plan_ms:7.2f} ms, {peak:5.1f} MiB; "
-                f"indices {index_ms:6.2f} ms"
+                f"  {heads!s:8} {comm_type:10} median {plan_ms:7.2f} ms, longest "
+                f"{1e3 * max(planning):6.1f}, {peak:5.1f} MiB; indices {index_ms:6.2f} ms"
             )
     time_spans()
 
