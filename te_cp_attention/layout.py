@@ -1,6 +1,5 @@
 """Who holds what."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import instance, integer
-from .encoding import check_encoded, content_of, decode, encode, of_any_length
+from .encoding import Encoded, content_of, decode, encode, of_any_length
 from .mask import Contents, Mask
 from .offsets import MOST_TOKENS
 from .plan.balance import balanced
@@ -90,17 +89,13 @@ def stripes_in(content: bytes) -> Stripes:
     return Stripes(int(size), *arrays)
 
 
-@dataclass(frozen=True, eq=False)
-class Layout:
+class Layout(Encoded):
     """The global positions that each rank holds: equally many, in ascending order.
 
     One layout serves all masks of its length, whatever their documents.
     """
 
-    encoded: Tensor
-
-    def __post_init__(self) -> None:
-        check_encoded("Layout", self.encoded, "Layout.zigzag, contiguous or balanced")
+    MAKERS = "Layout.zigzag, contiguous or balanced"
 
     @staticmethod
     def of(x: Stripes) -> "Layout":
@@ -142,6 +137,9 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout({self.stripes.tokens} tokens over {self.cp_size} ranks)"
+
+
+torch.serialization.add_safe_globals([Layout])
 
 
 def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:

@@ -1,7 +1,6 @@
 """Who sees whom."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .arguments import flag, integer, refusal, window
-from .encoding import check_encoded, content_of, decode, encode, of_any_length
+from .encoding import Encoded, content_of, decode, encode, of_any_length
 from .offsets import Offsets, check_count, check_padded, host_offsets
 from .patterns import intervals, trees
 from .patterns.documents import Documents, checked_spans, reach, slices_of_documents
@@ -69,17 +68,13 @@ def _self_attention(name: str, slices: Slices, offsets: Ints) -> Contents:
     return Contents(checked, offsets, offsets, 0 * offsets[1:], packed=True)
 
 
-@dataclass(frozen=True, eq=False)
-class Mask:
+class Mask(Encoded):
     """Which keys each query sees, in the global positions of a whole sequence.
 
     Build it once for a batch, the same on every rank, and outside any compiled function.
     """
 
-    encoded: Tensor
-
-    def __post_init__(self) -> None:
-        check_encoded("Mask", self.encoded, "Mask.documents, tree or intervals")
+    MAKERS = "Mask.documents, tree or intervals"
 
     @staticmethod
     @torch._disable_dynamo
@@ -161,6 +156,9 @@ class Mask:
 
     def __repr__(self) -> str:
         return f"Mask({len(self.contents.diagonals)} documents in {self.tokens} tokens)"
+
+
+torch.serialization.add_safe_globals([Mask])  # `torch.load` takes only the classes that it knows.
 
 
 @torch._disable_dynamo

@@ -33,7 +33,7 @@ def random_mask(rng, tokens):
                 rows.append((q0, q1, k0, k1, lo, hi, document))
     slices = Slices(*np.array(rows, np.int64).reshape(-1, 7).T).trimmed()
     offsets, packed = np.array(offsets), rng.random() < 0.6
-    return Mask(Contents(slices, offsets, offsets, 0 * offsets[1:], packed).encoded()), dense
+    return Mask.of(Contents(slices, offsets, offsets, 0 * offsets[1:], packed)), dense
 
 
 def random_layout(rng, size):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...encoding import Opaque
 from ...layout import Layout
 from ...mask import Contents, Mask
 from ...plan.runs import Ints, exclusive_sum, expand_runs
@@ -13,16 +14,6 @@ from .batches import Batch, held_tokens, joined, pack_in
 from .host import host_function, on_host
 from .predicates import Rule
 from .rows import Row
-
-
-class _MadeMask(Mask):
-    def __post_init__(self) -> None:
-        """A tensor of a graph has no content to check."""
-
-
-class _MadeLayout(Layout):
-    def __post_init__(self) -> None:
-        """As `_MadeMask`."""
 
 
 class Translation(NamedTuple):
@@ -47,9 +38,9 @@ def translate(rule: Rule, batch: Batch, queries: int, keys: int) -> Translation:
     flags = rule.window_cuts_blocks, is_sharded
     mask = on_host(_mask, 64 + 20 * total, batch.encoded, *tables, *sizes, *flags)
     if batch.ranks.size == 1:
-        return Translation(_MadeMask(mask), "contiguous", is_flat)
+        return Translation(Mask(Opaque(mask)), "contiguous", is_flat)
     layout = on_host(_layout, 16 + 4 * total, batch.encoded, total)
-    return Translation(_MadeMask(mask), _MadeLayout(layout), is_flat)
+    return Translation(Mask(Opaque(mask)), Layout(Opaque(layout)), is_flat)
 
 
 @host_function
