@@ -1,20 +1,23 @@
 """Run an unmodified Megatron, NeMo, Trainer or SFTTrainer script with the attention swapped.
 
     torchrun --nproc-per-node 8 -m te_cp_attention run --config FILE SCRIPT ARGS...
+    te-cp-attention run --config FILE trl sft ARGS...
 
+SCRIPT is a Python file, or a Python program on the PATH. Its child processes inherit the switch.
 The exit status is the script's own, or 2 if the config is bad or nothing was swapped.
 """
 
 import argparse
 import runpy
+import shutil
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..config import ConfigError
-from ..integrations.megatron import SwitchError, disable, enable, verify
-from ..integrations.megatron.switch import FAILURE_STATUS
+from ..integrations.errors import FAILURE_STATUS, SwitchError
+from ..integrations.megatron import disable, enable, verify
 from ..integrations.transformers.trainers import switch as trainers
 
 
@@ -32,11 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     command = options.command[1:] if options.command[0] == "--" else options.command
-    if not options.module and not Path(command[0]).exists():
-        raise ConfigError(
-            f"the script '{command[0]}' does not exist. Give the path of a Python file, "
-            "or -m and a module's name."
-        )
+    if not options.module:
+        command = [_script_named(command[0]), *command[1:]]
     if options.module and not _is_importable(command[0]):
         raise ConfigError(f"there is no module '{command[0]}'. For a script's path, leave out -m.")
     trainers.watch(enable(options.config))
@@ -58,7 +58,26 @@ def _require_a_swap() -> None:
     try:
         verify()
     except SwitchError as error:
-        raise SwitchError(f"{error} Also, {trainers.NO_TRAINER} in this process.") from None
+        raise SwitchError(f"{error} Also, {trainers.NO_TRAINER}.") from None
+
+
+def _script_named(name: str) -> str:
+    if Path(name).exists():
+        return name
+    if (program := shutil.which(name)) is None:
+        raise ConfigError(
+            f"the script '{name}' does not exist. Give the path of a Python file, the name of a "
+            "Python program on the PATH, or -m and a module's name."
+        )
+    with open(program, "rb") as file:
+        # pip names an interpreter with a long path on the second line.
+        opening = file.readline(4096) + file.readline(4096)
+    if not opening.startswith(b"#!") or b"python" not in opening:
+        raise ConfigError(
+            f"'{name}' is {program}, which is no Python script. Put `run` inside it, before the "
+            "Python script that it starts."
+        )
+    return program
 
 
 def _is_importable(module: str) -> bool:

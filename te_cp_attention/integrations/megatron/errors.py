@@ -1,8 +1,6 @@
-"""The error that `run` turns into its exit status."""
+"""What cannot follow a layout."""
 
-
-class SwitchError(RuntimeError):
-    """`cp_attention` is enabled, but no layer uses it, or something cannot follow its layout."""
+from te_cp_attention.integrations.errors import SwitchError
 
 
 def cannot_follow(layout: str, what: str, fix: str = "") -> SwitchError:

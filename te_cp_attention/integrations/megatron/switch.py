@@ -1,23 +1,18 @@
 """Swap the attention of every Megatron model that is built from now on, and prove it."""
 
-import atexit
 import itertools
-import logging
-import os
-import sys
 from contextlib import ExitStack
 from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules import module as torch_hooks
 
-from te_cp_attention.config import Config, ConfigError, ConfigSource, load_config
-from te_cp_attention.integrations.megatron import patches, workers
+from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.integrations import workers
+from te_cp_attention.integrations.errors import SwitchError
+from te_cp_attention.integrations.imports import after_import
+from te_cp_attention.integrations.megatron import patches
 from te_cp_attention.integrations.megatron.census import Census
-from te_cp_attention.integrations.megatron.errors import SwitchError
-from te_cp_attention.integrations.megatron.imports import after_import
-
-FAILURE_STATUS = 2
 
 _serial_numbers = itertools.count()
 _active: "_Switch | None" = None
@@ -34,14 +29,9 @@ def enable(config: ConfigSource) -> Config:
     """
     global _active
     settings = load_config(config)
-    handover = workers.inherited() if _active is None else _active.handover
-    if handover is not None and handover.settings != settings:
-        raise ConfigError(
-            f"cp_attention is already on with {handover.settings}, and cannot also be {settings}. "
-            "Give the block in one place, or call disable() first."
-        )
+    workers.refuse_other_settings(workers.MEGATRON, settings)
     if settings.enabled and _active is None:
-        _active = _Switch(settings, handover)
+        _active = _Switch(settings)
         try:
             after_import("megatron.core", _active.attach, _active.undo)
         except SwitchError:
@@ -51,8 +41,8 @@ def enable(config: ConfigSource) -> Config:
 
 
 def enable_as_inherited() -> None:
-    if (handover := workers.inherited()) is not None:
-        enable(handover.settings)
+    if (settings := workers.inherited(workers.MEGATRON)) is not None:
+        enable(settings)
 
 
 def disable() -> None:
@@ -64,7 +54,7 @@ def disable() -> None:
     if _active is not None:
         _active.undo.close()
     _active = None
-    workers.stop_handing_down()
+    workers.stop_handing_down(workers.MEGATRON)
 
 
 def is_on() -> bool:
@@ -78,13 +68,11 @@ def verify() -> None:
 
 
 class _Switch:
-    def __init__(self, settings: Config, handover: workers.Handover | None) -> None:
+    def __init__(self, settings: Config) -> None:
         self.undo = ExitStack()
-        self.handover = handover or workers.hand_down(settings, self.undo)
+        self.handover = workers.hand_down(workers.MEGATRON, settings, self.verify)
         self.census = Census(f"switch{next(_serial_numbers)}")
         self.forward_hook: Any = None
-        atexit.register(self._at_exit)
-        self.undo.callback(atexit.unregister, self._at_exit)
         self.undo.callback(self._stop_awaiting_forward)
 
     def verify(self) -> None:
@@ -92,7 +80,7 @@ class _Switch:
             self.census.require_a_swap(in_forward=False)
             self.census.report()
         # Of the launcher's children, only some are meant to build a model.
-        elif self.handover.is_launcher() and not self.handover.receipt.exists():
+        elif self.handover.is_launcher() and not self.handover.is_used():
             raise SwitchError(
                 "cp_attention is enabled, but no Megatron-Core model was built, in this process "
                 "or in one that it started on this host. Turn the switch on in the process that "
@@ -117,7 +105,7 @@ class _Switch:
 
     def _note_model(self, module: Module) -> None:
         if not self.census.saw_model:
-            self.handover.sign_receipt()
+            self.handover.mark_used()
         self.census.note_model(getattr(module, "config", None))
 
     def _await_forward(self) -> None:
@@ -140,15 +128,3 @@ class _Switch:
             self.census.require_a_swap(in_forward=True)
             self.census.report()
             self._stop_awaiting_forward()  # later steps pay nothing
-
-    def _at_exit(self) -> None:
-        try:
-            if not hasattr(sys, "last_value"):  # an uncaught exception has the last word
-                self.verify()
-        except SwitchError as error:
-            print(f"te-cp-attention: {error}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-            logging.shutdown()
-            os._exit(FAILURE_STATUS)  # the only way for an exit handler to set the status
-        if self.handover.is_launcher():
-            self.handover.receipt.unlink(missing_ok=True)

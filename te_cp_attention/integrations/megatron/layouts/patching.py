@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch.nn.modules import module as torch_hooks
 
+from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron.errors import cannot_follow
-from te_cp_attention.integrations.megatron.imports import after_import
 from te_cp_attention.integrations.megatron.layouts import (
     admission,
     obstacles,

@@ -4,8 +4,8 @@ from typing import Any
 
 from ....config import Config
 from ....layout import BALANCED, ZIGZAG
+from ...errors import SwitchError
 from ...megatron.census import announce
-from ...megatron.errors import SwitchError
 from ..forwards import NAME
 from ..obstacles import decoder_of, refuse_own_attention, refuse_shards
 from ..registration import register

@@ -1,30 +1,37 @@
 """Take over every trainer that is built from now on, and prove it."""
 
-import atexit
-import multiprocessing
-import os
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
+from weakref import WeakSet
 
-from ....config import Config, ConfigError, ConfigSource, load_config
-from ...megatron.imports import after_import
-from ...megatron.switch import FAILURE_STATUS
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ....config import Config, ConfigSource, load_config
+from ... import workers
+from ...errors import SwitchError
+from ...imports import after_import
 from ..registration import register
 from . import admission, steps
 from .replicas import Replica
 from .swap import swap_attention
 
 NO_TRAINER = "no Trainer of transformers or TRL was built"
+_BUILD_A_TRAINER = (
+    "Turn the switch on before building the trainer. For a training loop of your own, call "
+    "register in place of run or enable."
+)
 
 
 @dataclass(eq=False)
 class _Switch:
-    settings: Config
+    handover: workers.Handover
     undo: ExitStack = field(default_factory=ExitStack)
+    until_a_trainer: ExitStack = field(default_factory=ExitStack)
     has_swapped: bool = False
 
 
@@ -32,11 +39,11 @@ _active: _Switch | None = None
 
 
 def enable(config: ConfigSource) -> Config:
-    """Run the trainers that this process builds from now on with our attention.
+    """Give our attention to the trainers built from now on, here and in this process's children.
 
     `config` is anything that `load_config` takes; the settings are returned. Rank 0 logs what was
-    swapped, and a process that ends without having built a trainer exits with status 2. With
-    `enabled: false` nothing happens.
+    swapped. Training a model of transformers before any trainer was built raises SwitchError, and
+    a job that ends without one exits with status 2. With `enabled: false` nothing happens.
     """
     settings = load_config(config)
     if settings.enabled:
@@ -48,18 +55,19 @@ def enable(config: ConfigSource) -> Config:
 def watch(settings: Config) -> None:
     """`enable`, for a script that may never use transformers, or only an old one's tokenizers."""
     global _active
-    if _active is not None and _active.settings != settings:
-        raise ConfigError(
-            f"cp_attention is already on with {_active.settings}, and cannot also be {settings}. "
-            "Give the block in one place, or call disable() first."
-        )
+    workers.refuse_other_settings(workers.TRAINERS, settings)
     if _active is not None or not settings.enabled:
         return
-    _active = switch = _Switch(settings)
+    _active = switch = _Switch(workers.hand_down(workers.TRAINERS, settings, _require_a_trainer))
+    switch.undo.enter_context(switch.until_a_trainer)
+    after_import("transformers.modeling_utils", partial(_watch_optimizers, switch), switch.undo)
     after_import("transformers.trainer", partial(_patch_transformers, switch), switch.undo)
     after_import(admission.SFT_MODULE, partial(_patch_trl, switch), switch.undo)
-    atexit.register(_at_exit)
-    switch.undo.callback(atexit.unregister, _at_exit)
+
+
+def enable_as_inherited() -> None:
+    if (settings := workers.inherited(workers.TRAINERS)) is not None:
+        watch(settings)
 
 
 def disable() -> None:
@@ -68,24 +76,46 @@ def disable() -> None:
     if _active is not None:
         _active.undo.close()
     _active = None
+    workers.stop_handing_down(workers.TRAINERS)
 
 
 def has_swapped() -> bool:
     return _active is not None and _active.has_swapped
 
 
-def _at_exit() -> None:
-    # An uncaught exception has the last word, and a data loader's worker builds no trainer.
-    if has_swapped() or hasattr(sys, "last_value") or multiprocessing.parent_process():
-        return
-    sys.stdout.flush()
-    print(
-        f"te-cp-attention: cp_attention is enabled, but {NO_TRAINER} afterwards. Call enable "
-        "before building it. For a training loop of your own, call register instead.",
-        file=sys.stderr,
-        flush=True,
-    )
-    os._exit(FAILURE_STATUS)  # the only way for an exit handler to set the status
+def _require_a_trainer() -> None:
+    # Of the launcher's children only some are meant to build one: a data loader's worker is not.
+    if _active is not None and _active.handover.is_launcher() and not _active.handover.is_used():
+        raise SwitchError(
+            f"cp_attention is enabled, but {NO_TRAINER} afterwards, in this process or in one "
+            f"that it started on this host. {_BUILD_A_TRAINER}"
+        )
+
+
+def _watch_optimizers(switch: _Switch) -> None:
+    """A first step on a model of transformers shows that the job would train without a trainer."""
+    seen: WeakSet[Any] = WeakSet()
+
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if optimizer in seen:
+            return
+        if not switch.handover.is_used() and (model := _model_trained_by(optimizer)) is not None:
+            raise SwitchError(
+                f"cp_attention is enabled, but {type(optimizer).__name__} is about to train "
+                f"{type(model).__name__}, and {NO_TRAINER} with the switch on. {_BUILD_A_TRAINER}"
+            )
+        seen.add(optimizer)
+
+    switch.until_a_trainer.callback(register_optimizer_step_pre_hook(before_step).remove)
+
+
+def _model_trained_by(optimizer: Any) -> Any:
+    """The model may be older than the switch, so only the garbage collector knows of it."""
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    models = (each for each in gc.get_objects() if base in type(each).__mro__)
+    built = (model for model in models if "_parameters" in vars(model))
+    return next((x for x in built if not trained.isdisjoint(map(id, x.parameters()))), None)
 
 
 def _wrap_constructor(owner: Any, wrapper: Callable[..., None], undo: ExitStack) -> None:
@@ -103,7 +133,7 @@ def _patch_transformers(switch: _Switch) -> None:
     trainer = sys.modules["transformers.trainer"].Trainer
     _wrap_constructor(trainer, partial(_build_trainer, switch), switch.undo)
     if admission.has_recent_transformers():
-        register(switch.settings)  # The script may ask for "te_cp" itself.
+        register(switch.handover.settings)  # The script may ask for "te_cp" itself.
 
 
 def _patch_trl(switch: _Switch) -> None:
@@ -118,9 +148,11 @@ def _build_trainer(switch: _Switch, trainer: Any, construct: Callable[[], None])
         _extend_fsdp_to_cpus(AcceleratorState, undo)
         construct()
     admission.check_trainer(trainer)
-    swap_attention(trainer, trainer.model, switch.settings)
-    steps.take_over(trainer, switch.settings)
+    swap_attention(trainer, trainer.model, switch.handover.settings)
+    steps.take_over(trainer, switch.handover.settings)
     switch.has_swapped = True
+    switch.handover.mark_used()
+    switch.until_a_trainer.close()
     if admission.cp_size_of(trainer) > 1 and admission.is_sft(trainer):
         # The rest of its constructor refuses packing if it sees CP, which for torch's is right.
         trainer.accelerator = Replica(trainer.accelerator)

@@ -1,1 +1,0 @@
-"""On the PYTHONPATH of worker processes while the switch is on. See `workers.py`."""
