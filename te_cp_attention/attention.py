@@ -12,7 +12,7 @@ from torch import Tensor
 from . import arguments as check
 from .backends.selection import switches_now
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
-from .functional import attend_rows, deterministic_default, is_deterministic
+from .functional import attend_rows, deterministic_default, is_deterministic, layer_as_tensor
 from .mask import Mask
 from .runtime import trackers
 from .runtime.agreement import checks_ranks, sharing_refusals
@@ -47,7 +47,8 @@ class DotProductAttention(torch.nn.Module):
 
     backend: "auto", "fused", "flash" or "sdpa". A named backend that cannot run a call raises.
     deterministic: bit-identical gradients. None follows torch and NVTE_ALLOW_NONDETERMINISTIC_ALGO.
-    check_ranks: compare each call between the CP ranks. None follows TE_CP_CHECK_RANKS.
+    check_ranks: True compares calls between CP ranks in full, and False not at all. None follows
+        TE_CP_CHECK_RANKS, and without it compares fingerprints.
     link_gb_per_s: the speed between CP ranks, for cp_comm_type="auto". None guesses.
     follow_nvte: whether NVTE_FUSED_ATTN and its like restrict backend="auto".
     """
@@ -111,6 +112,7 @@ class DotProductAttention(torch.nn.Module):
         self.layer_number = (
             1 if layer_number is None else check.integer("layer_number", layer_number, 0)
         )
+        self._layer = layer_as_tensor(self.layer_number)
         self.name = check.instance("name", name, (str, NoneType), "a string, or None")
         self.get_rng_state_tracker = get_rng_state_tracker
         if check.flag("sequence_parallel", sequence_parallel):
@@ -267,7 +269,7 @@ class DotProductAttention(torch.nn.Module):
 
         arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)
         out, _, max_logit = attend_rows(
-            arranged.operands, encoded, None, ranks, options, self._tracker
+            arranged.operands, encoded, None, self._layer, ranks, options, self._tracker
         )
         out = restore(out, arranged)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
@@ -317,7 +319,7 @@ class DotProductAttention(torch.nn.Module):
             return_lse=False,
             max_logit=bool(self.return_max_logit),
             recompute=check.flag("checkpoint_core_attention", recompute),
-            check_ranks=bool(self.check_ranks),
+            check_ranks=self.check_ranks,
         )
 
     @property

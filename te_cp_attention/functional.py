@@ -50,6 +50,7 @@ def attend(
     checkpoint: bool = False,
     check_ranks: bool | None = None,
     link_gb_per_s: float | None = None,
+    layer_number: int | Tensor | None = None,
 ) -> Any:
     """Attention of this rank's rows, `[tokens, heads, dim]` or `[batch, tokens, heads, dim]`.
 
@@ -60,7 +61,7 @@ def attend(
     check_group("group", group)
     ranks, compares = ranks_of(group), checks_ranks(check_ranks)
 
-    def arranged() -> tuple[Operands, Options]:
+    def arranged() -> tuple[Operands, Options, Tensor | None]:
         x = [autocast(check.tensor(name, each)) for name, each in (("q", q), ("k", k), ("v", v))]
         if x[0].dim() not in _AXES:
             raise check.refusal("q", q, "[tokens, heads, size] or [batch, tokens, heads, size]")
@@ -98,11 +99,11 @@ def attend(
             recompute=check.flag("checkpoint", checkpoint),
             check_ranks=compares,
         )
-        return operands, options
+        return operands, options, layer_as_tensor(layer_number)
 
-    x, options = sharing_refusals(arranged, ranks, compares)
+    x, options, layer = sharing_refusals(arranged, ranks, compares)
     placed = layout.encoded if isinstance(layout, Layout) else None
-    out, lse, max_logit = attend_rows(x, mask.encoded, placed, ranks, options)
+    out, lse, max_logit = attend_rows(x, mask.encoded, placed, layer, ranks, options)
     results = [
         t.squeeze(1) if q.dim() == 3 else t.transpose(0, 1) for t in (out, lse) if t is not None
     ]
@@ -121,10 +122,24 @@ def is_deterministic(deterministic: bool | None) -> bool:
     return torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic
 
 
+def layer_as_tensor(layer_number: Any) -> Tensor | None:
+    """Layers that are compiled one by one share a graph only if their numbers are tensors."""
+    wanted = "an integer from 0, a CPU tensor of one, or None"
+    if not isinstance(layer_number, Tensor):
+        if layer_number is None:
+            return None
+        number = check.integer("layer_number", layer_number, 0, 2**62, wanted)
+        return torch.full((), number, dtype=torch.int64, device="cpu")
+    if layer_number.numel() != 1 or not layer_number.is_cpu or layer_number.is_floating_point():
+        raise check.refusal("layer_number", layer_number, wanted)
+    return layer_number
+
+
 def attend_rows(
     x: Operands,
     mask: Tensor,
     layout: Tensor | None,
+    layer: Tensor | None,
     ranks: Ranks,
     options: Options,
     tracker: Numbered = NO_TRACKER,
@@ -133,14 +148,15 @@ def attend_rows(
     is_traced, seed = torch.compiler.is_compiling(), None
     if not is_traced and isinstance(x.q, FakeTensor):  # as when a tool estimates memory
         fake, is_traced = x.q.fake_mode.from_tensor, True
-        mask, layout = fake(mask), None if layout is None else fake(layout)
+        mask, layout, layer = fake(mask), None if layout is None else fake(layout), None
     if options.dropout and is_traced:  # A draw that the compiler sees, so its recompute replays it.
         seed = torch.randint(SEEDS, (), device="cpu")
     elif options.dropout:
         seed = draw_seed(x.q.device, tracker.getter)
     wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in x[:5]]
     context = name_of(ranks), tracker.number if is_traced else 0, any(wanted), wanted[3], is_traced
-    out, *others = operator.attend(*x, seed, mask, layout, *operator.constants(options, *context))
+    constants = operator.constants(options, *context)
+    out, *others = operator.attend(*x, seed, mask, layout, layer, *constants)
     lse = None
     if options.return_lse:
         lse = others[0].view(out.size(1), out.size(2), out.size(0)).permute(2, 0, 1)

@@ -37,6 +37,10 @@ def _on_gpu(device: int) -> ModuleType:
     return in_triton
 
 
+def runs_triton(device: torch.device) -> bool:
+    return _on_gpu(device.index) is not in_torch
+
+
 def implementation_for(target: Tensor, source: Tensor) -> ModuleType:
     if not source.is_cuda or source.dtype not in _TRITON_DTYPES:
         return in_torch

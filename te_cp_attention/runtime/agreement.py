@@ -1,72 +1,60 @@
-"""The opt-in check that turns ranks that disagree into an error, where they would hang."""
+"""Turn ranks that disagree into an error, where they would hang or mix up their data.
 
+Each forward and backward first compares a fingerprint of its *facts*. `check_ranks` says how:
+
+    None   A GPU compares in the background, so the error may come late. A CPU waits.
+    True   Every rank waits, so the error is immediate and names the facts that differ. A refusal
+           on one rank reaches the others too.
+    False  Nothing is compared.
+"""
+
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from hashlib import blake2b
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ..arguments import optional_flag, switch
-from ..mask import Contents
-from ..offsets import preview
+from . import fingerprints
+from .fingerprints import Facts, RankMismatchError
 from .groups import Ranks, name_of, ranks_named
-from .jobs import Job, Order
+from .history import history_of, noting_failure, require_in_step
 
 Result = TypeVar("Result")
-Facts = dict[str, str]
 
 PATH = "the call runs on"
+DIRECTION = "direction"
 
 
-class RankMismatchError(RuntimeError):
-    """The ranks of a context-parallel group were given different calls."""
+class ShardError(ValueError):
+    """Bad values in a rank's own shard, which the other ranks cannot see. It is sent to them.
+
+    `device` is that of the call's queries.
+    """
+
+    def __init__(self, message: str, device: torch.device | None = None) -> None:
+        super().__init__(message)
+        self.device = device
 
 
-def checks_ranks(check_ranks: bool | None) -> bool:
-    """None follows the environment."""
+def checks_ranks(check_ranks: bool | None) -> bool | None:
+    """None follows the environment, and stays None if that says nothing."""
     given = optional_flag("check_ranks", check_ranks)
-    return switch("TE_CP_CHECK_RANKS") if given is None else given
+    is_set = given is None and os.environ.get("TE_CP_CHECK_RANKS", "").strip()
+    return switch("TE_CP_CHECK_RANKS") if is_set else given
 
 
-def _digest(content: bytes) -> str:
-    return f"hash {blake2b(content, digest_size=4).hexdigest()}"
-
-
-def _mask_in_words(content: bytes) -> str:
-    x = Contents.of(content).slices
-    window = (x.k1 - x.q1 - x.lo).max(initial=0), (x.hi - x.k1 + x.q1).max(initial=0)
-    lengths = f"lengths {preview(x.q1 - x.q0)} at {preview(x.q0)}"
-    return (
-        f"{lengths}, seeing up to {window[0]} keys back and {window[1]} ahead ({_digest(content)})"
-    )
-
-
-def facts_of(order: Order, job: Job, inputs: Any) -> Facts:
-    """All that shapes a plan, and all else that ranks must agree on for the result to be right."""
-    facts: dict[str, object] = {
-        f"shape of {name}": None if x is None else tuple(x.shape)
-        for name, x in zip(inputs._fields[:7], inputs, strict=False)
-    }
-    local = "groups", "tracker", "is_traced", "switches"
-    facts |= {name: x for name, x in order.options._asdict().items() if name not in local}
-    facts |= {
-        PATH: "te_cp_attention",
-        "mask": _mask_in_words(order.mask),
-        "hash of the padding": int(inputs.mask[0]),
-        "layout": order.layout if isinstance(order.layout, str) else _digest(order.layout),
-        "dtype": order.dtype,
-        "dtype of the bias": order.bias_dtype,
-        "strategy": job.program.strategy,
-        "link_gb_per_s": order.placement.link_gb_per_s,
-    }
-    return {name: str(value) for name, value in facts.items()}
+def backward_of(number: int) -> Facts:
+    """The ranks agreed on all facts of that forward, so its number stands for them."""
+    return {DIRECTION: "backward", "the forward's number": str(number)}
 
 
 def _from_all_ranks(own: Facts, ranks: Ranks) -> list[Facts]:
     gathered = [own]
-    for group in dict.fromkeys(ranks.groups):
+    for group in ranks.distinct_groups:
         parts: list[list[Facts]] = [[] for _ in range(dist.get_world_size(group))]
         dist.all_gather_object(parts, gathered, group=group)
         gathered = [facts for part in parts for facts in part]
@@ -81,67 +69,117 @@ def _difference(name: str, gathered: list[Facts]) -> str | None:
     return f"  {name}: {values}" if len(holders) > 1 else None
 
 
-def _shared_names(gathered: list[Facts]) -> list[str]:
-    """Ranks on different paths record different facts, and then the path is all that matters."""
-    names = [name for name in gathered[0] if all(name in facts for facts in gathered)]
-    return names if all(len(facts) == len(names) for facts in gathered) else [PATH]
+def _mismatch(gathered: list[Facts]) -> RankMismatchError:
+    # After an error, in another direction or on another path, the other facts say nothing more.
+    decisive = [name for name in ("error", DIRECTION, PATH) if _difference(name, gathered)]
+    names = decisive[:1] or dict.fromkeys(name for facts in gathered for name in facts)
+    lines = [_difference(name, gathered) for name in names]
+    return RankMismatchError(
+        "The context-parallel ranks disagree about this attention call:\n"
+        + "\n".join(filter(None, lines))
+        + "\nEvery rank needs the same settings, shapes and global cu_seqlens, and must run the "
+        "same forwards and backwards in the same order."
+    )
+
+
+def _device_for_waiting(ranks: Ranks) -> torch.device:
+    """The group alone decides, since a rank that refused its arguments has no tensors."""
+    types = [device.type for device in ranks.distinct_groups[0]._device_types]
+    return torch.device("cuda" if types == ["cuda"] else "cpu")
 
 
 @contextmanager
-def agreement(ranks: Ranks) -> Iterator[Facts]:
-    """Compare the facts that the block records, or the error that it raises, between ranks."""
-    facts: Facts = {}
-    failure = None
-    try:
-        yield facts
-    except Exception as error:
-        failure, facts = error, {"error": f"{type(error).__name__}: {error}"}
-    gathered = _from_all_ranks(facts, ranks)
-    names = ["error"] if any("error" in each for each in gathered) else _shared_names(gathered)
-    differences = [line for name in names if (line := _difference(name, gathered))]
-    if differences:
-        raise RankMismatchError(
-            "The context-parallel ranks disagree about this attention call:\n"
-            + "\n".join(differences)
-            + "\nEvery rank needs the same settings, shapes and global cu_seqlens."
-        ) from failure
-    if failure is not None:
-        raise failure
+def _compared(
+    ranks: Ranks, facts: Facts, device: torch.device | None, checksum: Tensor | None = None
+) -> Iterator[int]:
+    """Only with a GPU for `device` does the block start before the comparison is over."""
+    history = history_of(ranks)
+    require_in_step(history, ranks)
+    if history.has_failed:
+        facts = facts | {"the call before": "raised an error"}
+    history.calls, history.has_failed = history.calls + 1, False
+    comparison: AbstractContextManager[None] = nullcontext()
+    if device is not None and device.type == "cuda":
+        comparison = fingerprints.compared_in_background(facts, ranks, device, checksum)
+    elif not fingerprints.are_equal(facts, ranks, device or _device_for_waiting(ranks)):
+        raise _mismatch(_from_all_ranks(facts, ranks))
+    with comparison:
+        yield history.calls
+
+
+def compare_now(ranks: Ranks, facts: Facts) -> None:
+    with _compared(ranks, facts, None):
+        pass
 
 
 @contextmanager
-def sharing_errors(ranks: Ranks, check_ranks: bool) -> Iterator[None]:
-    """For checks that come before an `agreement`. It sends nothing unless the block raises.
+def agreement(
+    ranks: Ranks,
+    check_ranks: bool | None,
+    facts: Facts,
+    device: torch.device,
+    checksum: Tensor | None = None,
+) -> Iterator[int]:
+    """Goes around all that one forward or backward sends, and gives that call's number.
 
-    The error then takes the place of this rank's facts, so the others learn of it there.
+    `checksum` is an int64 on a GPU, and stands for facts that the host would have to wait for.
     """
+    with (
+        _compared(ranks, facts, None if check_ranks else device, checksum) as number,
+        noting_failure(ranks),
+    ):
+        yield number
+
+
+def is_checked(ranks: Ranks, check_ranks: bool | None) -> bool:
+    return ranks.size > 1 and check_ranks is not False
+
+
+def _share(error: Exception, ranks: Ranks, check_ranks: bool | None) -> None:
+    """If it is sent, the error takes the place of this rank's facts, where the others look."""
+    if isinstance(error, RankMismatchError) or not is_checked(ranks, check_ranks):
+        return
+    facts = {"error": f"{type(error).__name__}: {error}"}
+    if check_ranks:
+        compare_now(ranks, facts)
+    elif isinstance(error, ShardError):
+        with _compared(ranks, facts, error.device):
+            pass
+    else:
+        # All ranks normally refuse together, so nothing is sent. One that did so alone, and goes
+        # on to its next batch, is found out by that call.
+        history_of(ranks).has_failed = True
+
+
+@contextmanager
+def sharing_errors(ranks: Ranks, check_ranks: bool | None) -> Iterator[None]:
+    """For checks that come before an `agreement`. It sends nothing unless the block raises."""
     try:
         yield
-    except Exception:
-        if not check_ranks or ranks.size == 1:
-            raise
-        with agreement(ranks):
-            raise
+    except Exception as error:
+        _share(error, ranks, check_ranks)
+        raise
 
 
-def _share_while_tracing(groups: str) -> None:
-    """The other ranks are waiting to compare, and this one will have no graph to run."""
-    with agreement(ranks_named(groups)):
-        raise ValueError("its arguments were refused. Run it without torch.compile to see why.")
+def _share_while_tracing(groups: str, check_ranks: bool | None) -> None:
+    """The other ranks may be waiting to compare, and this one will have no graph to run."""
+    error = ValueError("its arguments were refused. Run it without torch.compile to see why.")
+    _share(error, ranks_named(groups), check_ranks)
 
 
 # `torch.compiler.assume_constant_result`, without importing the compiler along with this package.
 vars(_share_while_tracing)["_dynamo_marked_constant"] = True
 
 
-def sharing_refusals(checks: Callable[[], Result], ranks: Ranks, check_ranks: bool) -> Result:
+def sharing_refusals(
+    checks: Callable[[], Result], ranks: Ranks, check_ranks: bool | None
+) -> Result:
     """`sharing_errors` around `checks()`, in a form that the compiler can trace."""
     try:
         return checks()
-    except Exception:
-        if check_ranks and ranks.size > 1 and torch.compiler.is_compiling():
-            _share_while_tracing(name_of(ranks))
-        elif check_ranks and ranks.size > 1:
-            with agreement(ranks):
-                raise
+    except Exception as error:
+        if torch.compiler.is_compiling():
+            _share_while_tracing(name_of(ranks), check_ranks)
+        else:
+            _share(error, ranks, check_ranks)
         raise

@@ -29,6 +29,11 @@ class Ranks(NamedTuple):
     rank: int = 0
     a2a_size: int = 1
 
+    @property
+    def distinct_groups(self) -> list[dist.ProcessGroup]:
+        """A collective over each of them in turn reaches every rank."""
+        return [group for group in dict.fromkeys(self.groups) if group is not None]
+
 
 def group_of(name: str, group: Any) -> Any:
     if not isinstance(group, DeviceMesh):

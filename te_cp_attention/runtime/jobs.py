@@ -43,7 +43,7 @@ class Options(NamedTuple):
     return_lse: bool
     max_logit: bool
     recompute: bool  # save only the inputs, and run the forward again in backward
-    check_ranks: bool
+    check_ranks: bool | None
     # The rest is not the caller's to say.
     groups: str = ""
     tracker: int = 0

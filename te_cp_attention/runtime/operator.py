@@ -1,7 +1,8 @@
 """`torch.ops.te_cp_attention.attend` and its backward, for eager and compiled code alike.
 
 It returns the output; the LSE, flat, if it is asked for or there is no CP; the greatest scores, if
-asked for; dropout's seed, if any; and then whatever else the backward needs.
+asked for; the call's number, if ranks compare it; dropout's seed, if any; and then whatever else
+the backward needs.
 """
 
 import ast
@@ -20,7 +21,8 @@ from ..plan.problem import Placement, Tensors
 from ..randomness import seed_of_rank, with_tracker
 from ..rowops import sum_dtype
 from . import rehearsal, saving
-from .agreement import agreement, facts_of
+from .agreement import agreement, backward_of, is_checked, sharing_errors
+from .facts import facts_of
 from .groups import Ranks, link_between, ranks_named
 from .jobs import Job, Options, Order, job_for
 from .tracing import refuse_second_derivative, refuse_tangents
@@ -33,7 +35,8 @@ TAGS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") e
 _CONSTANTS = "float scale, float softcap, float dropout, float? link_gb_per_s, str options"
 library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? hidden, "
-    f"Tensor? slopes, Tensor? seed, Tensor mask, Tensor? layout, {_CONSTANTS}) -> Tensor[]",
+    f"Tensor? slopes, Tensor? seed, Tensor mask, Tensor? layout, Tensor? layer, {_CONSTANTS})"
+    " -> Tensor[]",
     tags=TAGS,
 )
 library.define(
@@ -58,6 +61,7 @@ class Inputs(NamedTuple):
     seed: Tensor | None
     mask: Tensor
     layout: Tensor | None
+    layer: Tensor | None  # Its number. As an int, it would compile each layer anew.
 
 
 _INPUTS = len(Inputs._fields)
@@ -86,7 +90,7 @@ def _sizes_of(x: Inputs) -> Sizes:
 def _order(
     x: Inputs, like: Tensor, sizes: Sequence[int], batch_major: bool, options: Options, ranks: Ranks
 ) -> Order:
-    _, _, _, bias, sinks, hidden, slopes, seed, mask, layout = x
+    _, _, _, bias, sinks, hidden, slopes, seed, mask, layout, _ = x
     rows, keys, batch, heads, kv_heads, qk_dim, v_dim = sizes
     tensors = Tensors(
         *(batch, heads, kv_heads, qk_dim, v_dim),
@@ -137,22 +141,28 @@ def _on_device_of(x: Tensor) -> AbstractContextManager[Any]:
 
 def _run_forward(x: Inputs, sizes: Sizes, options: Options, ranks: Ranks) -> tuple[Job, list[Any]]:
     order, seed = _order(x, x.q, *sizes, options, ranks), x.seed
-    if options.check_ranks and ranks.size > 1:
-        with agreement(ranks) as facts:
-            facts.update(facts_of(order, job_for(order), x))
-    job = job_for(order)
+    checks: AbstractContextManager[int | None] = nullcontext()
+    if is_checked(ranks, options.check_ranks):
+        with sharing_errors(ranks, options.check_ranks):
+            job = job_for(order)
+        facts = facts_of(order, job.program.strategy, x)
+        checks = agreement(ranks, options.check_ranks, facts, order.device)
+    else:
+        job = job_for(order)
     if seed is not None and options.is_traced:
         seed = with_tracker(seed, x.q.device, getter_of(options.tracker))
     slots = _slots(x, seed, ranks)
-    with _on_device_of(x.q):
+    with _on_device_of(x.q), checks as number:
         if not job.passes[0].bound and rehearsal.is_due(order):
             rehearsal.rehearse(order, slots)
         job.forward(slots)
-    results = saving.results_of(job, slots, options, ranks.size)
-    if options.max_logit:
-        for group in filter(None, dict.fromkeys(ranks.groups)):
-            dist.all_reduce(slots[buffers.MAX_LOGIT], dist.ReduceOp.MAX, group=group)
-        results.append(slots[buffers.MAX_LOGIT])
+        results = saving.results_of(job, slots, options, ranks.size)
+        if options.max_logit:
+            for group in ranks.distinct_groups:
+                dist.all_reduce(slots[buffers.MAX_LOGIT], dist.ReduceOp.MAX, group=group)
+            results.append(slots[buffers.MAX_LOGIT])
+    if number is not None:  # It is saved as the others are, so a recompute renews it on all ranks.
+        results.append(torch.full((), number, dtype=torch.int64, device="cpu"))
     if seed is not None:  # The backward must use this one, even if a recompute draws another.
         results.append(seed.clone())
     return job, results + saving.others_of(job, slots, options, order)
@@ -166,19 +176,21 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
     x, options = Inputs(*arguments[:_INPUTS]), _options.__wrapped__(*arguments[_INPUTS:])
-    (sizes, batch_major), size = _sizes_of(x), ranks_named(options.groups).size
+    (sizes, batch_major), ranks = _sizes_of(x), ranks_named(options.groups)
     rows, _, batch, heads, _, _, v_dim = sizes
     results, wide = (
         [saving.new_rows(x.q, (rows, batch, heads, v_dim), batch_major)],
         sum_dtype(x.q.dtype),
     )
-    if saving.names_lse(options, size):
+    if saving.names_lse(options, ranks.size):
         results.append(x.q.new_empty(rows * batch * heads, dtype=wide))
     if options.max_logit:
         results.append(x.q.new_empty(heads, dtype=wide))
+    if is_checked(ranks, options.check_ranks):
+        results.append(torch.empty((), dtype=torch.int64, device="cpu"))
     if x.seed is not None:
         results.append(torch.empty_like(x.seed))
-    if saving.is_in_one_buffer(options, size):
+    if saving.is_in_one_buffer(options, ranks.size):
         room = saving.room_for(sizes, x.q.dtype, options)
         results.append(x.q.new_empty(room, dtype=torch.uint8))
     return results
@@ -194,9 +206,14 @@ def _run_backward(
     options: Options,
     ranks: Ranks,
 ) -> list[Tensor]:
-    named = 1 + saving.names_lse(options, ranks.size) + options.max_logit + (x.seed is not None)
+    number_at = 1 + saving.names_lse(options, ranks.size) + options.max_logit
+    named = number_at + is_checked(ranks, options.check_ranks) + (x.seed is not None)
     slots = _slots(x, None if x.seed is None else results[named - 1], ranks)
-    with _on_device_of(dout):
+    checks: AbstractContextManager[int | None] = nullcontext()
+    if is_checked(ranks, options.check_ranks):
+        facts = backward_of(results[number_at].item())
+        checks = agreement(ranks, options.check_ranks, facts, dout.device)
+    with _on_device_of(dout), checks:
         if options.recompute:
             job.forward(slots)
         else:
@@ -245,7 +262,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, rest: Any) -> Any:
-        x, ctx.constants = Inputs(q, k, v, bias, sinks, *rest[:5]), rest[5:]
+        x, ctx.constants = Inputs(q, k, v, bias, sinks, *rest[:6]), rest[6:]
         options, sizes = ctx.options, ctx.sizes = _options(*ctx.constants), _sizes_of(x)
         ranks, job = ranks_named(options.groups), None
         with torch._C._AutoDispatchBelowAutograd():

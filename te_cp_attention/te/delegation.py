@@ -3,10 +3,9 @@
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from copy import deepcopy
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from numbers import Number
 from typing import Any
 
@@ -17,8 +16,16 @@ from torch import Tensor
 from ..adapters import transformer_engine
 from ..arguments import flag, refusal, shown
 from ..layout import BALANCED, CONTIGUOUS
-from ..runtime.agreement import PATH, Facts, agreement
-from ..runtime.groups import comm_type_for, ranks_of
+from ..runtime.agreement import (
+    DIRECTION,
+    PATH,
+    agreement,
+    backward_of,
+    is_checked,
+    sharing_errors,
+)
+from ..runtime.fingerprints import Facts, checksum_of
+from ..runtime.groups import Ranks, comm_type_for, ranks_of
 from .settings import layout_of
 
 logger = logging.getLogger("te_cp_attention")
@@ -132,14 +139,15 @@ class Delegate:
             if not (type(given[name]) is type(default) and given[name] == default)
         }
         ranks = ranks_of(owner.cp_group)
-        with agreement(ranks) if owner.check_ranks and ranks.size > 1 else nullcontext() as facts:
+        with sharing_errors(ranks, owner.check_ranks):
             module = self._ready_for(owner, feature, arguments)
-            if facts is not None:
-                facts.update(self._facts(owner, feature, arguments))
         _announce(feature)
         vars(module)["softmax_offset"] = _sinks_of(owner)
         try:
-            return module(**arguments)
+            if not is_checked(ranks, owner.check_ranks):
+                return module(**arguments)
+            facts = self._facts(owner, feature, arguments)
+            return _run_compared(module, arguments, facts, ranks, owner.check_ranks)
         finally:
             vars(module)["softmax_offset"] = None
 
@@ -171,10 +179,12 @@ class Delegate:
     def _facts(self, owner: Any, feature: str, arguments: dict[str, Any]) -> Facts:
         names = "cp_comm_type", "load_balancing_strategy", "training"
         settings = self._options | {name: getattr(owner, name) for name in names}
+        comparable = partial(_comparable, may_wait=bool(owner.check_ranks))
         return {
+            DIRECTION: "forward",
             PATH: f"TransformerEngine, for {feature}",
-            "settings": str({name: _comparable(name, x) for name, x in settings.items()}),
-            "arguments": str({name: _comparable(name, x) for name, x in arguments.items()}),
+            "settings": str({name: comparable(name, x) for name, x in settings.items()}),
+            "arguments": str({name: comparable(name, x) for name, x in arguments.items()}),
         }
 
     def _bind_cp_group(self, owner: Any, window: Sequence[int]) -> None:
@@ -195,13 +205,34 @@ class Delegate:
         )
 
 
-def _comparable(name: str, value: Any) -> Any:
+def _run_compared(
+    module: Any, arguments: dict[str, Any], facts: Facts, ranks: Ranks, check_ranks: bool | None
+) -> Any:
+    """The ranks compare before TE's forward sends anything, and again before its backward does."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    device = next(iter(tensors.values())).device
+    unread = [x for name, x in tensors.items() if "cu_seqlens" in name and x.is_cuda]
+    with agreement(ranks, check_ranks, facts, device, checksum_of(unread)) as number:
+        result = module(**arguments)
+
+    def before_backward(_: Tensor) -> None:
+        with agreement(ranks, check_ranks, backward_of(number), device):
+            pass
+
+    out = result if isinstance(result, Tensor) else result[0]
+    if out.requires_grad:
+        out.register_hook(before_backward)
+    return result
+
+
+def _comparable(name: str, value: Any, may_wait: bool) -> Any:
     """What must be equal on all ranks. Objects would show their addresses, so they give a type."""
     if isinstance(value, Tensor):
         needs_grad = value.requires_grad and torch.is_grad_enabled()
-        return value.tolist() if "cu_seqlens" in name else (shown(value), needs_grad)
+        is_read = "cu_seqlens" in name and (may_wait or not value.is_cuda)
+        return value.tolist() if is_read else (shown(value), needs_grad)
     if isinstance(value, tuple | list):
-        return [_comparable(name, part) for part in value]
+        return [_comparable(name, part, may_wait) for part in value]
     return value if isinstance(value, str | Number | Enum) else type(value).__name__
 
 

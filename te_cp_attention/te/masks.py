@@ -108,7 +108,7 @@ def mask_of(
     hints: Hints,
     reader: object,
     ranks: Ranks,
-    check_ranks: bool,
+    check_ranks: bool | None,
 ) -> Tensor:
     """A compiled graph holds the offsets only as tensors, so it reads them in an operator."""
     if not torch.compiler.is_compiling():

@@ -102,7 +102,7 @@ def test_a_mesh_and_rows_without_a_batch(ranks, target):
 
 def without_messages(place, *arguments):
     with patch.object(dist, "all_to_all_single", side_effect=AssertionError("a message")):
-        return on_rank(place, *arguments)
+        return on_rank(place, *arguments, partial(attend, check_ranks=False))
 
 
 @pytest.mark.parametrize("comm_type", ["auto", "p2p", "all_gather"])
@@ -203,7 +203,8 @@ def test_opcheck(target, extras, more, is_traced):
 @pytest.mark.fullgraph
 @pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
 def test_opcheck_under_cp(ranks, target, comm_type):
-    for found in ranks.run(2, checked_by_torch, packed(target, 2), target, comm_type, True):
+    check = partial(checked_by_torch, check_ranks=False)  # Each run would return its own number.
+    for found in ranks.run(2, check, packed(target, 2), target, comm_type, True):
         assert set(found.values()) == {"SUCCESS"}
 
 

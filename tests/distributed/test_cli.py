@@ -245,6 +245,7 @@ def sent_and_saved(place, line):
         return send(arrived, message, output_split_sizes, input_split_sizes, **options)
 
     module = layer_for(case, group, options.cp_comm_type)
+    module.check_ranks = False  # A plan leaves out the few bytes of the fingerprints.
     q, k, v, dout = (x.requires_grad_() for x in random_inputs(case, 4, task.device))
     with patch.object(dist, "all_to_all_single", counted):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from te_cp_attention import DotProductAttention
-from te_cp_attention.runtime.agreement import RankMismatchError
+from te_cp_attention.runtime.fingerprints import RankMismatchError
 from tests.support import te_stand_in
 from tests.support.ranks import Pool
 
@@ -140,8 +140,10 @@ def test_calls_that_go_to_transformer_engine_are_compared_too(ranks):
     assert all(ranks.run(2, delegated_mismatch))
 
 
-def test_the_environment_turns_the_check_on(monkeypatch):
-    assert not DotProductAttention(4, 8).check_ranks
+def test_the_environment_sets_the_check(monkeypatch):
+    assert DotProductAttention(4, 8).check_ranks is None
+    monkeypatch.setenv("TE_CP_CHECK_RANKS", "0")
+    assert DotProductAttention(4, 8).check_ranks is False
     monkeypatch.setenv("TE_CP_CHECK_RANKS", "1")
     assert DotProductAttention(4, 8).check_ranks
     assert not DotProductAttention(4, 8, check_ranks=False).check_ranks

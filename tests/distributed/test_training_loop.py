@@ -78,7 +78,7 @@ def test_the_group_may_change_between_microbatches(ranks, target):
 
 
 def saved_and_local_bytes(place, case, target, comm_type):
-    module, saved = attach(module_for(case, target), case, place, comm_type), {}
+    module, saved = attach(module_for(case, target, check_ranks=False), case, place, comm_type), {}
     leaves, arguments, dout = local_call(case, target, place.size, place.rank)
 
     def record(x):
@@ -120,7 +120,7 @@ def order_of_events(place, case, target):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "all_to_all_single", Spy)
         patch.setattr(calls, "note_use", lambda _: events.append("kernel"))
-        module = attach(module_for(case, target), case, place, "p2p")
+        module = attach(module_for(case, target, check_ranks=False), case, place, "p2p")
         module(**local_call(case, target, place.size, place.rank)[1])
     return " ".join(events)
 
@@ -139,7 +139,7 @@ def order_in_backward(place, case, target):
 
     _, arguments, dout = local_call(case, target, place.size, place.rank)
     with fresh_plans(), pytest.MonkeyPatch.context() as patch:
-        out = attach(module_for(case, target), case, place, "p2p")(**arguments)
+        out = attach(module_for(case, target, check_ranks=False), case, place, "p2p")(**arguments)
         patch.setattr(passes, "HALVED_FROM", 0)
         patch.setattr(dist, "all_to_all_single", post)
         patch.setattr(calls, "note_use", lambda _: events.append("kernel"))

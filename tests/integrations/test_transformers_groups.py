@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from te_cp_attention import gather, shard
 from te_cp_attention.integrations.transformers import register, set_context_parallel_group
-from te_cp_attention.runtime.agreement import RankMismatchError
+from te_cp_attention.runtime.fingerprints import RankMismatchError
 from tests.support.hugging_face import refused, small_model
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import functional
 from ...adapters.transformers import BYSTANDERS, TOKEN_TYPES, temperature, tunes_temperature
 from ...config import Config
-from .forwards import NAME, Documents, Tally, comparing, current, group_of
+from .forwards import NAME, Documents, Tally, comparing, current, group_of, mark_of
 from .masks import Binding, CausalMask, binding_of
 
 
@@ -123,5 +123,6 @@ def attend(
         deterministic=settings.deterministic,
         check_ranks=settings.check_ranks,
         link_gb_per_s=settings.link_gb_per_s,
+        layer_number=mark.number if (mark := mark_of(module)) else None,
     )
     return out.reshape(out_shape)[:, queries - given :], None

@@ -14,9 +14,8 @@ from torch import Tensor
 from ...config import Config
 from ...runtime.agreement import (
     PATH,
-    RankMismatchError,
-    agreement,
     checks_ranks,
+    compare_now,
     sharing_errors,
 )
 from ...runtime.groups import ranks_of
@@ -39,6 +38,7 @@ class Mark:
     group: dist.ProcessGroup
     layout: str
     role: Role
+    number: Tensor  # the module's place in the model, by which ranks tell their layers apart
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self  # A process group cannot be copied, and a model's copy runs on the same ranks.
@@ -129,7 +129,7 @@ def running() -> list[Forward]:
 
 @contextmanager
 def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator[Forward]:
-    """With `check_ranks`, an error anywhere in the call reaches the other ranks."""
+    """With `check_ranks=True`, an error anywhere in the call reaches the other ranks."""
     outer = current()
     forward = Forward(given, outer, outer.tally if outer else Tally())
     if outer and group is not None:
@@ -137,8 +137,6 @@ def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator
     _thread.forward = forward
     try:
         yield forward
-    except RankMismatchError:
-        raise  # They know already.
     except Exception:
         with sharing_errors(ranks_of(group), _checks_ranks(group)):
             raise
@@ -155,17 +153,17 @@ def registered() -> Config:
     return AttentionInterface()[NAME].args[0]
 
 
-def _checks_ranks(group: dist.ProcessGroup | None) -> bool:
+def _checks_ranks(group: dist.ProcessGroup | None) -> bool | None:
     return group is not None and checks_ranks(registered().check_ranks)
 
 
 @contextmanager
 def comparing(group: dist.ProcessGroup | None, step: str) -> Iterator[dict[str, Any]]:
-    """Goes before each collective. Without `check_ranks` it sends nothing."""
+    """Goes before each collective. Without `check_ranks=True` it sends nothing."""
     facts: dict[str, Any] = {PATH: f"transformers, at {step}"}
     if not _checks_ranks(group):
         yield facts
         return
-    with agreement(ranks_of(group)) as words:
+    with sharing_errors(ranks_of(group), True):
         yield facts
-        words |= {name: str(x) for name, x in facts.items()}
+    compare_now(ranks_of(group), {name: str(x) for name, x in facts.items()})

@@ -40,8 +40,9 @@ def set_context_parallel_group(
     _unwrap(head, "_loss_function", losses.checked_loss)
     if group is None or not is_on:
         return
-    for module, role in _roles(head).items():
-        vars(module)[MARK] = Mark(group, layout or registered().layout or ZIGZAG, role)
+    layout = layout or registered().layout or ZIGZAG
+    for number, (module, role) in enumerate(_roles(head).items()):
+        vars(module)[MARK] = Mark(group, layout, role, torch.tensor(number, device="cpu"))
     # A partial, unlike a closure, follows the model into a deep copy. Callers read its signature.
     head.forward = update_wrapper(partial(guarded, head, head.forward), head.forward, updated=())
     if head.can_generate():

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from ....adapters.transformers import TOKEN_TYPES
 from ....arguments import refusal
 from ....layout import BALANCED, CONTIGUOUS, ZIGZAG
-from ....runtime.agreement import RankMismatchError
+from ....runtime.fingerprints import RankMismatchError
 from ....sharding import gather, shard
 from ..documents import counted
 from .positions import default_positions

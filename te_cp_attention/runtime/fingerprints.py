@@ -1,0 +1,115 @@
+"""Compare one 64-bit hash of a call's facts between all ranks.
+
+Its exchange has one size whatever the call, so ranks that disagree still meet in it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..host_values import unwatched
+from ..rowops import runs_triton
+from .groups import Ranks
+
+Facts = dict[str, str]
+
+# A device-side assertion shows at most 255 characters.
+LATE_ERROR = (
+    "The context-parallel ranks disagree about an attention call: its mask, layout, sizes or "
+    "options, or which forward or backward it is. To see what differs, run again with "
+    "TE_CP_CHECK_RANKS=1."
+)
+
+
+class RankMismatchError(RuntimeError):
+    """The ranks of a context-parallel group were given different calls."""
+
+
+def checksum_of(tensors: list[Tensor]) -> Tensor | None:
+    """Of integers on a device, without reading them. It changes with their values and order."""
+    if not tensors:
+        return None
+    values = torch.cat([x.flatten() for x in tensors]).long()
+    places = torch.arange(len(values), device=values.device)
+    return (values * (values * (2**31 - 1) + places)).sum()
+
+
+def _post(
+    facts: Facts, ranks: Ranks, device: torch.device, checksum: Tensor | None
+) -> tuple[Tensor, Any]:
+    """Every rank's fingerprint, and the transfer that brings them.
+
+    They arrive in a copy of the message, so torch's fake group, which moves nothing, agrees.
+    """
+    digest = blake2b("\n".join(facts.values()).encode(), digest_size=8).digest()
+    fingerprint = int.from_bytes(digest, "little", signed=True)
+    first, *others = ranks.distinct_groups
+    both = torch.full((2, first.size()), fingerprint, dtype=torch.int64, device=device)
+    message, arrived = both if checksum is None else both + checksum
+    transfer = dist.all_to_all_single(arrived, message, group=first, async_op=True)
+    for group in others:  # Under "a2a+p2p", each rank passes on all that it got.
+        transfer.wait()
+        message, arrived = arrived.repeat(2, group.size())
+        transfer = dist.all_to_all_single(arrived, message, group=group, async_op=True)
+    return arrived, transfer
+
+
+def are_equal(facts: Facts, ranks: Ranks, device: torch.device) -> bool:
+    """It waits for the other ranks."""
+    with unwatched():
+        found, transfer = _post(facts, ranks, device, None)
+        transfer.wait()
+        return len(set(found.tolist())) == 1
+
+
+class _Watch(NamedTuple):
+    stream: torch.cuda.Stream
+    verdict: Callable[[Tensor], Tensor]  # whether all fingerprints are equal, as a device's bool
+    alarm: np.ndarray  # pinned memory, which the GPU sets if they are not
+
+
+@cache
+def _watch(device: torch.device) -> _Watch:
+    stream = torch.cuda.Stream(device, priority=-1)
+    alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+    if torch.version.hip or not runs_triton(device):  # Then there is only the assertion.
+        return _Watch(stream, lambda found: (found == found[0]).all(), alarm.numpy())
+    from .verdict import verdict
+
+    return _Watch(stream, lambda found: verdict(found, alarm), alarm.numpy())
+
+
+def _raise_if_alarmed(watch: _Watch) -> None:
+    if watch.alarm[0]:
+        raise RankMismatchError(LATE_ERROR)
+
+
+@contextmanager
+def compared_in_background(
+    facts: Facts, ranks: Ranks, device: torch.device, checksum: Tensor | None
+) -> Iterator[None]:
+    """Neither the host nor the block's kernels wait for the other ranks. What follows does.
+
+    The verdict has a stream of its own, as the block's transfers may never end if ranks disagree.
+    Its assertion then stops the GPU, so no optimizer that is already queued can step.
+    """
+    with unwatched():
+        watch, compute = _watch(device), torch.cuda.current_stream(device)
+        _raise_if_alarmed(watch)
+        watch.stream.wait_stream(compute)
+        with torch.cuda.stream(watch.stream):
+            found, transfer = _post(facts, ranks, device, checksum)
+            transfer.wait()
+            torch._assert_async(watch.verdict(found), LATE_ERROR)
+    try:
+        yield
+    finally:
+        compute.wait_stream(watch.stream)
+        _raise_if_alarmed(watch)
