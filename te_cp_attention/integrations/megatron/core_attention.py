@@ -4,19 +4,27 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import integer, refusal
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
+from te_cp_attention.host_values import read_once, unwatched
 from te_cp_attention.integrations.megatron import groups, masks, options
-from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
+from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
-from te_cp_attention.integrations.megatron.layouts.patching import followed_layout
-from te_cp_attention.layout import BALANCED
+from te_cp_attention.integrations.megatron.layouts.patching import (
+    followed_layout,
+    follows_whole_rows,
+    guard_whole_row_slicer,
+)
+from te_cp_attention.layout import BALANCED, ZIGZAG
+from te_cp_attention.mask import Mask
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
-from te_cp_attention.te.settings import layout_of
+from te_cp_attention.te.settings import layout_of, window_of
 
 _PACKED_MASK_TYPE = {
     "no_mask": "padding",
@@ -61,10 +69,12 @@ class CoreAttention(DotProductAttention):
         if not hasattr(config, "num_query_groups"):
             raise refusal("config", config, "Megatron's TransformerConfig")
         options.refuse_unsupported(config)
+        options.refuse_crossed_messages(config)
         if settings.layout is not None:
             obstacles.refuse_config(settings.layout, config)
             if obstacles.is_imposed(settings.layout, config):
                 _require_patches(settings.layout)
+        guard_whole_row_slicer()
         if config.context_parallel_size > 1:
             _refuse_other_patches(settings.layout or obstacles.framework_layout(config))
         integer("layer_number", layer_number, 0)
@@ -155,9 +165,12 @@ class CoreAttention(DotProductAttention):
         layer_group = self.cp_group
         scheduled = getattr(packed_seq_params, "cp_group", None)
         with sharing_errors(ranks_of(scheduled or layer_group), self.check_ranks):
-            arguments = self._mask_arguments(attention_mask, attn_mask_type, packed_seq_params)
+            pack = None if packed_seq_params is None else pack_of(packed_seq_params)
             group = groups.microbatch_cp_group(packed_seq_params, layer_group, self.cp_comm_type)
-            self._check_layout(packed_seq_params, group, query)
+            self._check_layout(packed_seq_params, pack, group, query)
+            arguments = self._mask_arguments(
+                attention_mask, attn_mask_type, packed_seq_params, pack
+            )
         self.cp_group = group
         try:
             result = super().forward(
@@ -179,32 +192,38 @@ class CoreAttention(DotProductAttention):
         self.current_max_attn_logits = max_logit if so_far is None else so_far.maximum(max_logit)
         return out
 
-    def _check_layout(self, packed_seq_params: Any, group: CpGroup, query: Tensor) -> None:
+    def _check_layout(
+        self, packed_seq_params: Any, pack: cuts.Receipt | None, group: CpGroup, query: Tensor
+    ) -> None:
         """Tokens in another layout than this layer's would give a wrong result, and no error."""
         layout = layout_of(self.load_balancing_strategy)
-        given = cuts.packs_own_cut(packed_seq_params)
+        given, offsets = pack and pack.cut, cuts.storage_offsets(packed_seq_params)
         if given and given.layout != layout:
             raise ValueError(
                 f"The batch was sharded with layout={given.layout!r}, but this layer's "
                 f"is {layout!r}. Give shard_packed_batch the layout of the cp_attention block, or "
                 "without one, Megatron's attention_cp_layout."
             )
-        if given and given.own_positions is not None:
-            is_followed = cuts.has_own_positions(cuts.storage_offsets(packed_seq_params))
-            if not (is_followed and self.has_checked_batches and followed_layout() == layout):
-                raise SwitchError(
-                    "The batch has a tree or positions of its own, which Megatron's RoPE would not "
-                    "read. Use a GPTModel, and set cp_attention.layout to balanced."
-                )
+        is_followed = self.has_checked_batches and followed_layout() == layout
+        if given and given.own_positions is not None and not is_followed:
+            raise SwitchError(
+                "The batch has a tree or positions of its own, which Megatron's RoPE would not "
+                "read. Use a GPTModel, and set cp_attention.layout to balanced."
+            )
         ranks = ranks_of(group)
         if ranks.size == 1:
             return
         _refuse_other_patches(layout)
+        if offsets is not None and cuts.is_whole_row(offsets):
+            if not (layout == ZIGZAG and follows_whole_rows() and self.has_checked_batches):
+                what = "only a GPTModel in zigzag under the switch finds those tokens' positions"
+                raise cannot_follow(WHOLE_ROW, what, "Launch one through `run` or enable(config)")
+            return
         is_megatrons = self.settings.layout in (None, obstacles.framework_layout(self.config))
         if is_megatrons and layout != BALANCED:  # which a caller may have bound by hand
             return
         _require_patches(layout)
-        if (offsets := cuts.storage_offsets(packed_seq_params)) is not None:
+        if offsets is not None:
             cut = cuts.cut_behind(offsets, layout, len(query))
             if (cut.size, cut.rank) != (ranks.size, ranks.rank):
                 what = f"the batch was cut for rank {cut.rank} of {cut.size}"
@@ -215,14 +234,14 @@ class CoreAttention(DotProductAttention):
                 what = "outside a GPTModel, nothing shows how a dense batch was cut"
                 raise cannot_follow(layout, what, "Pass a pack from shard_packed_batch")
 
-    def _mask_arguments(self, mask: Any, given_type: Any, packed_seq_params: Any) -> dict[str, Any]:
+    def _mask_arguments(
+        self, mask: Any, given_type: Any, packed_seq_params: Any, pack: cuts.Receipt | None
+    ) -> dict[str, Any]:
         qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
-        if (cut := cuts.packs_own_cut(packed_seq_params)) and cut.masks is not None:
-            window = None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size
-            given = cut.masks.for_window(window)
-            return {"mask": given, "qkv_format": qkv_format, "window_size": (-1, -1)}
         mask_type = self.attn_mask_type if given_type is None else _name_of(given_type)
         if qkv_format == "thd":
+            if given := self._own_mask(packed_seq_params, pack, mask_type):
+                return {"mask": given, "qkv_format": qkv_format, "window_size": (-1, -1)}
             mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
         # Megatron-LM sends a dense causal mask along with the type that already says so.
         if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
@@ -233,12 +252,35 @@ class CoreAttention(DotProductAttention):
         if mask_type == "padding" and masks.has_a_row_per_query(mask):
             mask_type = "arbitrary"
         # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
-        lengths = _lengths(packed_seq_params) if "padding" in mask_type else {}
+        lengths = _lengths(packed_seq_params, pack) if "padding" in mask_type else {}
         return lengths | {
             "attention_mask": mask,
             "qkv_format": qkv_format,
             "attn_mask_type": mask_type,
         }
+
+    @torch._disable_dynamo
+    def _own_mask(self, params: Any, pack: cuts.Receipt | None, mask_type: str) -> Mask | None:
+        """For a pack that TransformerEngine's arguments cannot describe."""
+        window = None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size
+        if pack and pack.cut.masks is not None:
+            return pack.cut.masks.for_window(window)
+        real, stored = params.cu_seqlens_q, cuts.storage_offsets(params)
+        if stored is None or not cuts.is_whole_row(stored):
+            return None
+        causal = "causal" in mask_type
+
+        def built() -> Mask:
+            documents = Mask.documents(
+                offsets_on_host("cu_seqlens_q", real),
+                cu_seqlens_padded=offsets_on_host("cu_seqlens_q_padded", stored),
+                causal=causal,
+                window_size=window_of(window, mask_type),
+            )
+            return masks.as_one_row(documents)
+
+        with unwatched():
+            return read_once([real, stored], (WHOLE_ROW, causal, window), built, id(self))
 
     def sharded_state_dict(
         self,
@@ -264,7 +306,7 @@ def _name_of(attn_mask_type: Any) -> str:
     return attn_mask_type.name
 
 
-def _lengths(packed_seq_params: Any) -> dict[str, Any]:
+def _lengths(packed_seq_params: Any, pack: cuts.Receipt | None) -> dict[str, Any]:
     names = (
         "cu_seqlens_q",
         "cu_seqlens_kv",
@@ -275,7 +317,7 @@ def _lengths(packed_seq_params: Any) -> dict[str, Any]:
         "pad_between_seqs",
     )
     lengths = {name: getattr(packed_seq_params, name, None) for name in names}
-    if pack := getattr(packed_seq_params, "te_cp_pack", None):
+    if pack:
         lengths["cu_seqlens_q"] = lengths["cu_seqlens_kv"] = pack.cu_seqlens
     return lengths
 

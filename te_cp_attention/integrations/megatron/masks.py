@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import instance
-from te_cp_attention.mask import Mask
+from te_cp_attention.mask import Contents, Mask
 
 Window = tuple[int, int] | None
 
@@ -45,6 +45,14 @@ class LayerMasks:
                 "cut. Let only the window differ."
             )
         return mask
+
+
+def as_one_row(mask: Mask) -> Mask:
+    """The same pairs within one document, so that zigzag means zigzag over the whole pack."""
+    contents = mask.contents
+    slices = contents.slices._replace(document=0 * contents.slices.document)
+    whole = contents.query_offsets[[0, -1]]
+    return Mask.of(Contents(slices, whole, whole, 0 * whole[1:], packed=True))
 
 
 def warn_if_it_says_more(mask: object, mask_type: str) -> bool:

@@ -39,6 +39,27 @@ def refuse_unsupported(config: Any) -> None:
             )
 
 
+def count_stages(config: Any) -> int:
+    return config.pipeline_model_parallel_size * (config.virtual_pipeline_model_parallel_size or 1)
+
+
+def refuse_crossed_messages(config: Any) -> None:
+    """Two interleaved ranks send each other an activation and a gradient in one batch.
+
+    Before megatron-core 0.20.1 they are received in the wrong order, and so swap places.
+    """
+    from megatron.core import __version__, package_info
+
+    is_batched = config.batch_p2p_comm and not config.use_ring_exchange_p2p
+    is_interleaved_pair = config.pipeline_model_parallel_size == 2 < count_stages(config)
+    if is_batched and is_interleaved_pair and package_info.VERSION[:3] < (0, 20, 1):
+        raise ValueError(
+            f"batch_p2p_comm=True gives wrong gradients in megatron-core {__version__} with "
+            "pipeline_model_parallel_size=2 and virtual stages, whatever the attention. Set "
+            "batch_p2p_comm=False and overlap_p2p_comm=True."
+        )
+
+
 def backend(config: Any, settings: Config) -> str:
     if settings.backend is not None:
         return settings.backend

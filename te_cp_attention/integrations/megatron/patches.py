@@ -21,8 +21,7 @@ from te_cp_attention.layout import ZIGZAG
 def patch_megatron(settings: Config, undo: ExitStack) -> None:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
-    if settings.layout is not None and settings.layout != ZIGZAG:
-        impose(settings.layout, undo)
+    impose(settings.layout or ZIGZAG, undo)
     for stock in stock_classes():
         if isinstance(stock, type):  # not the placeholder for an absent TE
             _wrap_constructor(stock, functools.partial(_become_ours, stock, settings), undo)

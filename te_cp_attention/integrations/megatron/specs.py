@@ -12,6 +12,7 @@ import torch.distributed as dist
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron.census import announce
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.layouts.patching import guard_whole_row_slicer
 
 Spec = TypeVar("Spec")
 
@@ -29,6 +30,7 @@ def layer_spec(spec: Spec, config: ConfigSource | None = None) -> Spec:
         return spec
     from megatron.core.transformer.spec_utils import ModuleSpec
 
+    guard_whole_row_slicer()
     replaceable = [*stock_classes(), CoreAttention]
     swapped: list[str] = []
     kept: list[str] = []
@@ -114,6 +116,36 @@ def _map_slots(node: Any, swap: Callable[[Any], Any]) -> Any:
         return type(node)(mapped.values())
     if type(node) is dict:
         return mapped
-    clone = copy.copy(node)
+    clone = _holding(type(node), vars(node)) if "core_attention" in mapped else copy.copy(node)
     vars(clone).update(mapped)
     return clone
+
+
+class _HoldsOurSlot:
+    """For `attention_backend: local`, model builders write the local class into any spec's slot.
+
+    Ours stays, and follows that setting by itself.
+    """
+
+    plain: type  # Megatron's class of submodules
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = getattr(vars(self).get(name), "module", None) is CoreAttention
+        if not (is_ours and value is stock_classes()[0]):
+            super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _holding, (self.plain, vars(self))
+
+
+@functools.cache
+def _holding_class(plain: type) -> type:
+    """Under the plain class's name, by which a saved run config finds it."""
+    names = {"plain": plain, "__module__": plain.__module__, "__qualname__": plain.__qualname__}
+    return type(plain.__name__, (_HoldsOurSlot, plain), names)
+
+
+def _holding(kind: Any, fields: dict[str, Any]) -> Any:
+    holder: Any = object.__new__(_holding_class(getattr(kind, "plain", kind)))
+    vars(holder).update(fields)
+    return holder

@@ -39,6 +39,29 @@ def check_given_padding_is_kept_and_masked():
     assert params.cu_seqlens_q_padded.tolist() == [0, 4, 12]
 
 
+def check_padding_is_marked_in_every_entry_whoever_added_it():
+    def whole(tokens):
+        ones = torch.ones(1, tokens, dtype=torch.long)
+        batch = dict.fromkeys(("tokens", "labels", "attention_mask", "segments"), ones)
+        return batch | {"padding_mask": ones == 0, "mtp_input_mask": ones == 1}
+
+    expected = {"labels": -100, "padding_mask": 1, "mtp_input_mask": 0, "segments": -1}
+    for layout, stored in itertools.product(("zigzag", "balanced"), (None, [0, 4, 8])):
+        how = {"layout": layout, "pad_to": 16, "pad_values": {"segments": -1}}
+        batch = whole(8 if stored else 5)
+        parts = [
+            shard_packed_batch(batch, [0, 3, 5], 2, rank, cu_seqlens_padded=stored, **how)[0]
+            for rank in (0, 1)
+        ]
+        found = {key: torch.cat([part[key][0] for part in parts]) for key in parts[0]}
+        is_real = found["loss_mask"] > 0
+        assert is_real.sum() == 5
+        for key, mark in (expected | ({} if stored else {"attention_mask": 0})).items():
+            assert (found[key][~is_real] == mark).all(), key
+            assert (found[key][is_real] == batch[key][0, 0]).all(), key
+        assert not batch["padding_mask"].any()
+
+
 def check_padding_can_suit_sequence_parallelism():
     _, params = shard_packed_batch({"tokens": TOKENS}, [0, 3, 8], 2, 0, multiple=2)
     assert params.cu_seqlens_q_padded.tolist() == [0, 8, 16]
@@ -128,6 +151,9 @@ def check_a_bad_argument_is_refused_by_name_and_value():
         ("^cp_rank=2 .* from 0 to 1", {"cp_rank": 2}),
         ("^multiple=0 ", whole | {"multiple": 0}),
         ("^layout='zig-zag' .* Did you mean 'zigzag'", {"layout": "zig-zag"}),
+        ("^pad_values={'lables': 0} .* tensors only", {"pad_values": {"lables": 0}}),
+        (r"^pad_values\['tokens'\]='x'", {"pad_values": {"tokens": "x"}}),
+        (r"^pad_values\['labels'\]=-100 .*uint8", {"batch": {"labels": TOKENS.byte()}}),
         ("^pad_to=16.0 .* an integer", {"pad_to": 16.0}),
         ("^pad_to=8 .* at least the 12 tokens", {"pad_to": 8}),
         ("^pad_to=14 .* multiple = 4 ", {"pad_to": 14}),

@@ -30,6 +30,7 @@ from megatron.core.transformer.enums import AttnBackend  # noqa: E402
 
 from te_cp_attention.config import ConfigError  # noqa: E402
 from te_cp_attention.integrations.bridge import process_config_with_overrides  # noqa: E402
+from te_cp_attention.integrations.megatron import layer_spec  # noqa: E402
 from tests.support.megatron_core import packs, steps  # noqa: E402
 from tests.support.megatron_core.layers import LocalAttention, raises  # noqa: E402
 from tests.support.snippets import run_snippet  # noqa: E402
@@ -100,6 +101,13 @@ def check_a_provider_cannot_undo_the_switch_with_the_local_attention_backend():
     overrides = ["+model.cp_attention.enabled=true", "model.attention_backend=local"]
     provider = process_config_with_overrides(Recipe(_provider()), None, overrides).model
     assert provider.attention_backend is AttnBackend.local
+    assert steps.all_ours(*_provide(provider))
+
+
+def check_a_provider_cannot_undo_layer_spec_with_the_local_attention_backend():
+    provider = _provider()
+    provider.transformer_layer_spec = layer_spec(gpt_provider.local_layer_spec(provider))
+    provider.attention_backend = AttnBackend.local
     assert steps.all_ours(*_provide(provider))
 
 

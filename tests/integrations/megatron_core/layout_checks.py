@@ -19,7 +19,7 @@ from torch.nn.functional import pad
 
 from te_cp_attention.integrations.megatron import disable, enable, shard_packed_batch
 from tests.support.megatron_core import packs
-from tests.support.megatron_core.layers import draw, use_layout
+from tests.support.megatron_core.layers import draw, raises, use_layout
 from tests.support.megatron_core.packs import PACKS, config_for, documents_of, model_for
 from tests.support.megatron_core.steps import all_ours
 
@@ -76,6 +76,17 @@ def check_the_comparison_sees_wrong_positions():
 def check_megatrons_own_slicer_and_middle_stages_that_have_only_offsets():
     sizes = {"cp": 2, "pp": 2, "vpp": 2, "recompute_granularity": "selective"}
     _assert_matches_stock(sizes, _by_megatron, PACKS[:2])
+
+
+def check_two_interleaved_ranks_with_batched_messages_are_right_or_refused():
+    config = config_for(cp=2, pp=2, vpp=2)
+    config.overlap_p2p_comm, config.batch_p2p_comm, config.batch_p2p_sync = False, True, False
+    if __version__ < "0.20.1":
+        with raises(ValueError, "batch_p2p_comm=True gives wrong gradients.*overlap_p2p_comm=True"):
+            _step(config)
+        config.batch_p2p_comm = False
+    lengths = [*PACKS, [64]]
+    _assert_close(_step(config, lengths=lengths), packs.on_each_document(config_for(), lengths))
 
 
 def check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker():
@@ -164,14 +175,14 @@ def check_the_experts_auxiliary_loss_is_as_in_zigzag():
     _assert_close(found, packs.summed(zigzag, zigzag))
 
 
-def _latent_step_on_each_document(**fields):
+def _latent_step_on_each_document(lengths=PACKS, **fields):
     """With our attention on one rank, since Megatron's local one takes no MLA."""
     # Without TE these names are None or mocks, and Megatron passes them to isinstance.
     for name in ("TELinear", "TEColumnParallelLinear", "QuantizedTensor"):
         if not isinstance(getattr(multi_latent_attention, name, None), type):
             setattr(multi_latent_attention, name, type(name, (), {}))
     enable({})
-    return packs.on_each_document(config_for(**LATENT, **fields), PACKS)
+    return packs.on_each_document(config_for(**LATENT, **fields), lengths)
 
 
 def check_multi_latent_attention_with_yarn():

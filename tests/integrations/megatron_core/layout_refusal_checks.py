@@ -235,7 +235,7 @@ def check_a_release_that_has_moved_something():
         (mock.patch.object(attention, "apply_rotary_pos_emb", print), "attention does not use"),
         (mock.patch.dict(sys.modules, {rope_utils.__name__: None}), "rope_utils.* is missing"),
     ]:
-        with change, raises(SwitchError, f"{message}.*Use megatron-core 0.16 or 0.21"):
+        with change, raises(SwitchError, f"{message}.*Use megatron-core 0.16 to 0.21"):
             enable(BALANCED)
         assert _patched_names() == before
 

@@ -1,9 +1,11 @@
 """`layer_spec` replaces exactly the stock attention, in a copy of any kind of spec."""
 
+import copy
 import functools
 import importlib
 import importlib.util
 import logging
+import pickle
 import sys
 from unittest import TestCase, mock
 
@@ -52,6 +54,16 @@ def check_each_way_to_name_a_stock_class_is_swapped_in_a_copy():
 def check_wrapping_again_replaces_the_settings():
     twice = layer_spec(layer_spec(_layer_with(LocalAttention)), {"backend": "fused"})
     assert _slot(twice).params["settings"].backend == "fused"
+
+
+def check_a_builder_cannot_put_the_local_attention_back():
+    wrapped = layer_spec(_layer_with(LocalAttention))
+    for spec in copy.deepcopy(wrapped), pickle.loads(pickle.dumps(wrapped)), wrapped:
+        submodules = spec.submodules.self_attention.submodules
+        submodules.core_attention = LocalAttention
+        assert _slot(spec).module is CoreAttention
+        submodules.core_attention = ModelsOwnAttention
+        assert _slot(spec) is ModelsOwnAttention
 
 
 def check_a_disabled_block_or_an_empty_stage_changes_nothing():

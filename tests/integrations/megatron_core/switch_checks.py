@@ -181,7 +181,7 @@ def check_the_documented_layer_spec_and_packed_batch():
 
 
 def check_a_layout_is_imposed_only_on_releases_that_we_know():
-    if __version__.startswith(("0.16.", "0.21.")):
+    if __version__ >= "0.16":
         enable({"layout": "balanced"})
     else:
         with raises(SwitchError, "layout is balanced, but megatron-core .* differs from 0.16"):

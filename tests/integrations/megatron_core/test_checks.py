@@ -16,6 +16,8 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 EVERY_RELEASE = ["switch_checks", "family_checks"]
 RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", "spec_checks"]
 RECENT += ["layout_checks", "layout_refusal_checks", "mask_checks"]
+RECENT += ["whole_row_checks", "travel_checks"]
+LAYOUTS = ["layout_checks", "whole_row_checks", "switch_checks"]
 # Variations of a check that runs by default.
 LONG = {
     "layout_checks.check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker",
@@ -23,11 +25,14 @@ LONG = {
     "layout_checks.check_the_contiguous_layout_is_followed_too",
     "layout_checks.check_dense_batches_of_a_length_that_zigzag_could_not_cut",
     "layout_checks.check_the_experts_auxiliary_loss_is_as_in_zigzag",
+    "layout_checks.check_two_interleaved_ranks_with_batched_messages_are_right_or_refused",
+    "whole_row_checks.check_latent_attention_and_experts",
 }
 # Each release of megatron-core, its checks, and the frameworks that are built on it.
 SUITES = {
     "installed": ([*RECENT, *EVERY_RELEASE], {}),
     NEWEST: ([*RECENT, *EVERY_RELEASE, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
+    **dict.fromkeys(("0.20.1", "0.19.2", "0.18.2", "0.17.1"), (LAYOUTS, {})),
     "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
     "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),
 }

@@ -1,9 +1,10 @@
 """A step on packs under CP, and the step of stock Megatron on each of their documents alone."""
 
+import inspect
 import itertools
 import os
 import zlib
-from unittest import mock
+from unittest import SkipTest, mock
 
 import numpy as np
 import torch
@@ -102,15 +103,20 @@ def params_of(batch):
     return PackedSeqParams("thd", offsets, offsets, offsets, offsets, longest, longest)
 
 
-def cut_dense(batch):
-    release_wants = {} if hasattr(utils, "get_thd_batch_on_this_cp_rank") else {"dynamic_cp": False}
-    group = parallel_state.get_context_parallel_group()
-    return utils.get_batch_on_this_cp_rank(batch, cp_group=group, **release_wants)
+def cut_dense(batch, **options):
+    """By Megatron's slicer, with the arguments that this release requires."""
+    slicer = utils.get_batch_on_this_cp_rank
+    known = inspect.signature(slicer).parameters
+    if options.keys() - known.keys():
+        raise SkipTest(f"this release's slicer has no {min(options)}")
+    usual = {"dynamic_cp": False, "is_hybrid_cp": False}
+    usual["cp_group"] = parallel_state.get_context_parallel_group()
+    return slicer(batch, **{name: x for name, x in usual.items() if name in known}, **options)
 
 
 def cut_by_megatron(documents, total=TOTAL):
     batch = as_loaded(documents, total)
-    if hasattr(utils, "get_thd_batch_on_this_cp_rank"):  # 0.16
+    if hasattr(utils, "get_thd_batch_on_this_cp_rank"):  # 0.16 and 0.17
         lengths = [batch.pop(key)[0] for key in ("cu_seqlens", "cu_seqlens_padded")]
         return utils.get_thd_batch_on_this_cp_rank(batch, *lengths, batch.pop("max_seqlen"))
     batch = cut_dense(batch)

@@ -3,31 +3,38 @@
 Its offsets then carry the cut, for RoPE, multi-token prediction and the attention to read.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_cp_attention.integrations.megatron.batches import offsets_on_host
-from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import obstacles
-from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
     Receipt,
     cut_elsewhere,
     dense_cut,
+    is_whole_row,
     leave_receipt,
-    packs_own_cut,
     receipt_on,
+    require_same,
     storage_offsets,
 )
+from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 
 def admit(call: Call) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
-    config, cut = call["self"].config, packs_own_cut(call["packed_seq_params"])
-    has_positions = cut is not None and cut.own_positions is not None
+    config, pack = call["self"].config, pack_of(call["packed_seq_params"])
+    if call.layout == ZIGZAG:
+        if config.context_parallel_size > 1 and _was_cut_as_a_whole_row(call):
+            _check(replace(call, layout=WHOLE_ROW))
+        return call.proceed()
+    has_positions = pack is not None and pack.cut.own_positions is not None
     if has_positions:
         obstacles.refuse_own_positions(config)
     if has_positions or obstacles.is_imposed(call.layout, config):
@@ -35,14 +42,59 @@ def admit(call: Call) -> Any:
     return call.proceed()
 
 
+def _place(call: Call) -> tuple[int, int]:
+    scheduled = getattr(call["packed_seq_params"], "cp_group", None)
+    return size_and_rank(scheduled or getattr(call["self"], "cp_group", None))
+
+
+def _tokens_and_labels(call: Call) -> tuple[Tensor | None, Tensor | None]:
+    """A middle stage may be handed some, cut or not, but it reads only the offsets."""
+    model = call["self"]
+    reads_tokens = model.pre_process or getattr(model, "mtp_process", False)
+    return call["input_ids"] if reads_tokens else None, call[
+        "labels"
+    ] if model.post_process else None
+
+
+def _cut_by(offsets: Tensor, layout: str, place: tuple[int, int]) -> Cut:
+    return Cut.of(layout, offsets_on_host("packed_seq_params", offsets).numpy(), *place)
+
+
+@torch._disable_dynamo
+def _was_cut_as_a_whole_row(call: Call) -> bool:
+    """In zigzag a caller may cut by itself, so only a receipt that says otherwise counts."""
+    model, params = call["self"], call["packed_seq_params"]
+    offsets, tensors = storage_offsets(params), _tokens_and_labels(call)
+    cuts = [receipt.cut for receipt in map(receipt_on, tensors) if receipt]
+    if any(cut.layout == CONTIGUOUS for cut in cuts):
+        raise cannot_follow(ZIGZAG, "the batch was cut contiguously", "Write `layout: contiguous`")
+    if offsets is None:
+        if any(len(cut.offsets) > 2 and cut.size > 1 for cut in cuts):
+            what = "the batch was cut as a pack of documents, and the model got no offsets"
+            raise cannot_follow(ZIGZAG, what, "Pass its packed_seq_params")
+        return False
+    if getattr(params, "local_cp_size", None) == 1:
+        return False
+    if not (model.pre_process or model.post_process or getattr(model, "mtp_process", False)):
+        # Its offsets went through no slicer, but they decide the cut: see `cut_whole_row`.
+        return not _cut_by(offsets, ZIGZAG, _place(call)).divides_for_zigzag
+    rows = [cut for cut in cuts if cut.layout == WHOLE_ROW]
+    if is_whole_row(offsets) or any(len(cut.offsets) > 2 for cut in rows):
+        return True
+    if not rows:
+        return False
+    # Rows that were cut without offsets and then joined lie in zigzag, if each is one document.
+    found = _cut_by(offsets, ZIGZAG, _place(call))
+    return found.offsets != tuple(range(0, found.tokens + 1, rows[0].tokens))
+
+
 @torch._disable_dynamo
 def _check(call: Call) -> None:
     model, params = call["self"], call["packed_seq_params"]
+    if call.why_not:
+        raise cannot_follow(call.layout, call.why_not, f"Use megatron-core {KNOWN_RELEASES}")
     _inspect_once(call.layout, model)
-    place = size_and_rank(getattr(params, "cp_group", None) or model.cp_group)
-    # A middle stage may be handed tokens, cut or not, but it reads only the offsets.
-    tokens = call["input_ids"] if model.pre_process or model.mtp_process else None
-    labels = call["labels"] if model.post_process else None
+    place, (tokens, labels) = _place(call), _tokens_and_labels(call)
     if storage_offsets(params) is not None:
         _admit_pack(call, place, tokens, labels)
         return
@@ -51,7 +103,7 @@ def _check(call: Call) -> None:
             continue
         cut, receipt = dense_cut(call.layout, x.size(1) * place[0], *place), receipt_on(x)
         if receipt is not None:
-            _require_same(cut, receipt.cut)
+            require_same(cut, receipt.cut)
         elif not cut.is_zigzag:  # If it is, any slicer gives the right tokens.
             raise cut_elsewhere(call.layout)
 
@@ -75,29 +127,24 @@ def _admit_pack(
     offsets, key_offsets = storage_offsets(params), storage_offsets(params, "kv")
     assert offsets is not None
     on_offsets = receipt_on(offsets)
-    # Only this one survives pickling, as by a data loader's worker.
-    in_params = params.te_cp_pack.receipt if hasattr(params, "te_cp_pack") else None
-    candidates = in_params, on_offsets, receipt_on(tokens), receipt_on(labels)
+    candidates = on_offsets, receipt_on(tokens), receipt_on(labels)
     receipts = [receipt for receipt in candidates if receipt and receipt.is_from_slicer]
     if not receipts and (model.pre_process or model.post_process or model.mtp_process):
         raise cut_elsewhere(call.layout)
-
-    def cut_by(x: Tensor) -> Cut:
-        return Cut.of(call.layout, offsets_on_host("packed_seq_params", x).numpy(), *place)
-
     if on_offsets and on_offsets.is_from_slicer:
         cut = on_offsets.cut
-        _require_same(Cut(call.layout, cut.offsets, *place), cut)
+        require_same(Cut(call.layout, cut.offsets, *place), cut)
     else:
-        cut = cut_by(offsets)
-        if in_params is not None:  # It may know more than the offsets do.
-            _require_same(cut, in_params.cut)
-            cut = in_params.cut
+        cut = _cut_by(offsets, call.layout, place)
         leave_receipt(offsets, Receipt(cut, is_from_slicer=False))
     for receipt in receipts:
-        _require_same(cut, receipt.cut)
-    if key_offsets is not None and key_offsets.data_ptr() != offsets.data_ptr():
-        _require_same(cut, cut_by(key_offsets))
+        if receipt.cut == dense_cut(WHOLE_ROW, cut.tokens, *place) != cut:
+            _require_one_stage(model.config)
+        else:
+            require_same(cut, receipt.cut)
+    on_keys = receipt_on(key_offsets)
+    if key_offsets is not None and (on_keys is None or on_keys.cut is not cut):
+        require_same(cut, _cut_by(key_offsets, call.layout, place))
         leave_receipt(key_offsets, Receipt(cut, is_from_slicer=False))
     if tokens is not None:
         cut.check_rows(tokens.size(1))
@@ -110,14 +157,12 @@ def _admit_pack(
             setattr(params, name, max(getattr(params, name), cut.longest))
 
 
-def _require_same(wanted: Cut, found: Cut) -> None:
-    def described(cut: Cut) -> str:
-        offsets = ", ".join(map(str, cut.offsets[:8])) + ", ..." * (len(cut.offsets) > 8)
-        return f"layout={cut.layout!r} for rank {cut.rank} of {cut.size}, at offsets [{offsets}]"
-
-    if found != wanted:
-        what = f"the batch was cut with {described(found)}, and the model needs {described(wanted)}"
-        raise cannot_follow(wanted.layout, what, "Cut it that way")
+def _require_one_stage(config: Any) -> None:
+    """For a row that was cut without its offsets, of which only the tokens show how."""
+    if config.pipeline_model_parallel_size > 1:
+        what = "it did not see the documents, and other pipeline stages cannot know that"
+        fix = "From megatron-core 0.19 on, put cu_seqlens into the batch before it is cut"
+        raise cannot_follow(WHOLE_ROW, what, fix)
 
 
 def _require_a_copy(layout: str, tokens: Tensor, shares: tuple[Tensor, ...]) -> None:

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+KNOWN_RELEASES = "0.16 to 0.21"
+
 
 @dataclass(frozen=True)
 class Call:
     layout: str
     original: Callable[..., Any]
     arguments: dict[str, Any]  # by name, with the defaults filled in
+    why_not: str | None = None  # why this release can follow nothing but zigzag
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.masks import LayerMasks
 from te_cp_attention.layout import ZIGZAG, layout_named
 from te_cp_attention.plan.runs import Ints
@@ -44,6 +44,11 @@ class Cut:
         return Cut(layout, (0, *np.unique(offsets)[1:].tolist()), size, rank)
 
     @property
+    def divides_for_zigzag(self) -> bool:
+        """Whether each document can be cut in zigzag on its own."""
+        return not (self._bounds % (2 * self.size)).any()
+
+    @property
     def tokens(self) -> int:
         return self.offsets[-1]
 
@@ -60,6 +65,8 @@ class Cut:
 
     @property
     def _dealing(self) -> dict[str, Any]:
+        if self.layout == WHOLE_ROW:
+            return {"layout": ZIGZAG}
         if self.masks is None:
             return {"cu_seqlens_padded": self._bounds, "layout": self.layout}
         return {"layout": layout_named(self.layout, self.masks.for_window(None), self.size)}
@@ -86,7 +93,7 @@ class Cut:
 
     @cached_property
     def is_zigzag(self) -> bool:
-        if (self._bounds % (2 * self.size)).any():
+        if not self.divides_for_zigzag:
             return False
         return np.array_equal(self.owners, Cut(ZIGZAG, self.offsets, self.size, 0).owners)
 
@@ -140,14 +147,26 @@ def dense_cut(layout: str, tokens: int, size: int, rank: int) -> Cut:
     return Cut(layout, (0, tokens), size, rank)
 
 
-class Receipt(NamedTuple):
-    """On a batch's offsets, or on a tensor that was cut."""
+class Receipt:
+    """On a batch's offsets, or on a tensor that was cut.
 
-    cut: Cut
-    # On offsets: the integer tensors that were cut by them, among which the model's tokens must be.
-    shares: tuple[Tensor, ...] = ()
-    # False where a model worked the cut out from the offsets, which says nothing of any tokens.
-    is_from_slicer: bool = True
+    It is no dataclass or tuple, which FSDP2 would take apart and rebuild in each layer.
+    """
+
+    def __init__(
+        self,
+        cut: Cut,
+        shares: tuple[Tensor, ...] = (),
+        cu_seqlens: Tensor | None = None,
+        is_from_slicer: bool = True,
+    ) -> None:
+        self.cut = cut
+        # On offsets: the integer tensors that were cut by them. The model's tokens must be one.
+        self.shares = shares
+        # From our own helpers: the offsets of real tokens, for which Megatron has no field left.
+        self.cu_seqlens = cu_seqlens
+        # False where a model worked the cut out from the offsets, which says nothing of any tokens.
+        self.is_from_slicer = is_from_slicer
 
 
 def _version(x: Tensor) -> int | None:
@@ -170,11 +189,13 @@ def receipt_on(x: Tensor | None) -> Receipt | None:
     return receipt if version == _version(x) else None
 
 
-def leave_receipts(cut: Cut, offsets: Tensor | None, shares: list[Tensor]) -> Receipt:
+def leave_receipts(
+    cut: Cut, offsets: Tensor | None, shares: list[Tensor], cu_seqlens: Tensor | None = None
+) -> Receipt:
     """For a slicer. Returns the receipt of the offsets."""
     for share in shares:
         leave_receipt(share, Receipt(cut))
-    receipt = Receipt(cut, tuple(x for x in shares if not x.is_floating_point()))
+    receipt = Receipt(cut, tuple(x for x in shares if not x.is_floating_point()), cu_seqlens)
     if offsets is not None:
         leave_receipt(offsets, receipt)
     return receipt
@@ -188,10 +209,25 @@ def storage_offsets(params: Any, side: str = "q") -> Tensor | None:
     return getattr(params, f"cu_seqlens_{side}") if padded is None else padded
 
 
-def packs_own_cut(params: Any) -> Cut | None:
-    """Of `PackedSeqParams` from our slicers. Unlike a receipt on memory, it survives pickling."""
-    pack = getattr(params, "te_cp_pack", None)
-    return pack and pack.receipt.cut
+def require_same(wanted: Cut, found: Cut) -> None:
+    def described(cut: Cut) -> str:
+        offsets = ", ".join(map(str, cut.offsets[:8])) + ", ..." * (len(cut.offsets) > 8)
+        return f"layout={cut.layout!r} for rank {cut.rank} of {cut.size}, at offsets [{offsets}]"
+
+    if found != wanted:
+        what = f"the batch was cut with {described(found)}, and the model needs {described(wanted)}"
+        raise cannot_follow(wanted.layout, what, "Cut it that way")
+
+
+def is_whole_row(x: Tensor | None) -> bool:
+    receipt = receipt_on(x)
+    return receipt is not None and receipt.cut.layout == WHOLE_ROW
+
+
+def layout_behind(offsets: Tensor | None, followed: str) -> str:
+    """The layout of the pack at `offsets`, where Megatron is patched for `followed`."""
+    is_possible = followed == ZIGZAG and offsets is not None
+    return WHOLE_ROW if is_possible and is_whole_row(offsets) else followed
 
 
 def has_own_positions(offsets: Tensor | None) -> bool:
@@ -200,6 +236,9 @@ def has_own_positions(offsets: Tensor | None) -> bool:
 
 
 def cut_elsewhere(layout: str) -> SwitchError:
+    if layout == WHOLE_ROW:
+        what = "these tokens did not come out of that slicer with these offsets"
+        return cannot_follow(layout, what, "Give the model what get_batch_on_this_cp_rank returns")
     return cannot_follow(
         layout,
         "this batch was not cut by shard_packed_batch or by Megatron's get_batch_on_this_cp_rank. "
@@ -212,7 +251,7 @@ def cut_elsewhere(layout: str) -> SwitchError:
 def cut_behind(offsets: Tensor | None, layout: str, rows: int) -> Cut:
     """For the layers, which get a pack's offsets and `rows` of its tokens."""
     receipt = receipt_on(offsets)
-    if receipt is None or receipt.cut.layout != layout:
+    if receipt is None or receipt.cut.layout != layout_behind(offsets, layout):
         raise cut_elsewhere(layout)
     receipt.cut.check_rows(rows)
     return receipt.cut

@@ -20,7 +20,8 @@ from te_cp_attention.integrations.megatron.layouts import (
     rotary,
     slicers,
 )
-from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
+from te_cp_attention.layout import ZIGZAG
 
 Function = Callable[..., Any]
 
@@ -32,25 +33,33 @@ class _Target(NamedTuple):
     name: str
     replacement: Callable[[Call], Any]
     # All of them, since one that we do not know may change the meaning; or some, and then "...".
+    # Those that only some releases have end in "?".
     parameters: str
     callers: tuple[str, ...] = ()  # modules that must have imported it
+    is_optional: bool = False  # Only some releases have the function.
 
 
 _ROPE, _MLA = "models.common.embeddings.rope_utils", "transformer.multi_latent_attention"
 _FUSED_MLA, _MTP = "fusions.fused_mla_yarn_rope_apply", "transformer.multi_token_prediction"
-_ROTATE = "t freqs config cu_seqlens mscale cp_group"
-_ROLL = "tensor shifts dims cp_group packed_seq_params"
 _BATCH = "self input_ids labels packed_seq_params ..."
+_HOW_TO_CUT = (
+    "dynamic_cp? dynamic_cp_group_func? is_hybrid_cp? hybrid_cp_group_func? "
+    "use_per_sequence_balancing?"
+)
 
-_IN_BOTH = [
+_DOORS = [
     _Target("models.gpt.gpt_model", "GPTModel.forward", admission.admit, _BATCH),
     _Target("models.gpt.gpt_model", "GPTModel.build_schedule_plan", admission.admit, _BATCH),
+]
+# What finds a pack's tokens by its offsets.
+_READERS = [
     _Target(
         _ROPE,
-        "get_pos_emb_on_this_cp_rank",
-        rotary.cut_table,
-        "pos_emb seq_dim cp_group",
-        ("models.common.embeddings.rotary_pos_embedding",),
+        "apply_rotary_pos_emb",
+        rotary.rotate,
+        "t freqs config cu_seqlens mscale cp_group mla_rotary_interleaved? inverse? "
+        "mla_output_remove_interleaving? max_seqlen?",
+        ("transformer.attention", _MLA),
     ),
     _Target(
         _FUSED_MLA,
@@ -66,48 +75,45 @@ _IN_BOTH = [
         "kv k_pos_emb cos sin emb_dim k_dim v_dim cu_seqlens_kv cp_rank cp_size rotary_interleaved",
         (_MLA,),
     ),
+    _Target(
+        _MTP,
+        "roll_tensor",
+        rolling.roll,
+        "tensor shifts dims cp_group packed_seq_params return_sum? cp_layout? fill_value?",
+    ),
 ]
-_RELEASES = {
-    "0.16": [
-        _Target("utils", "get_batch_on_this_cp_rank", slicers.cut_batch, "batch cp_group"),
-        _Target(
-            "utils",
-            "get_thd_batch_on_this_cp_rank",
-            slicers.cut_thd_batch,
-            "batch cu_seqlens cu_seqlens_padded max_seqlen cp_size cp_rank",
-        ),
-        _Target(
-            _ROPE, "apply_rotary_pos_emb", rotary.rotate, _ROTATE, ("transformer.attention", _MLA)
-        ),
-        _Target(_MTP, "roll_tensor", rolling.roll, _ROLL, ("models.gpt.gpt_model",)),
-        *_IN_BOTH,
-    ],
-    "0.21": [
-        _Target(
-            "utils",
-            "get_batch_on_this_cp_rank",
-            slicers.cut_batch,
-            "batch dynamic_cp cp_group dynamic_cp_group_func use_per_sequence_balancing "
-            "use_contiguous_cp",
-        ),
-        _Target(
-            "context_parallel.utils",
-            "get_batches_on_this_cp_rank",
-            slicers.cut_batches,
-            "batch boundary_layout dynamic_cp cp_group additional_layouts dynamic_cp_group_func "
-            "use_per_sequence_balancing sequence_parallel tp_group tp_cp_group tokens_per_sample",
-        ),
-        _Target(
-            _ROPE,
-            "apply_rotary_pos_emb",
-            rotary.rotate,
-            f"{_ROTATE} mla_rotary_interleaved inverse mla_output_remove_interleaving max_seqlen",
-            ("transformer.attention", _MLA),
-        ),
-        _Target(_MTP, "roll_tensor", rolling.roll, f"{_ROLL} return_sum cp_layout fill_value"),
-        *_IN_BOTH,
-    ],
-}
+_SLICERS = [
+    _Target(
+        "utils",
+        "get_batch_on_this_cp_rank",
+        slicers.cut_batch,
+        f"batch cp_group use_contiguous_cp? {_HOW_TO_CUT}",
+    ),
+    _Target(
+        "utils",
+        "get_thd_batch_on_this_cp_rank",
+        slicers.cut_thd_batch,
+        "batch cu_seqlens cu_seqlens_padded max_seqlen cp_size cp_rank",
+        is_optional=True,
+    ),
+    _Target(
+        "context_parallel.utils",
+        "get_batches_on_this_cp_rank",
+        slicers.cut_batches,
+        "batch boundary_layout cp_group additional_layouts sequence_parallel tp_group tp_cp_group "
+        f"tokens_per_sample {_HOW_TO_CUT}",
+        is_optional=True,
+    ),
+    _Target(
+        _ROPE,
+        "get_pos_emb_on_this_cp_rank",
+        rotary.cut_table,
+        "pos_emb seq_dim cp_group",
+        ("models.common.embeddings.rotary_pos_embedding",),
+    ),
+]
+_ZIGZAG_SLICER = _Target("utils", "get_batch_on_this_cp_rank", slicers.note_cut, "batch ...")
+_WHOLE_ROW_SLICER = "_get_batch_on_this_cp_rank_per_sequence_balancing"
 
 # Nothing that we patch still calls these under CP, so whoever does has gone round us.
 _ZIGZAG_ONLY = {
@@ -117,45 +123,73 @@ _ZIGZAG_ONLY = {
 
 
 def followed_layout() -> str | None:
-    """The layout that Megatron is patched for."""
-    return _followed[0] if _followed else None
+    """The layout that Megatron is patched for, unless that is its own zigzag."""
+    return _followed[0] if _followed and _followed[0] != ZIGZAG else None
+
+
+def guard_whole_row_slicer() -> None:
+    """Keep Megatron from cutting a pack in a way that its offsets would not show.
+
+    This is never undone, since our attention may outlive the switch, or be there without it.
+    """
+    utils = _module("utils")
+    original = getattr(utils, _WHOLE_ROW_SLICER, None)
+    if original is not None and not hasattr(original, "te_cp_guard"):
+        guard = _calling(original, ZIGZAG, slicers.cut_whole_row)
+        vars(guard)["te_cp_guard"] = True
+        _rebind({original: guard})
 
 
 def impose(layout: str, undo: ExitStack) -> None:
+    """Zigzag suits any release: only a pack that was cut as a whole row needs one that we know."""
+    guard_whole_row_slicer()
+    wanted = [*_DOORS, *_READERS, *([_ZIGZAG_SLICER] if layout == ZIGZAG else _SLICERS)]
+    wanted = [target for target in wanted if not target.is_optional or _exists(target)]
+    differences = {target: found for target in wanted if (found := _difference(target))}
+    why_not = _described(list(differences.values())) if differences else None
+    if why_not and layout != ZIGZAG:
+        raise cannot_follow(layout, why_not, f"Use megatron-core {KNOWN_RELEASES}")
     functions = {}
-    for target in _targets(layout):
+    for target in wanted:
+        if target in differences or (why_not and target in _READERS):
+            continue
         owner, name = _owner_and_name(target)
         original = getattr(owner, name)
-        following = _following(original, layout, target.replacement)
+        following = _following(original, layout, target.replacement, why_not)
         if isinstance(owner, type):
             setattr(owner, name, following)
             undo.callback(setattr, owner, name, original)
         else:
             functions[original] = following
     _replace(functions, undo)
+    _followed.append(layout)
+    undo.callback(_followed.clear)
+    if layout == ZIGZAG:
+        return
     for module, names in _ZIGZAG_ONLY.items():
         after_import(module, functools.partial(_forbid, module, names, layout, undo), undo)
     refuse = functools.partial(obstacles.refuse_part, layout)
     undo.callback(torch_hooks.register_module_module_registration_hook(refuse).remove)
-    _followed.append(layout)
-    undo.callback(_followed.clear)
 
 
-def _targets(layout: str) -> list[_Target]:
+def follows_whole_rows() -> bool:
+    return _followed == [ZIGZAG]
+
+
+def _described(differences: list[str]) -> str:
     from megatron.core import __version__
 
-    differences = {
-        release: [found for target in targets if (found := _difference(target))]
-        for release, targets in _RELEASES.items()
-    }
-    nearest = min(differences, key=lambda release: len(differences[release]))
-    if differences[nearest]:
-        what = (
-            f"megatron-core {__version__} differs from {nearest} where that assumes zigzag: "
-            + "; ".join(differences[nearest])
-        )
-        raise cannot_follow(layout, what, f"Use megatron-core {' or '.join(_RELEASES)}")
-    return _RELEASES[nearest]
+    return (
+        f"megatron-core {__version__} differs from {KNOWN_RELEASES} where those assume zigzag: "
+        + "; ".join(differences)
+    )
+
+
+def _exists(target: _Target) -> bool:
+    try:
+        return hasattr(*_owner_and_name(target))
+    except ImportError:
+        return False
 
 
 def _module(name: str) -> ModuleType:
@@ -173,8 +207,13 @@ def _difference(target: _Target) -> str | None:
         callers = {name: vars(_module(name)) for name in target.callers}
     except (ImportError, AttributeError):
         return f"{target.module}.{target.name} is missing"
-    found, known = set(inspect.signature(function).parameters), set(target.parameters.split())
-    if odd := known - found - {"..."} if "..." in known else known ^ found:
+    found, listed = set(inspect.signature(function).parameters), target.parameters.split()
+    odd = {name for name in listed if name.isidentifier()} - found
+    if "..." not in listed:
+        odd |= found - {name.rstrip("?") for name in listed}
+    if rest := inspect.getfullargspec(inspect.unwrap(function)).varargs:
+        odd.add(f"*{rest}")
+    if odd:
         return f"{target.module}.{target.name} has lost or gained {', '.join(sorted(odd))}"
     for name, imported in callers.items():
         if imported.get(target.name) is not function:
@@ -193,18 +232,32 @@ def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -
     _replace({f: _following(f, layout, refuse) for f in filter(inspect.isfunction, found)}, undo)
 
 
-def _following(original: Function, layout: str, replacement: Callable[[Call], Any]) -> Function:
+def _calling(
+    original: Function, layout: str, replacement: Callable[[Call], Any], why_not: str | None = None
+) -> Function:
     signature = inspect.signature(original)
+    catch_alls = [x.name for x in signature.parameters.values() if x.kind is x.VAR_KEYWORD]
 
     @functools.wraps(original)
-    def following(*args: Any, **kwargs: Any) -> Any:
-        if followed_layout() != layout:  # Someone has kept this past `disable`.
-            return original(*args, **kwargs)
+    def calling(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return replacement(Call(layout, original, bound.arguments))
+        arguments = bound.arguments
+        for name in catch_alls:  # Frameworks replace these functions with their own.
+            arguments |= arguments.pop(name)
+        return replacement(Call(layout, original, arguments, why_not))
 
-    return following
+    return calling
+
+
+def _following(
+    original: Function, layout: str, replacement: Callable[[Call], Any], why_not: str | None = None
+) -> Function:
+    def unless_disabled(call: Call) -> Any:
+        """Someone may have kept the patched function past `disable`."""
+        return replacement(call) if _followed == [layout] else call.proceed()
+
+    return _calling(original, layout, unless_disabled, why_not)
 
 
 def _replace(functions: dict[Function, Function], undo: ExitStack) -> None:

@@ -11,24 +11,27 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     Shift,
     cut_behind,
     dense_cut,
+    layout_behind,
     storage_offsets,
 )
-from te_cp_attention.layout import CONTIGUOUS
+from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 from te_cp_attention.uploads import on_device
 
 
 def roll(call: Call) -> tuple[Tensor | None, Tensor | None]:
     """Each token's successor in its document, or zero; and the sum of those on this rank."""
     x, axis, group = call["tensor"], call["dims"], call["cp_group"]
-    is_megatrons = call.get("cp_layout") == call.layout == CONTIGUOUS
+    offsets = storage_offsets(call["packed_seq_params"])
+    layout = layout_behind(offsets, call.layout)
+    is_megatrons = layout == ZIGZAG or call.get("cp_layout") == layout == CONTIGUOUS
     if x is None or group is None or group.size() == 1 or is_megatrons:
         return call.proceed()
     if call["shifts"] != -1 or call.get("fill_value"):
         raise NotImplementedError(
             f"roll_tensor got shifts={call['shifts']} and fill_value={call.get('fill_value')}, but "
-            f"under the {call.layout} layout it only shifts by -1 and fills with 0."
+            f"under the {layout} layout it only shifts by -1 and fills with 0."
         )
-    offsets, rows = storage_offsets(call["packed_seq_params"]), x.size(axis)
+    rows = x.size(axis)
     if offsets is None:
         cut = dense_cut(call.layout, rows * group.size(), group.size(), group.rank())
     else:

@@ -14,7 +14,9 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     cut_behind,
     dense_cut,
     has_own_positions,
+    layout_behind,
 )
+from te_cp_attention.layout import ZIGZAG
 
 
 def cut_table(call: Call) -> Tensor:
@@ -24,34 +26,37 @@ def cut_table(call: Call) -> Tensor:
     return cut.share_of(table, axis)
 
 
-def _is_megatrons(offsets: Tensor | None, cp_size: int) -> bool:
+def _is_megatrons(call: Call, offsets: Tensor | None, cp_size: int) -> bool:
     """Whether its own kernels find the right positions."""
-    return offsets is None or (cp_size == 1 and not has_own_positions(offsets))
+    if offsets is None or layout_behind(offsets, call.layout) == ZIGZAG:
+        return True
+    return cp_size == 1 and not has_own_positions(offsets)
 
 
 def rotate(call: Call) -> Tensor:
     """`apply_rotary_pos_emb`: RoPE and YaRN, and multi-latent attention without its fusion."""
     x, table, offsets = call["t"], call["freqs"], call["cu_seqlens"]
-    if _is_megatrons(offsets, size_and_rank(call["cp_group"])[0]):
+    if _is_megatrons(call, offsets, size_and_rank(call["cp_group"])[0]):
         return call.proceed()
+    cut = cut_behind(offsets, call.layout, len(x))
     if len(table) > (call.get("max_seqlen") or len(table)):
         # That is how megatron-core 0.21 knows a table with a row for each token of the pack.
         what = f"the RoPE table has {len(table)} rows, more than max_seqlen={call['max_seqlen']}"
-        raise cannot_follow(call.layout, what, "Pass a table with one row for each position")
-    rows = cut_behind(offsets, call.layout, len(x)).looked_up(table)
+        raise cannot_follow(cut.layout, what, "Pass a table with one row for each position")
+    rows = cut.looked_up(table)
     return call.proceed(t=x.unsqueeze(1), freqs=rows, cu_seqlens=None).squeeze(1)
 
 
 def rotate_latent_queries(call: Call) -> Tensor:
     """`fused_apply_mla_rope_for_q`."""
-    if _is_megatrons(call["cu_seqlens_q"], call["cp_size"]):
+    if _is_megatrons(call, call["cu_seqlens_q"], call["cp_size"]):
         return call.proceed()
     return call.proceed(**_as_dense(call, "cu_seqlens_q", "t")).squeeze(1)
 
 
 def rotate_latent_keys(call: Call) -> tuple[Tensor, Tensor]:
     """`fused_apply_mla_rope_for_kv`."""
-    if _is_megatrons(call["cu_seqlens_kv"], call["cp_size"]):
+    if _is_megatrons(call, call["cu_seqlens_kv"], call["cp_size"]):
         return call.proceed()
     keys, values = call.proceed(**_as_dense(call, "cu_seqlens_kv", "kv", "k_pos_emb"))
     return keys.squeeze(1), values.squeeze(1)

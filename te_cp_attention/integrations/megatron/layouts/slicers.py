@@ -1,13 +1,18 @@
 """What takes the place of Megatron's batch slicers."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_cp_attention.host_values import uploaded
-from te_cp_attention.integrations.megatron.batches import offsets_on_host, padding_mask
-from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.batches import (
+    MARKS_OF_PADDING,
+    offsets_on_host,
+    with_padding_marked,
+)
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
@@ -33,8 +38,7 @@ _PER_TOKEN = {
 
 def cut_batch(call: Call) -> dict[str, Any]:
     """`get_batch_on_this_cp_rank`. A batch with offsets is a pack, however it asks to be cut."""
-    if call.get("dynamic_cp"):
-        raise cannot_follow(call.layout, "the batch is cut with dynamic_cp=True", "Use static CP")
+    _refuse_dynamic_cp(call)
     size, rank = size_and_rank(call["cp_group"])
     if size == 1:
         return call.proceed()
@@ -42,9 +46,11 @@ def cut_batch(call: Call) -> dict[str, Any]:
         raise cannot_follow(call.layout, "the batch is cut with use_contiguous_cp=True")
     batch = call["batch"]
     if batch.get("cu_seqlens") is not None:
-        name = "cu_seqlens" if batch.get("cu_seqlens_padded") is None else "cu_seqlens_padded"
-        cut = Cut.of(call.layout, offsets_on_host(name, batch[name]).numpy(), size, rank)
-        _cut_pack(batch, [key for key in batch if key in _PER_TOKEN], cut, batch[name])
+        offsets, cut = _offsets_and_cut(batch, call.layout, size, rank)
+        keys = [key for key in batch if key in _PER_TOKEN]
+        if call.get("use_per_sequence_balancing"):  # which asks for every entry to be cut
+            keys = _tensors_in(batch)
+        _cut_pack(batch, keys, cut, offsets)
         return batch
     for key in _tensors_in(batch):
         axis = 2 if key == "attention_mask" else 1
@@ -54,8 +60,56 @@ def cut_batch(call: Call) -> dict[str, Any]:
     return batch
 
 
+def cut_whole_row(call: Call) -> dict[str, Any]:
+    """Megatron's zigzag over a whole row, which from 0.19 on is also given packs.
+
+    The script then hands the layers the documents' offsets, as it does after a cut of each
+    document, and a middle pipeline stage has nothing else. So the offsets alone must decide the
+    cut. Documents that all divide by twice the CP size are cut one by one, as all of Megatron
+    assumes. Any others stay cut as a whole row, which nothing can mistake for that.
+    """
+    batch, (size, rank) = call["batch"], size_and_rank(call["cp_group"])
+    if size == 1 or batch.get("cu_seqlens") is None:
+        return call.proceed()
+    offsets, cut = _offsets_and_cut(batch, ZIGZAG, size, rank)
+    if len(cut.offsets) <= 2:
+        return call.proceed()
+    if not cut.divides_for_zigzag:
+        cut = replace(cut, layout=WHOLE_ROW)
+    _cut_pack(batch, _tensors_in(batch), cut, offsets)
+    return batch
+
+
+def note_cut(call: Call) -> dict[str, Any]:
+    """`get_batch_on_this_cp_rank` in zigzag. The caller may yet add offsets that it did not see."""
+    batch = call.proceed()
+    is_contiguous = call.get("use_contiguous_cp")
+    is_dynamic = call.get("dynamic_cp") or call.get("is_hybrid_cp")
+    if is_dynamic or (batch.get("cu_seqlens") is not None and not is_contiguous):
+        return batch
+    size, rank = size_and_rank(call.get("cp_group"))
+    for x in batch.get("tokens"), batch.get("input_ids"), batch.get("labels"):
+        if isinstance(x, Tensor) and size > 1:
+            layout = CONTIGUOUS if is_contiguous else WHOLE_ROW
+            leave_receipt(x, Receipt(dense_cut(layout, x.size(1) * size, size, rank)))
+    return batch
+
+
+def _refuse_dynamic_cp(call: Call) -> None:
+    for name in "dynamic_cp", "is_hybrid_cp":
+        if call.get(name):
+            raise cannot_follow(call.layout, f"the batch is cut with {name}=True", "Use static CP")
+
+
+def _offsets_and_cut(
+    batch: dict[str, Any], layout: str, size: int, rank: int
+) -> tuple[Tensor, Cut]:
+    name = "cu_seqlens" if batch.get("cu_seqlens_padded") is None else "cu_seqlens_padded"
+    return batch[name], Cut.of(layout, offsets_on_host(name, batch[name]).numpy(), size, rank)
+
+
 def cut_thd_batch(call: Call) -> tuple[dict[str, Any], Any]:
-    """`get_thd_batch_on_this_cp_rank` of megatron-core 0.16."""
+    """`get_thd_batch_on_this_cp_rank` of megatron-core 0.16 and 0.17."""
     size, rank = call["cp_size"], call["cp_rank"]
     size = size_and_rank(None)[0] if size is None else size
     if size == 1:
@@ -64,20 +118,18 @@ def cut_thd_batch(call: Call) -> tuple[dict[str, Any], Any]:
     batch = call["batch"]
     keys = [key for key in _tensors_in(batch) if key != "attention_mask"]
     offsets = {name: call[name] for name in ("cu_seqlens", "cu_seqlens_padded")}
-    name = "cu_seqlens" if offsets["cu_seqlens_padded"] is None else "cu_seqlens_padded"
-    cut = Cut.of(call.layout, offsets_on_host(name, offsets[name]).numpy(), size, rank)
     for key, x in offsets.items():
         if keys and x is not None and x.is_cpu:
             offsets[key] = uploaded(x, batch[keys[0]].device)
-    _cut_pack(batch, keys, cut, offsets[name])
+    stored, cut = _offsets_and_cut(offsets, call.layout, size, rank)
+    _cut_pack(batch, keys, cut, stored)
     return call.proceed(cp_size=1, cp_rank=0, **offsets)  # which now only describes the pack
 
 
 def cut_batches(call: Call) -> Any:
-    """`get_batches_on_this_cp_rank` of megatron-core 0.21, which ends up in `cut_batch`."""
+    """`get_batches_on_this_cp_rank` from megatron-core 0.20 on, which ends up in `cut_batch`."""
     group = call["cp_group"]
-    if call["dynamic_cp"]:
-        raise cannot_follow(call.layout, "the batch is cut with dynamic_cp=True", "Use static CP")
+    _refuse_dynamic_cp(call)
     if group is None or group.size() == 1:
         return call.proceed()
     # Megatron's default, zigzag, is the name under which the caller will get our layout.
@@ -96,10 +148,13 @@ def _mask_padding(batch: dict[str, Any]) -> None:
     names = "cu_seqlens", "cu_seqlens_padded"
     if any(batch.get(name) is None for name in names):
         return
-    is_padding = padding_mask(*(offsets_on_host(name, batch[name]) for name in names))
-    for key, filler in ("loss_mask", 0), ("mtp_input_mask", 0), ("padding_mask", True):
-        if batch.get(key) is not None and batch[key].size(1) == len(is_padding):
-            batch[key] = batch[key].masked_fill(uploaded(is_padding, batch[key].device), filler)
+    real, padded = (offsets_on_host(name, batch[name]) for name in names)
+    marks = {
+        key: mark
+        for key, mark in MARKS_OF_PADDING.items()
+        if batch.get(key) is not None and batch[key].size(1) == padded[-1]
+    }
+    batch.update(with_padding_marked(batch, marks, real, padded))
 
 
 def _tensors_in(batch: dict[str, Any]) -> list[str]:
@@ -108,6 +163,9 @@ def _tensors_in(batch: dict[str, Any]) -> list[str]:
 
 def _cut_pack(batch: dict[str, Any], keys: list[str], cut: Cut, offsets: Tensor) -> None:
     whole = {key: batch[key] for key in keys if batch[key] is not None}
+    mask = whole.pop("attention_mask") if "attention_mask" in whole else None
+    if mask is not None:
+        batch["attention_mask"] = cut.share_of(mask, 2)
     for key, x in whole.items():
         if x.shape[:2] != (1, cut.tokens):
             raise ValueError(

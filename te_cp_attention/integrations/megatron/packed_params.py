@@ -1,0 +1,14 @@
+"""The `PackedSeqParams` that our helpers return. Importing this module imports Megatron."""
+
+from dataclasses import dataclass
+
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from te_cp_attention.integrations.megatron.layouts.cuts import Receipt
+
+
+@dataclass
+class ShardedSeqParams(PackedSeqParams):
+    """The receipt is a field, because `dataclasses.replace`, and so FSDP2, keeps nothing else."""
+
+    te_cp_pack: Receipt | None = None
