@@ -1,5 +1,6 @@
 """Delegation to the real TransformerEngine, and the swap inside its layers."""
 
+import copy
 import re
 from collections import OrderedDict
 from contextlib import nullcontext
@@ -139,6 +140,35 @@ def test_real_kv_cache_is_delegated(te):
             assert not kernels
         found.append(outputs)
     assert_near(*found)
+
+
+def test_a_real_module_is_swapped_where_it_stands(te):
+    layer = real_layer(te, False)
+    module, x = layer.self_attention.core_attention, drawn(256, 2, 4, 128)
+    call, stale = module.__call__, module.forward
+    with pytest.raises(ValueError, match=r"bound method self_attention\.core_attention\.forward"):
+        swap_attention(layer)
+    expected = call(x, x, x)
+    del stale
+    swap_attention(layer)
+    assert isinstance(module, te.DotProductAttention)
+    for each in call, copy.deepcopy(module):
+        with record_kernels() as kernels:
+            assert_near({"out": each(x, x, x)}, {"out": expected})
+        assert kernels
+    with pytest.raises(RuntimeError, match="own forward was called"):
+        te.DotProductAttention.forward(module, x, x, x)
+
+
+def test_a_real_layer_is_swapped_before_its_cuda_graph_and_not_after(te):
+    x = drawn(256, 2, 512)
+    theirs, ours = (
+        te.make_graphed_callables(real_layer(te, swap), (x.clone().requires_grad_(),))
+        for swap in (False, True)
+    )
+    assert_near(step(ours)[0], step(theirs)[0])
+    with pytest.raises(ValueError, match="replays a CUDA graph"):
+        swap_attention(theirs)
 
 
 def test_the_documented_snippet_runs(te):

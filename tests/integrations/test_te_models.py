@@ -158,7 +158,7 @@ def test_swap_keeps_settings_parameters_and_keys_and_names_subclasses(stand_in, 
     ours, expected = model[0].core_attention, DotProductAttention(2, 8, **options)
     expected.load_state_dict(ours.state_dict())
     assert torch.equal(ours(X, X, X), expected(X, X, X)) and not ours.training
-    assert delegated(ours) is original
+    assert ours is original and type(delegated(ours)) is StandInAttention
     with pytest.raises(ValueError, match="holds no DotProductAttention"):
         swap_attention(model)
 

@@ -40,7 +40,8 @@ class StandInAttention(torch.nn.Module):
         super().__init__()
         sizes = kv_channels if isinstance(kv_channels, tuple) else (kv_channels, kv_channels)
         self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v = sizes
-        self.unfused_attention = SimpleNamespace(softmax_scale=softmax_scale or sizes[0] ** -0.5)
+        self.unfused_attention = torch.nn.Identity()
+        self.unfused_attention.softmax_scale = softmax_scale or sizes[0] ** -0.5
         self.num_attention_heads = self.num_gqa_groups = num_attention_heads
         self.attention_dropout, self.qkv_format, self.attn_mask_type = 0.0, "sbhd", "causal"
         self.window_size, self.attention_type, self.softmax_type = (-1, 0), "self", "vanilla"
@@ -77,7 +78,7 @@ class StandInAttention(torch.nn.Module):
     def forward(self, **arguments):
         self.calls.append(arguments)
         sinks = 0 if self.softmax_offset is None else self.softmax_offset.sum()
-        return arguments["value_layer"].flatten(-2) + sinks
+        return self.unfused_attention(arguments["value_layer"]).flatten(-2) + sinks
 
 
 @contextmanager
