@@ -1,6 +1,8 @@
 """Put our attention into a trainer's model, and say so."""
 
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from ....config import Config
 from ....layout import BALANCED, ZIGZAG
@@ -10,6 +12,7 @@ from ..forwards import NAME
 from ..obstacles import decoder_of, refuse_own_attention, refuse_shards
 from ..registration import register
 from . import admission
+from .patched import refuse_patched_attention
 
 
 def head_of(model: Any) -> Any:
@@ -26,13 +29,18 @@ def _nothing_swapped(model: Any, cause: str) -> SwitchError:
     )
 
 
-def _attention_layers(decoder: Any) -> int:
+def _attention_layers(decoder: Any) -> list[Any]:
     named = (x for x in decoder.modules() if "Attention" in type(x).__name__)
-    return sum(hasattr(x, "is_causal") or hasattr(x, "layer_idx") for x in named)
+    return [x for x in named if hasattr(x, "is_causal") or hasattr(x, "layer_idx")]
+
+
+def _checked_again(layers: WeakSet[Any], before: str, prepare_inputs: Any, inputs: Any) -> Any:
+    """A library may patch attention after the trainer was built, or only around each step."""
+    refuse_patched_attention(layers, before)
+    return prepare_inputs(inputs)
 
 
 def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
-    register(settings)
     if (head := head_of(model)) is None:
         raise _nothing_swapped(model, "holds no model of transformers")
     decoder = decoder_of(head)
@@ -40,6 +48,8 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     if not (layers := _attention_layers(decoder)):
         raise _nothing_swapped(head, "has no attention layer")
     refuse_own_attention(decoder.config)
+    refuse_patched_attention(layers, before)
+    register(settings)
     # Towers keep the attention that the script chose for them.
     parts = (
         name for name in head.config.sub_configs if getattr(head.config, name) is decoder.config
@@ -53,8 +63,11 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
         admission.refuse_under_cp(trainer, list(admission.obstacles_in_adapters(model)))
         refuse_shards(head)
         how += f", layout={settings.layout or f'{BALANCED} for packs, else {ZIGZAG}'}"
+    # Weakly, since `model_init` replaces the model.
+    check = partial(_checked_again, WeakSet(layers), before, trainer._prepare_inputs)
+    trainer._prepare_inputs = check
     if trainer.accelerator.is_main_process:
         announce(
-            f"rank 0 swapped {layers} attention layers of {type(head).__name__} in "
+            f"rank 0 swapped {len(layers)} attention layers of {type(head).__name__} in "
             f"{type(trainer).__name__}: {before} -> {NAME}({how})"
         )
