@@ -34,7 +34,7 @@ from .te.settings import (
     settings_under,
     window_of,
 )
-from .te.tensors import Arguments, Arranged, arrange, restore, spelling_of, unpack_qkv
+from .te.tensors import Arguments, Arranged, arrange, restore, spelling_of, unpack_qkv, unread_masks
 
 CpGroup = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
 
@@ -240,7 +240,7 @@ class DotProductAttention(torch.nn.Module):
                 boundaries_of("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_kv_padded),
             )
             overrides = qkv_format, attn_mask_type, window_size, bottom_right_diagonal
-            settings = self._settings(*overrides, core_attention_bias_type, warns=mask is None)
+            settings = self._settings(*overrides, core_attention_bias_type)
             if mask is not None:
                 descriptions = {
                     "attention_mask": attention_mask,
@@ -254,7 +254,7 @@ class DotProductAttention(torch.nn.Module):
                     "max_seqlen_kv": max_seqlen_kv,
                     "pad_between_seqs": pad_between_seqs,
                 }
-                settings = settings_under(mask, settings, descriptions)
+                settings = settings_under(mask, settings, window_size, descriptions)
             hints = Hints(None, None, check.optional_flag("pad_between_seqs", pad_between_seqs))
             if not torch.compiler.is_compiling():  # Any look would recompile for each new length.
                 longest = check_hint("max_seqlen_q", max_seqlen_q)
@@ -264,7 +264,8 @@ class DotProductAttention(torch.nn.Module):
             options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)
             if mask is not None:
                 return arranged, mask.encoded, options
-            encoded = mask_of(*arranged[1:3], spelling, hints, self, ranks, self.check_ranks)
+            unread = unread_masks(attention_mask, settings), arranged.operands.q.device
+            encoded = mask_of(*arranged[1:3], *unread, spelling, hints, self, ranks, self.check_ranks)
             return arranged, encoded, options
 
         arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)
@@ -280,21 +281,22 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str | None,
         window_size: tuple[int, int] | None,
         bottom_right_diagonal: bool | None,
-        bias_type: str,
-        warns: bool,
+        bias_type: str = "no_bias",
     ) -> Settings:
         mask_type = mask_type_of(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
         if window_size is None and self.window_size not in ((-1, -1), (-1, 0)):
             window_size = self.window_size  # The default of one mask type does not bind another.
         corner = check.optional_flag("bottom_right_diagonal", bottom_right_diagonal)
         corner = self.bottom_right_diagonal if corner is None else corner
+        bottom_right = is_bottom_right(mask_type, corner)
         return Settings(
             qkv_format=check.choose(
                 "qkv_format", self.qkv_format if qkv_format is None else qkv_format, QKV_FORMATS
             ),
             mask_type=mask_type,
-            window=window_of(window_size, mask_type, warns),
-            bottom_right=is_bottom_right(mask_type, corner),
+            window=window_of(window_size, mask_type),
+            bottom_right=bottom_right,
+            corner_is_disputed=corner is not None and corner != bottom_right,
             attention_type=self.attention_type,
             heads=self._heads[0],
             kv_heads=self._heads[1],

@@ -4,10 +4,13 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .capture import is_capturing
@@ -78,7 +81,7 @@ def read_once(
             "replay would use the document boundaries of the capture. Capture only dense, unpadded "
             "attention, or leave attention out of the graph."
         )
-    if any(x.is_cpu or x.is_inference() for x in tensors):  # Free to read, or has no version.
+    if not all(map(_is_remembered, tensors)):
         return read()
     key, versions = (context, *map(id, tensors)), [x._version for x in tensors]
     distinct = list({id(x): x for x in tensors}.values())
@@ -94,8 +97,53 @@ def read_once(
     return entry.value
 
 
+@lru_cache(maxsize=256)
+def _readers_of(*key: Hashable) -> set[int]:
+    """The layers that relied on a passed test since the device last ran it. Empty until then."""
+    return set()
+
+
+def _identity(x: Tensor) -> Hashable:
+    """It outlasts the `detach` with which a recompute gets its inputs, and keeps no memory."""
+    place = x.storage_offset(), x.shape, x.stride(), x.dtype
+    return StorageWeakRef(x.untyped_storage()), place, x._version
+
+
+def _is_remembered(x: Tensor) -> bool:
+    """A CPU tensor is read without a wait, and an inference tensor has no version."""
+    return not x.is_cpu and not x.is_inference()
+
+
+def holds(
+    tensors: Sequence[Tensor], context: Hashable, test: Callable[[], Tensor], reader: int, fault: str
+) -> bool:
+    """`test()`, a bool tensor. The host waits for it once for the same unchanged tensors.
+
+    No copy is kept, so they may be large. Where a write may have gone unnoticed, the device runs
+    the test again and stops the run with `fault`: in a CUDA graph, and when a layer returns.
+    """
+    if any(isinstance(x, FakeTensor) for x in tensors):  # as when a tool estimates memory
+        return True
+    readers: set[int] = set()
+    if all(map(_is_remembered, tensors)):
+        readers = _readers_of(context, *map(_identity, tensors))
+    if is_capturing():
+        torch._assert_async(test(), fault)
+        return True
+    if not readers and not test():
+        return False
+    if reader in readers:
+        torch._assert_async(test(), fault)
+        readers.clear()
+    readers.add(reader)
+    return True
+
+
 def check_finite(name: str, x: Tensor) -> None:
-    """A CUDA graph capture cannot read, but its warm-up did."""
+    """A compiled graph leaves it to the device. A capture cannot read, but its warm-up did."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(x.isfinite().all(), f"{name} holds NaN or inf. Pass finite values.")
+        return
     with unwatched():
         if not is_capturing() and not read_once([x], name, lambda: bool(x.isfinite().all()), None):
             raise ValueError(f"{name}={x.tolist()} holds NaN or inf. Pass finite values.")

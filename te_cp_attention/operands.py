@@ -122,6 +122,5 @@ def slopes_of(slopes: Any, q: Tensor) -> Tensor:
             "alibi_slopes requires a gradient, but ALiBi computes none. Detach it, or learn the "
             "slopes through a bias."
         )
-    if not torch.compiler.is_compiling():
-        check_finite("alibi_slopes", slopes)
+    check_finite("alibi_slopes", slopes)
     return slopes.to(q.device, torch.float32).reshape(-1, heads).contiguous()

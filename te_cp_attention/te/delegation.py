@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..adapters import transformer_engine
-from ..arguments import flag, refusal, shown
+from ..arguments import flag, refusal, shown, tensor
+from ..host_values import unwatched
 from ..layout import BALANCED, CONTIGUOUS
 from ..runtime.agreement import (
     DIRECTION,
@@ -27,6 +28,8 @@ from ..runtime.agreement import (
 from ..runtime.fingerprints import Facts, checksum_of
 from ..runtime.groups import Ranks, comm_type_for, ranks_of
 from .settings import layout_of
+from .tensors import unread_masks
+from .unread import Sight, check_unread
 
 logger = logging.getLogger("te_cp_attention")
 
@@ -173,6 +176,7 @@ class Delegate:
         )
         v_head_dim = owner.v_head_dim or (None if values is None else values.size(-1))
         module = self.prepared(owner, feature, v_head_dim)
+        _check_mask(owner, arguments)
         self._bind_cp_group(owner, arguments.get("window_size", owner.window_size))
         return module
 
@@ -234,6 +238,28 @@ def _comparable(name: str, value: Any, may_wait: bool) -> Any:
     if isinstance(value, tuple | list):
         return [_comparable(name, part, may_wait) for part in value]
     return value if isinstance(value, str | Number | Enum) else type(value).__name__
+
+
+def _check_mask(owner: Any, arguments: dict[str, Any]) -> None:
+    """TE's kernels drop an `attention_mask` that the mask type does not call for."""
+    names = "qkv_format", "attn_mask_type", "window_size", "bottom_right_diagonal"
+    settings, ranks = owner._settings(*map(arguments.get, names)), ranks_of(owner.cp_group)
+    if not (unread := unread_masks(arguments.get("attention_mask"), settings)):
+        return
+    q = tensor("query_layer", arguments.get("query_layer", arguments.get("qkv_layer")))
+    sight = Sight(
+        mask=None,
+        mask_type=settings.mask_type,
+        window=settings.window,
+        is_self=settings.attention_type == "self" and "inference_params" not in arguments,
+        batch=0 if settings.qkv_format == "thd" else q.size(settings.qkv_format.index("b")),
+        layout=settings.layout,
+        size=ranks.size,
+        rank=ranks.rank,
+        device=q.device,
+    )
+    with unwatched():
+        check_unread(unread, sight, id(owner))
 
 
 def _options_of(owner: Any, v_head_dim: int | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..encoding import content_of
 from ..host_values import unwatched
 from ..layout import check_divisible
 from ..mask import banded
@@ -18,6 +19,7 @@ from ..runtime.agreement import sharing_errors
 from ..runtime.groups import Ranks, name_of, ranks_named
 from ..runtime.operator import TAGS, library
 from .boundaries import Boundaries, Frame, Sides, documents_of
+from .unread import Sight, check_unread
 
 
 class Hints(NamedTuple):
@@ -35,6 +37,8 @@ class Spelling(NamedTuple):
     left: int
     right: int
     bottom_right: bool
+    corner_is_disputed: bool
+    attention_type: str
     mask_type: str
     layout: str
     packed: bool  # thd, or a padded batch that runs as one pack with gaps
@@ -66,7 +70,19 @@ def _unpadded(spelling: Spelling) -> Sides:
     return Sides(found[0], found[1], (spelling.rows * size, spelling.keys * size), False, {})
 
 
+def _check_corner(sides: Sides, spelling: Spelling) -> None:
+    """The two corners are one where each document has as many queries as keys."""
+    queries, keys = sides.queries.lengths, sides.keys.lengths
+    if spelling.corner_is_disputed and ((queries != keys) & (queries > 0) & (keys > 0)).any():
+        raise ValueError(
+            f"bottom_right_diagonal={not spelling.bottom_right} contradicts attn_mask_type="
+            f"{spelling.mask_type!r} for {preview(queries)} queries and {preview(keys)} keys. "
+            "Leave it out: a causal type anchors at the top left, or ends in '_bottom_right'."
+        )
+
+
 def _encoded(sides: Sides, spelling: Spelling) -> Tensor:
+    _check_corner(sides, spelling)
     band = (spelling.left, spelling.right), spelling.bottom_right, spelling.packed
     if spelling.packed or sides is _unpadded(spelling):
         return banded(sides.queries, sides.keys, *band).encoded()
@@ -101,9 +117,25 @@ def _read(
     return sides.masks[spelling]
 
 
+def _sight(mask: Tensor, spelling: Spelling, ranks: Ranks, device: torch.device) -> Sight:
+    return Sight(
+        mask=content_of(mask),
+        mask_type=spelling.mask_type,
+        window=(spelling.left, spelling.right),
+        is_self=spelling.attention_type == "self" and spelling.rows == spelling.keys,
+        batch=spelling.batch,
+        layout=spelling.layout,
+        size=ranks.size,
+        rank=ranks.rank,
+        device=device,
+    )
+
+
 def mask_of(
     queries: Boundaries,
     keys: Boundaries,
+    unread: list[Tensor],
+    device: torch.device,
     spelling: Spelling,
     hints: Hints,
     reader: object,
@@ -113,10 +145,14 @@ def mask_of(
     """A compiled graph holds the offsets only as tensors, so it reads them in an operator."""
     if not torch.compiler.is_compiling():
         with unwatched():
-            return _read(queries, keys, spelling, hints, id(reader))
+            mask = _read(queries, keys, spelling, hints, id(reader))
+            if unread:
+                check_unread(unread, _sight(mask, spelling, ranks, device), id(reader))
+            return mask
     numbers = [*spelling[:3], min(spelling.left, MOST_TOKENS), min(spelling.right, MOST_TOKENS)]
     rest = ", ".join([f"{value!r}" for value in (*spelling[5:], name_of(ranks), check_ranks)])
-    return torch.ops.te_cp_attention.read_mask.default([*queries, *keys], numbers, rest)
+    read = torch.ops.te_cp_attention.read_mask.default
+    return read([*queries, *keys], numbers, rest, unread, device)
 
 
 def _room_for(boundaries: list[Any], batch: Any) -> Any:
@@ -125,18 +161,26 @@ def _room_for(boundaries: list[Any], batch: Any) -> Any:
 
 
 @torch._disable_dynamo
-def _read_mask(boundaries: list[Any], numbers: list[int], rest: str) -> Tensor:
+def _read_mask(
+    boundaries: list[Any], numbers: list[int], rest: str, unread: list[Tensor], device: torch.device
+) -> Tensor:
     *others, groups, check_ranks = ast.literal_eval(rest)
-    with sharing_errors(ranks_named(groups), check_ranks):
+    ranks, spelling = ranks_named(groups), Spelling._make([*numbers, *others])
+    with sharing_errors(ranks, check_ranks):
         sides = Boundaries(*boundaries[:3]), Boundaries(*boundaries[3:])
-        found = _read(*sides, Spelling._make([*numbers, *others]), Hints(), reader=0)
+        found = _read(*sides, spelling, Hints(), reader=0)
+        check_unread(unread, _sight(found, spelling, ranks, device), reader=0)
     return torch.nn.functional.pad(found, (0, _room_for(boundaries, numbers[2]) - len(found)))
 
 
-def _fake_read_mask(boundaries: list[Any], numbers: list[int], rest: str) -> Tensor:
+def _fake_read_mask(boundaries: list[Any], numbers: list[int], *_: Any) -> Tensor:
     return torch.empty(_room_for(boundaries, numbers[2]), dtype=torch.int64, device="cpu")
 
 
-library.define("read_mask(Tensor?[] boundaries, SymInt[] numbers, str rest) -> Tensor", tags=TAGS)
+library.define(
+    "read_mask(Tensor?[] boundaries, SymInt[] numbers, str rest, Tensor[] unread, Device device) "
+    "-> Tensor",
+    tags=TAGS,
+)
 library.impl("read_mask", _read_mask, "CompositeExplicitAutograd")
 torch.library.register_fake("te_cp_attention::read_mask", _fake_read_mask, lib=library)

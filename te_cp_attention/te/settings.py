@@ -1,7 +1,6 @@
 """Everything about one call that is not a tensor, with TransformerEngine's defaults applied."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ class Settings(NamedTuple):
     mask_type: str
     window: tuple[int, int]
     bottom_right: bool
+    corner_is_disputed: bool  # `bottom_right_diagonal` says one thing, and the mask type another.
     attention_type: str
     heads: int
     kv_heads: int
@@ -34,19 +34,14 @@ class Settings(NamedTuple):
     layout: str
 
 
-def warn(message: str) -> None:
-    if not torch.compiler.is_compiling():  # A compiled graph cannot hold a warning.
-        warnings.warn(message, stacklevel=2)
-
-
 def mask_type_of(name: Any) -> str:
     if isinstance(name, str):
         name = name.replace(",", "_").replace("causal_padding", "padding_causal")
     return choose("attn_mask_type", name, MASK_TYPES)
 
 
-def window_of(window_size: Any, mask_type: str, warns: bool = True) -> tuple[int, int]:
-    """The window that TransformerEngine would use with this mask type."""
+def window_of(window_size: Any, mask_type: str) -> tuple[int, int]:
+    """The keys that both the window and the mask type let a query see."""
     causal = "causal" in mask_type
     if window_size is None:
         return -1, 0 if causal else -1
@@ -56,33 +51,34 @@ def window_of(window_size: Any, mask_type: str, warns: bool = True) -> tuple[int
             f"window_size={window_size!r} looks ahead, but attn_mask_type={mask_type!r} is causal. "
             "Use (-1, 0), or a mask type without 'causal'."
         )
-    used = (left, 0) if causal else (-1, -1) if (left, right) == (-1, 0) else (left, right)
-    if used != (left, right) and warns:
-        warn(f"window_size={window_size!r} becomes {used} with attn_mask_type={mask_type!r}.")
-    return used
+    if not causal and (left, right) == (-1, 0):  # TransformerEngine drops this window.
+        raise ValueError(
+            f"window_size={window_size!r} is causal, but attn_mask_type={mask_type!r} is not. Use "
+            "a causal mask type, or to see all keys, window_size=(-1, -1)."
+        )
+    return left, 0 if causal else right
 
 
 def is_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:
     """A causal mask names its own corner; otherwise the argument does, by default bottom right."""
     if "causal" not in mask_type:
         return bottom_right_diagonal is None or bool(bottom_right_diagonal)
-    corner = mask_type.endswith("bottom_right")
-    if bottom_right_diagonal is not None and bottom_right_diagonal != corner:
-        warn(
-            f"attn_mask_type={mask_type!r} overrides bottom_right_diagonal={bottom_right_diagonal}."
-        )
-    return corner
+    return mask_type.endswith("bottom_right")
 
 
-def settings_under(mask: Any, settings: Settings, descriptions: dict[str, Any]) -> Settings:
+def settings_under(
+    mask: Any, settings: Settings, window_size: Any, descriptions: dict[str, Any]
+) -> Settings:
     """With `mask=`, which says everything about who sees whom."""
     instance("mask", mask, Mask, "a Mask, or None. A tensor goes to attention_mask")
     for name, value in descriptions.items():
         if value is not None:
             raise refusal(name, value, "None, since mask= already says who sees whom")
-    if settings.window not in ((-1, -1), (-1, 0)):
+    is_causal_by_type = window_size is None and settings.window == (-1, 0)
+    asked = settings.window if window_size is None else window("window_size", window_size)
+    if asked != (-1, -1) and not is_causal_by_type:
         raise ValueError(
-            f"window_size={settings.window} cannot be used with mask=. Build the mask with that "
+            f"window_size={asked} cannot be used with mask=. Build the mask with that "
             "window_size, and pass window_size=(-1, -1) to this call."
         )
     return settings._replace(mask_type=GIVEN_MASK)

@@ -23,7 +23,7 @@ from ..operands import (
 from ..runtime.groups import Ranks
 from .boundaries import Boundaries
 from .masks import Spelling
-from .settings import GIVEN_MASK, Settings, warn
+from .settings import GIVEN_MASK, Settings
 
 _NAMES = "query_layer", "key_layer", "value_layer"
 _AXES = {"sbhd": "tokens, batch", "bshd": "batch, tokens", "thd": "tokens"}
@@ -133,11 +133,25 @@ def _bias(given: Arguments, settings: Settings, q: Tensor, all_keys: int) -> Ten
     return _by_row("core_attention_bias", given.bias, q, all_keys, settings)
 
 
+def _is_pair(mask: Any) -> bool:
+    return isinstance(mask, (list, tuple)) and len(mask) == 2
+
+
+def unread_masks(mask: Any, settings: Settings) -> list[Tensor]:
+    """The tensors of an `attention_mask` that this kind of call does not apply."""
+    is_applied = "padding" in settings.mask_type or settings.mask_type == "arbitrary"
+    if mask is None or (is_applied and settings.qkv_format != "thd"):
+        return []
+    wanted = "a bool tensor, a pair of them, or None"
+    parts = mask if _is_pair(mask) else [mask]
+    return [tensor("attention_mask", part, wanted).detach() for part in parts]
+
+
 def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Boundaries]:
     queries, keys, mask = given.queries, given.keys, given.attention_mask
     if settings.mask_type == GIVEN_MASK:
         return queries, keys
-    is_pair = isinstance(mask, (list, tuple)) and len(mask) == 2
+    is_pair = _is_pair(mask)
     has_lengths = queries.cu_seqlens is not None and keys.cu_seqlens is not None
     if settings.qkv_format == "thd":
         if "padding" not in settings.mask_type or not has_lengths:
@@ -146,16 +160,8 @@ def _boundaries(given: Arguments, settings: Settings) -> tuple[Boundaries, Bound
                 f"as 'padding_causal'. Got attn_mask_type={settings.mask_type!r}, and "
                 f"{'both' if has_lengths else 'not both'} cu_seqlens."
             )
-        if mask is not None:
-            warn("attention_mask is not read with qkv_format='thd'; cu_seqlens are the mask.")
     elif "padding" not in settings.mask_type:
-        if mask is not None and settings.mask_type != "arbitrary":
-            for each in mask if is_pair else [mask]:
-                tensor("attention_mask", each, "a bool tensor, a pair of them, or None")
-            warn(
-                f"attention_mask is not read with attn_mask_type={settings.mask_type!r}, as in "
-                "TransformerEngine. To apply it, use 'arbitrary' or a padding mask type."
-            )
+        return queries, keys
     elif mask is not None:
         if settings.attention_type == "cross" and not is_pair:
             raise ValueError("attention_type='cross' needs attention_mask=(query_mask, key_mask).")
@@ -252,9 +258,8 @@ def spelling_of(arranged: Arranged, size: int) -> Spelling:
     sequences = batch if as_pack else 1
     rows, keys = x.q.size(0) // sequences, x.k.size(0) // sequences
     band = settings.window[0], settings.window[1], settings.bottom_right
-    return Spelling(
-        rows, keys, batch, *band, settings.mask_type, layout, as_pack or not batch, size
-    )
+    kind = settings.corner_is_disputed, settings.attention_type, settings.mask_type
+    return Spelling(rows, keys, batch, *band, *kind, layout, as_pack or not batch, size)
 
 
 def restore(out: Tensor, arranged: Arranged) -> Tensor:

@@ -211,15 +211,11 @@ def test_padded_offsets_on_one_side_only_are_refused():
         ("causal", (-1, -1), (-1, 0)),
         ("causal", (3, 5), (3, 0)),
         ("causal_bottom_right", (3, -1), (3, 0)),
-        ("no_mask", (-1, 0), (-1, -1)),
     ],
 )
 def test_windows_are_reconciled_with_the_mask_as_in_transformer_engine(mask_type, given, used):
-    with pytest.warns(UserWarning, match="becomes"):
-        assert (
-            DotProductAttention(4, 8, attn_mask_type=mask_type, window_size=given).window_size
-            == used
-        )
+    module = DotProductAttention(4, 8, attn_mask_type=mask_type, window_size=given)
+    assert module.window_size == used
 
 
 def test_a_stored_window_survives_an_override_of_the_mask():
@@ -227,9 +223,3 @@ def test_a_stored_window_survives_an_override_of_the_mask():
     module, plain = DotProductAttention(4, 8, window_size=(2, 0)), DotProductAttention(4, 8)
     assert torch.equal(module(q, q, q, attn_mask_type="no_mask"), module(q, q, q))
     assert not torch.equal(plain(q, q, q, attn_mask_type="no_mask"), plain(q, q, q))
-
-
-def test_a_mask_that_transformer_engine_would_not_read_warns():
-    q, mask = torch.randn(8, 1, 4, 8), torch.ones(1, 1, 8, 8, dtype=torch.bool)
-    with pytest.warns(UserWarning, match="attention_mask is not read"):
-        DotProductAttention(4, 8)(q, q, q, mask)
