@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .arguments import flag, integer, refusal, window
 from .encoding import Encoded, content_of, decode, encode, of_any_length
-from .offsets import Offsets, check_count, check_padded, host_offsets
+from .offsets import Offsets, check_padded, host_offsets
 from .patterns import intervals, trees
 from .patterns.documents import Documents, checked_spans, reach, slices_of_documents
 from .patterns.limits import within_limits
+from .plan.problem import Paths
 from .plan.runs import Ints
 from .plan.slices import Slices
 
@@ -29,9 +30,11 @@ class Contents(NamedTuple):
     packed: bool  # The lengths change from step to step, so kernels take them as data.
     # Only for trees: what a row of each document weighs. Their offsets are not the caller's.
     weights: Ints = np.zeros(0, np.int64)
+    paths: Paths | None = None
 
     def encoded(self, note: int = 0) -> Tensor:
-        return encode([*self.slices, *self[1:4], self.weights, [int(self.packed)]], note)
+        documents = self.query_offsets, self.key_offsets, self.diagonals, self.weights
+        return encode([*self.slices, *documents, *(self.paths or ()), [int(self.packed)]], note)
 
     @staticmethod
     def is_packed(content: bytes) -> bool:
@@ -40,8 +43,10 @@ class Contents(NamedTuple):
 
     @staticmethod
     def of(content: bytes) -> "Contents":
-        *slices, queries, keys, diagonals, weights, (packed,) = decode(content)
-        return Contents(Slices(*slices), queries, keys, diagonals, bool(packed), weights)
+        arrays, count = decode(content), len(Slices._fields)
+        queries, keys, diagonals, weights, *columns, (packed,) = arrays[count:]
+        slices, paths = Slices(*arrays[:count]), Paths(*columns) if columns else None
+        return Contents(slices, queries, keys, diagonals, bool(packed), weights, paths)
 
 
 def banded(
@@ -96,7 +101,6 @@ class Mask(Encoded):
         `chunk`, but always sees its document's first `sink_tokens`, causally.
         """
         real = offsets = host_offsets("cu_seqlens", cu_seqlens)
-        check_count("cu_seqlens", len(real) - 1)
         if cu_seqlens_padded is not None:
             offsets = host_offsets("cu_seqlens_padded", cu_seqlens_padded)
             check_padded("cu_seqlens", real, offsets)
@@ -120,13 +124,13 @@ class Mask(Encoded):
     ) -> "Mask":
         """Nodes that lie one after another. Each sees itself causally, and all its ancestors.
 
-        A parent comes earlier than its children, and a root's is -1. A window counts the positions
-        that `tree_position_ids` gives.
+        A parent comes earlier than its children, and a root's is -1. A window and ALiBi count the
+        positions that `tree_position_ids` gives.
         """
         forest = trees.Forest.of(lengths, parents)
         slices = forest.slices(reach(_sides(window_size, causal=True)[0]))
         contents = _self_attention(trees.NAMES, slices, forest.offsets)
-        return Mask.of(contents._replace(weights=forest.weights))
+        return Mask.of(contents._replace(weights=forest.weights, paths=forest.paths))
 
     @staticmethod
     @torch._disable_dynamo

@@ -1,5 +1,7 @@
 """Running totals of lengths, such as `cu_seqlens`: their limits and their checks."""
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from .host_values import known_on_host
 from .plan.runs import Ints
 
 MOST_DOCUMENTS = 1 << 18
+MOST_RANKS = 1 << 12
 MOST_TOKENS_PER_RANK = 1 << 24
 MOST_TOKENS = 1 << 30  # Row indices are 32-bit.
 
@@ -65,8 +68,27 @@ def check_padded(name: str, real: Ints, padded: Ints) -> None:
         )
 
 
+def shape_of(given: Any) -> tuple[int, ...]:
+    """Without a copy: an expanded tensor or a range may stand for more than memory holds.
+
+    Nested sequences are measured by their first entries, to three levels.
+    """
+    shape: list[int] = []
+    while isinstance(given, Sequence) and len(shape) < 3:
+        try:
+            shape.append(len(given))
+        except OverflowError:  # a range past 64 bits
+            shape.append(sys.maxsize)
+        given = next(iter(given), None)
+    return (*shape, *given.shape) if isinstance(given, Tensor | np.ndarray) else tuple(shape)
+
+
+def entries_of(given: Any) -> int:
+    return math.prod(shape_of(given))
+
+
 def host_integers(name: str, given: Any, wanted: str) -> Ints:
-    """A copy, in 64 bits."""
+    """A copy, in 64 bits. The caller has checked its size."""
     instance(name, given, (Tensor, np.ndarray, Sequence), wanted)
     try:
         values = np.asarray(known_on_host(given).cpu() if isinstance(given, Tensor) else given)
@@ -78,6 +100,7 @@ def host_integers(name: str, given: Any, wanted: str) -> Ints:
 
 
 def host_offsets(name: str, offsets: Any) -> Ints:
+    check_count(name, entries_of(offsets) - 1)
     values = host_integers(name, offsets, "integer running totals, such as [0, 8, 24]")
     check_offsets(name, values)
     check_total(f"{name} describes", int(values[-1]))

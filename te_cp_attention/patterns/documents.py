@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arguments import refusal
-from ..offsets import MOST_TOKENS, host_integers
+from ..offsets import MOST_TOKENS, entries_of, host_integers
 from ..plan.runs import Ints, Runs, expand_runs
 from ..plan.slices import UNBOUNDED, Slices
 from .limits import check_slices
@@ -32,11 +32,11 @@ def reach(side: int) -> int:
 def checked_spans(spans: Any, documents: Documents) -> Runs:
     """In order, and without the empty ones."""
     wanted = "pairs of global positions, such as [(4, 260), (300, 556)]"
+    check_slices("spans", entries_of(spans) // 2)
     values = host_integers("spans", spans, wanted)
     if values.size and values.shape[1:] != (2,):
         raise refusal("spans", spans, wanted)
     values = values.reshape(-1, 2)
-    check_slices("spans", len(values))
     tokens = int(documents.offsets[-1])
 
     def refuse(faulty: Any, fault: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..arguments import refusal
-from ..offsets import check_total, host_integers
+from ..offsets import check_total, host_integers, shape_of
 from ..plan.runs import Ints
 from ..plan.slices import Slices
 from .limits import check_ranges, check_slices
@@ -16,14 +16,15 @@ NAMES = "starts and stops"
 
 def checked_intervals(starts: Any, stops: Any) -> tuple[Ints, Ints]:
     wanted = "integer positions of shape [intervals, tokens]"
-    start, stop = host_integers("starts", starts, wanted), host_integers("stops", stops, wanted)
-    if start.ndim != 2 or not start.size:
+    shape = shape_of(starts)
+    if len(shape) != 2 or 0 in shape:
         raise refusal("starts", starts, wanted)
-    if stop.shape != start.shape:
-        raise refusal("stops", stops, f"the shape of starts, {start.shape}")
-    count, tokens = start.shape
+    if shape_of(stops) != shape:
+        raise refusal("stops", stops, f"the shape of starts, {shape}")
+    count, tokens = shape
     check_ranges(NAMES, count)
     check_total(f"{NAMES} describe", tokens)
+    start, stop = host_integers("starts", starts, wanted), host_integers("stops", stops, wanted)
     is_faulty = (start < 0) | (stop < start) | (stop > tokens)
     if is_faulty.any():
         at = divmod(int(is_faulty.argmax()), tokens)

@@ -46,6 +46,27 @@ class Tensors(NamedTuple):
         return self.alibi or self.is_pairwise
 
 
+class Paths(NamedTuple):
+    """Where the tokens of trees lie on their paths, for runs of tokens that follow each other.
+
+    A prompt of 8 tokens with two answers of 12 has the starts [0, 20] and skips [0, 12]: the token
+    that is stored at 20 is at position 8.
+    """
+
+    start: Ints
+    skipped: Ints  # the earlier tokens that are not on the run's path
+    tree: Ints  # numbered in the order of the roots
+
+    def _run_of(self, tokens: Ints) -> Ints:
+        return self.start.searchsorted(tokens, "right") - 1
+
+    def position_of(self, tokens: Ints) -> Ints:
+        return (tokens - self.skipped[self._run_of(tokens)]).astype(tokens.dtype)
+
+    def tree_of(self, tokens: Ints) -> Ints:
+        return self.tree[self._run_of(tokens)]
+
+
 class Problem(NamedTuple):
     slices: Slices
     queries: Side
@@ -53,6 +74,7 @@ class Problem(NamedTuple):
     diagonals: Ints  # per document, the `key - query` from which ALiBi measures
     packed: bool  # The lengths change from step to step, so kernels take them as data.
     tensors: Tensors
+    paths: Paths | None = None  # only for trees
 
     @property
     def size(self) -> int:

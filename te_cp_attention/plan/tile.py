@@ -50,11 +50,13 @@ class Positions:
     rows: Ints
     keys: Ints
     natural: bool
+    stored_keys: Ints | None = None  # in a tree, whose sequences are its paths
 
     @cached_property
     def key_columns(self) -> Rows:
         """The columns of a dense bias or mask that belong to these keys."""
-        return Rows.of(self.keys, np.ones_like(self.keys))
+        stored = self.keys if self.stored_keys is None else self.stored_keys
+        return Rows.of(stored, np.ones_like(stored))
 
 
 @dataclass(frozen=True, eq=False)

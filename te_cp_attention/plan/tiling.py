@@ -177,6 +177,9 @@ class Tiler:
             tile = Tile(rows.count, columns.count, *band[:2], segments, None, self.rows)
         if self.problem.tensors.is_positional:
             tile = replace(tile, positions=self._positions(rows, columns, segments, documents))
+        if self.problem.tensors.alibi and self.problem.paths is not None:
+            # Slopes belong to trees, and a document holds several if their nodes are mixed.
+            documents = self.problem.paths.tree_of(self.locate[0]()[rows.index[q_start]])
         return Call(rows, columns, tile, documents if self.problem.packed else None, self.locate)
 
     def _select(
@@ -206,6 +209,10 @@ class Tiler:
 
     def _positions(self, rows: Rows, keys: Rows, parts: Segments, documents: Ints) -> Positions:
         at_row, at_key = self.locate[0]()[rows.index], self.locate[1]()[keys.index]
+        stored_keys, paths = None, self.problem.paths
+        if paths is not None:
+            stored_keys = at_key
+            at_row, at_key = paths.position_of(at_row), paths.position_of(at_key)
         real_rows = expand_runs(parts.q_start, parts.q_len)
         at_row[real_rows] += self.problem.diagonals[documents].repeat(parts.q_len)
         stop = at_key[parts.k_start + parts.k_len - 1] + 1
@@ -214,4 +221,4 @@ class Tiler:
             (at[expand_runs(start, length)] == expand_runs(stop - length, length)).all()
             for at, start, length in sides
         )
-        return Positions(at_row, at_key, natural)
+        return Positions(at_row, at_key, natural, stored_keys)

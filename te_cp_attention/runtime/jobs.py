@@ -97,7 +97,7 @@ def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors)
 
     queries = side(mask.query_offsets)
     keys = queries if np.array_equal(*mask[1:3]) else side(mask.key_offsets)
-    return Problem(mask.slices, queries, keys, mask.diagonals, mask.packed, tensors)
+    return Problem(mask.slices, queries, keys, mask.diagonals, mask.packed, tensors, mask.paths)
 
 
 def _check_sizes(mask: Contents, order: Order) -> None:
@@ -111,6 +111,7 @@ def _check_sizes(mask: Contents, order: Order) -> None:
     # Rows past a pack's last offset are one more document, which is empty and has no slopes.
     documents = len(mask.diagonals)
     has_tail = not mask.slices.size or mask.slices.document[-1] < documents - 1
+    documents = documents if mask.paths is None else int(mask.paths.tree.max()) + 1
     sequences = (documents, documents - has_tail) if mask.packed else (order.tensors.batch,)
     if order.slope_rows not in (0, 1, *sequences):
         raise ValueError(
