@@ -16,6 +16,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
 
+# Kernels hold a scale, a cap and a slope in fp32, and divide one by another. A factor that rounds
+# to 0 makes NaN of a hidden score, and with a scale of 1e8 the backward overflows on unit inputs.
+LEAST_FACTOR, MOST_FACTOR = 1e-20, 1e6
+# Such a cap moves no score below 1e10 by a bit of fp64, but a larger one may overflow fp32.
+_NO_CAP = 1e18
+
 
 class ArgumentError(TypeError, ValueError):
     """It is both, as the line between a wrong type and a wrong value means little to a caller."""
@@ -69,7 +75,10 @@ def number(name: str, value: Any, wanted: str, below: float = math.inf, zero: bo
     is_number = type(plain) is float or (isinstance(plain, Real) and plain is not True)
     if not is_number or not 0 <= plain < below or not (zero or plain > 0):
         raise refusal(name, value, wanted)
-    return float(plain)
+    try:
+        return float(plain)
+    except OverflowError:  # an integer of over 300 digits
+        raise refusal(name, value, wanted) from None
 
 
 def optional_positive(name: str, value: Any) -> float | None:
@@ -77,8 +86,20 @@ def optional_positive(name: str, value: Any) -> float | None:
     return None if value is None else number(name, value, wanted, zero=False)
 
 
+def scale(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    wanted = f"a finite constant from {LEAST_FACTOR:g} to {MOST_FACTOR:g}, or None"
+    if not LEAST_FACTOR <= (plain := number(name, value, wanted)) <= MOST_FACTOR:
+        raise refusal(name, value, wanted)
+    return plain
+
+
 def softcap(value: Any) -> float:
-    return number("softcap", value, "a finite number above 0, or 0 for no cap")
+    wanted = f"a finite number of at least {LEAST_FACTOR:g}, or 0 for no cap"
+    if 0 < (cap := number("softcap", value, wanted)) < LEAST_FACTOR:
+        raise refusal("softcap", value, wanted)
+    return cap if cap < _NO_CAP else 0.0
 
 
 def probability(name: str, value: Any) -> float:

@@ -19,6 +19,7 @@ from .runtime.agreement import checks_ranks, sharing_refusals
 from .runtime.groups import check_group, comm_type_for, groups_in, ranks_of
 from .runtime.jobs import Options
 from .runtime.tracing import traced_where_possible
+from .shard_marks import check_marks
 from .te import delegation
 from .te.boundaries import boundaries_of
 from .te.masks import Hints, mask_of
@@ -97,9 +98,7 @@ class DotProductAttention(torch.nn.Module):
         self.qk_head_dim, v_head_dim = head_sizes(kv_channels)
         self.v_head_dim: int | None = v_head_dim  # None takes it from the tensor.
         self.attention_dropout = check.probability("attention_dropout", attention_dropout)
-        self.softmax_scale = (
-            check.optional_positive("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
-        )
+        self.softmax_scale = check.scale("softmax_scale", softmax_scale) or self.qk_head_dim**-0.5
         self.qkv_format = check.choose("qkv_format", qkv_format, QKV_FORMATS)
         self.attn_mask_type = mask_type_of(attn_mask_type)
         self.window_size = window_of(window_size, self.attn_mask_type)
@@ -262,10 +261,15 @@ class DotProductAttention(torch.nn.Module):
             arranged = arrange(arguments, settings, ranks)
             spelling = spelling_of(arranged, ranks.size)
             options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)
-            if mask is not None:
-                return arranged, mask.encoded, options
-            unread = unread_masks(attention_mask, settings), arranged.operands.q.device
-            encoded = mask_of(*arranged[1:3], *unread, spelling, hints, self, ranks, self.check_ranks)
+            if mask is None:
+                sides, device = (arranged.queries, arranged.keys), arguments.q.device
+                unread = unread_masks(attention_mask, settings)
+                encoded = mask_of(
+                    *sides, unread, device, spelling, hints, self, ranks, self.check_ranks
+                )
+            else:
+                encoded = mask.encoded
+            check_marks(arguments.q, arguments.k, arguments.v, encoded, spelling.layout, ranks)
             return arranged, encoded, options
 
         arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)

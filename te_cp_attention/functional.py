@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensor
 from . import arguments as check
 from .backends.selection import switches_now
 from .choices import BACKENDS
-from .layout import NAMES, Layout
+from .layout import NAMES, UNNAMED, Layout
 from .mask import Mask
-from .operands import Operands, autocast, by_row, check_qkv, per_head, slopes_of
+from .operands import Operands, by_row, checked_qkv, per_head, slopes_of
 from .randomness import SEEDS, draw_seed
 from .runtime import operator
 from .runtime.agreement import checks_ranks, sharing_refusals
@@ -20,6 +20,7 @@ from .runtime.jobs import Options
 from .runtime.saving import names_lse
 from .runtime.tracing import traced_where_possible
 from .runtime.trackers import NO_TRACKER, Numbered
+from .shard_marks import check_marks
 
 _AXES = {3: "tokens", 4: "batch, tokens"}
 
@@ -32,7 +33,7 @@ def attend(
     mask: Mask,
     *,
     group: Any = None,
-    layout: Layout | str = "zigzag",
+    layout: Layout | str | None = None,
     cp_comm_type: str = "auto",
     return_lse: bool = False,
     return_max_logit: bool = False,
@@ -62,10 +63,11 @@ def attend(
     ranks, compares = ranks_of(group), checks_ranks(check_ranks)
 
     def arranged() -> tuple[Operands, Options, Tensor | None]:
-        x = [autocast(check.tensor(name, each)) for name, each in (("q", q), ("k", k), ("v", v))]
-        if x[0].dim() not in _AXES:
+        for name, each in ("q", q), ("k", k), ("v", v):
+            check.tensor(name, each)
+        if q.dim() not in _AXES:
             raise check.refusal("q", q, "[tokens, heads, size] or [batch, tokens, heads, size]")
-        check_qkv(("q", "k", "v"), x[0], x[1], x[2], _AXES[x[0].dim()], ranks.size)
+        x = checked_qkv(("q", "k", "v"), q, k, v, _AXES[q.dim()], ranks.size)
         check.instance("mask", mask, Mask, "a Mask, such as Mask.documents([0, tokens])")
         rows, keys, values = (t.unsqueeze(1) if t.dim() == 3 else t.transpose(0, 1) for t in x)
         if bias is not None and alibi_slopes is not None:
@@ -84,12 +86,12 @@ def attend(
             None if alibi_slopes is None else slopes_of(alibi_slopes, rows),
         )
         options = Options(
-            scale=check.optional_positive("scale", scale) or rows.size(3) ** -0.5,
+            scale=check.scale("scale", scale) or rows.size(3) ** -0.5,
             softcap=check.softcap(softcap),
             dropout=check.probability("dropout", dropout),
             link_gb_per_s=check.optional_positive("link_gb_per_s", link_gb_per_s),
             bias_type="alibi" if alibi_slopes is not None else "no_bias" if bias is None else kind,
-            layout="" if isinstance(layout, Layout) else check.choose("layout", layout, NAMES),
+            layout=_name_of(layout),
             comm_type=comm_type_for(group, cp_comm_type, "group"),
             backend=check.choose("backend", backend, BACKENDS),
             switches=switches_now(backend, check.flag("follow_nvte", follow_nvte)),
@@ -99,6 +101,8 @@ def attend(
             recompute=check.flag("checkpoint", checkpoint),
             check_ranks=compares,
         )
+        assumed = layout.encoded if isinstance(layout, Layout) else options.layout
+        check_marks(q, k, v, mask.encoded, assumed, ranks)
         return operands, options, layer_as_tensor(layer_number)
 
     x, options, layer = sharing_refusals(arranged, ranks, compares)
@@ -109,6 +113,12 @@ def attend(
     ]
     results += [] if max_logit is None else [max_logit]
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _name_of(layout: Any) -> str:
+    if isinstance(layout, Layout):
+        return ""
+    return UNNAMED if layout is None else check.choose("layout", layout, NAMES)
 
 
 def deterministic_default(deterministic: Any) -> bool | None:

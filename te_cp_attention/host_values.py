@@ -1,5 +1,6 @@
 """Read small device tensors on the host once per microbatch, not once per layer."""
 
+import reprlib
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,9 +14,12 @@ from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .arguments import MOST_FACTOR
 from .capture import is_capturing
 
 Value = TypeVar("Value")
+
+_BAD_FACTOR = f"holds NaN or inf, or is too large. Pass values of magnitude up to {MOST_FACTOR:g}."
 
 
 @dataclass
@@ -87,7 +91,8 @@ def read_once(
     distinct = list({id(x): x for x in tensors}.values())
     entry = _entries.get(key)
     if entry is None or entry.versions != versions:
-        entry = _entries[key] = _Entry(versions, [x.clone() for x in distinct], read())
+        value = read()  # First, since it refuses a tensor that is too large to copy.
+        entry = _entries[key] = _Entry(versions, [x.clone() for x in distinct], value)
         # An id is reused once its tensor is freed.
         entry.watches = [weakref.ref(x, lambda _: _entries.pop(key, None)) for x in distinct]
     elif reader is not None and reader in entry.readers:
@@ -115,7 +120,11 @@ def _is_remembered(x: Tensor) -> bool:
 
 
 def holds(
-    tensors: Sequence[Tensor], context: Hashable, test: Callable[[], Tensor], reader: int, fault: str
+    tensors: Sequence[Tensor],
+    context: Hashable,
+    test: Callable[[], Tensor],
+    reader: int,
+    fault: str,
 ) -> bool:
     """`test()`, a bool tensor. The host waits for it once for the same unchanged tensors.
 
@@ -139,11 +148,15 @@ def holds(
     return True
 
 
-def check_finite(name: str, x: Tensor) -> None:
+def check_factors(name: str, x: Tensor) -> None:
     """A compiled graph leaves it to the device. A capture cannot read, but its warm-up did."""
+
+    def is_within() -> Tensor:
+        return (x.float().abs() <= MOST_FACTOR).all()
+
     if torch.compiler.is_compiling():
-        torch._assert_async(x.isfinite().all(), f"{name} holds NaN or inf. Pass finite values.")
+        torch._assert_async(is_within(), f"{name} {_BAD_FACTOR}")
         return
     with unwatched():
-        if not is_capturing() and not read_once([x], name, lambda: bool(x.isfinite().all()), None):
-            raise ValueError(f"{name}={x.tolist()} holds NaN or inf. Pass finite values.")
+        if not is_capturing() and not read_once([x], name, lambda: bool(is_within()), None):
+            raise ValueError(f"{name}={reprlib.repr(x.tolist())} {_BAD_FACTOR}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import instance, integer
 from .encoding import Encoded, content_of, decode, encode, of_any_length
 from .mask import Contents, Mask
-from .offsets import MOST_TOKENS
+from .offsets import MOST_RANKS
 from .plan.balance import balanced
 from .plan.runs import Ints
 from .plan.stripes import Stripes
@@ -19,12 +19,14 @@ ZIGZAG = "zigzag"  # each document in 2 * size chunks; rank r holds r and 2 * si
 CONTIGUOUS = "contiguous"  # the whole pack in `size` slices
 BALANCED = "balanced"  # short documents whole, and long ones over just enough ranks
 NAMES = ZIGZAG, CONTIGUOUS, BALANCED
+# `attend` without `layout=`. It is zigzag where `shard` without arguments is sure to cut alike.
+UNNAMED = f"{ZIGZAG} by default"
 # After a name: a dense batch that is seen as a pack, so each sequence is dealt on its own.
 OF_A_BATCH = " batch"
 
 
 def size_of(cp_size: Any) -> int:
-    return integer("cp_size", cp_size, 1, MOST_TOKENS)
+    return integer("cp_size", cp_size, 1, MOST_RANKS)
 
 
 def rank_of(cp_rank: Any, size: int) -> int:
@@ -72,6 +74,14 @@ def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
 
 def stripes_for(layout: str, mask: Contents, offsets: Ints, size: int) -> Stripes:
     """Of one side of a mask. Only the balanced layout looks into trees."""
+    if layout == UNNAMED and mask.packed and size > 1:
+        raise ValueError(
+            "layout is None, but under context parallelism any mask other than one plain document "
+            "needs it, since attention cannot see how its rows were cut. Build layout="
+            f"Layout.balanced(mask, {size}) or Layout.zigzag(mask, {size}), and pass it to both "
+            "shard and attend. Rows cut by shard(..., cu_seqlens_padded=...) take layout='zigzag'."
+        )
+    layout = ZIGZAG if layout == UNNAMED else layout
     if not len(mask.weights):
         return stripes_named(layout, "mask", offsets, size)
     if layout != BALANCED or size == 1:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .arguments import refusal, tensor
-from .host_values import check_finite
-from .offsets import MOST_TOKENS, MOST_TOKENS_PER_RANK
+from .host_values import check_factors
+from .offsets import MOST_TOKENS, MOST_TOKENS_PER_RANK, check_count
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -25,25 +25,30 @@ class Operands(NamedTuple):
     slopes: Tensor | None = None  # ALiBi: [sequences or 1, heads]
 
 
-def autocast(x: Tensor) -> Tensor:
+def _dtype_under_autocast(x: Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else x.device.type
     if kind == "meta":
         raise ValueError("Attention got meta tensors. It needs real ones, on the CPU or a GPU.")
     follows = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(kind)) if follows else x
+    return torch.get_autocast_dtype(kind) if follows else x.dtype
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def by_name(names: tuple[str, str, str], q: object, k: object, v: object) -> str:
     return f"{names[0]} {q}, {names[1]} {k} and {names[2]} {v}"
 
 
-def check_qkv(
+def checked_qkv(
     names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor, axes: str, cp_size: int
-) -> None:
-    """`axes` names those before the heads."""
-    if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In the dtype of autocast, if that is on. `axes` names those before the heads."""
+    dtype, k_dtype, v_dtype = (_dtype_under_autocast(x) for x in (q, k, v))
+    if not dtype == k_dtype == v_dtype or dtype not in _DTYPES:
         raise TypeError(
-            f"The dtypes are {by_name(names, q.dtype, k.dtype, v.dtype)}. Cast all three to one of "
+            f"The dtypes are {by_name(names, dtype, k_dtype, v_dtype)}. Cast all three to one of "
             "bfloat16, float16 or float32, or run under torch.autocast."
         )
     if not q.device == k.device == v.device:
@@ -70,6 +75,7 @@ def check_qkv(
             f"The batch has {tokens} tokens on each of {cp_size} ranks. The limits are "
             f"{MOST_TOKENS_PER_RANK} per rank and {MOST_TOKENS} in all; use a smaller microbatch."
         )
+    return _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
 
 
 def bool_mask(name: str, mask: Any) -> Tensor:
@@ -82,7 +88,8 @@ def by_row(name: str, x: Any, q: Tensor, all_keys: int, floating: bool) -> Tenso
     """A bias, or else a dense mask, from `[batch, heads, queries, keys]`."""
     if floating and not tensor(name, x).is_floating_point():
         raise refusal(name, x, f"a tensor of {q.dtype}")
-    x = autocast(x) if floating else bool_mask(name, x)[(None,) * (4 - x.dim())]
+    dtype = _dtype_under_autocast(x) if floating else torch.bool
+    x = x if floating else bool_mask(name, x)[(None,) * (4 - x.dim())]
     whole = q.size(1), q.size(2), q.size(0), all_keys
     if (
         x.dim() != 4
@@ -96,7 +103,7 @@ def by_row(name: str, x: Any, q: Tensor, all_keys: int, floating: bool) -> Tenso
         )
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device}. Move it to {q.device}, where the queries are.")
-    return x.permute(2, 0, 1, 3).expand(q.size(0), -1, -1, -1)
+    return _cast(x, dtype).permute(2, 0, 1, 3).expand(q.size(0), -1, -1, -1)
 
 
 def per_head(name: str, x: Any, q: Tensor) -> Tensor:
@@ -122,5 +129,6 @@ def slopes_of(slopes: Any, q: Tensor) -> Tensor:
             "alibi_slopes requires a gradient, but ALiBi computes none. Detach it, or learn the "
             "slopes through a bias."
         )
-    check_finite("alibi_slopes", slopes)
+    check_count("alibi_slopes", slopes.numel() // heads)
+    check_factors("alibi_slopes", slopes)
     return slopes.to(q.device, torch.float32).reshape(-1, heads).contiguous()

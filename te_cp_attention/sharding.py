@@ -9,13 +9,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .arguments import axis, choose, collection, filler, integer, optional_group, refusal, tensor
-from .layout import NAMES, ZIGZAG, Layout, check_fit, rank_of, size_of, stripes_named
+from .layout import (
+    BALANCED,
+    CONTIGUOUS,
+    NAMES,
+    ZIGZAG,
+    Layout,
+    check_fit,
+    rank_of,
+    size_of,
+    stripes_named,
+)
 from .offsets import MOST_TOKENS, Offsets, check_total, host_offsets
 from .plan.runs import Ints, exclusive_sum, expand_runs
 from .plan.stripes import Stripes
 from .rowops import sum_dtype
 from .runtime.groups import group_of
 from .runtime.tracing import refuse_second_derivative
+from .shard_marks import leave_mark
 
 
 def _covering(name: str, offsets: Offsets, tokens: int) -> Ints:
@@ -35,6 +46,12 @@ def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | s
         return check_fit(layout.stripes, size, tokens)
     choose("layout", layout, NAMES)
     check_total("The whole tensor has", tokens)
+    if offsets is None and layout == BALANCED:
+        raise ValueError(
+            "layout='balanced' follows from the documents, but cu_seqlens_padded is None. Pass "
+            f"their offsets, which for one document are [0, {tokens}], or layout=Layout.balanced("
+            "mask, cp_size)."
+        )
     if offsets is None:
         return stripes_named(layout, "x", np.array([0, tokens]), size)
     name = "cu_seqlens_padded"
@@ -42,8 +59,14 @@ def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | s
 
 
 @torch._disable_dynamo
-def _held(rank: int, *how: Any) -> Tensor:
-    return torch.from_numpy(_stripes(*how).runs(rank).expanded())
+def _shard(
+    x: Tensor, seq_dim: int, size: int, rank: int, offsets: Offsets | None, layout: Layout | str
+) -> Tensor:
+    stripes = _stripes(x.size(seq_dim), size, offsets, layout)
+    part = _taken(x, seq_dim, torch.from_numpy(stripes.runs(rank).expanded()))
+    if layout != CONTIGUOUS:  # That is also how to cut a tensor that is already in rank order.
+        leave_mark(part, stripes, rank)
+    return part
 
 
 @torch._disable_dynamo
@@ -68,7 +91,7 @@ def shard(
     """The tokens of the whole tensor `x` that `cp_rank` holds. Differentiable."""
     seq_dim, size = axis("seq_dim", seq_dim, tensor("x", x)), size_of(cp_size)
     rank = rank_of(cp_rank, size)
-    return _taken(x, seq_dim, _held(rank, x.size(seq_dim), size, cu_seqlens_padded, layout))
+    return _shard(x, seq_dim, size, rank, cu_seqlens_padded, layout)
 
 
 def unshard(
@@ -85,9 +108,9 @@ def unshard(
     if len(set(shapes)) != 1:
         raise ValueError(f"parts have shapes {shapes}. Pass one shard per rank, all of one shape.")
     seq_dim = axis("seq_dim", seq_dim, parts[0])
-    joined = torch.cat(list(parts), seq_dim)
-    order = _natural_order(joined.size(seq_dim), len(parts), cu_seqlens_padded, layout)
-    return _taken(joined, seq_dim, order)
+    size = size_of(len(parts))
+    order = _natural_order(parts[0].size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    return _taken(torch.cat(list(parts), seq_dim), seq_dim, order)
 
 
 class _AllGather(torch.autograd.Function):

@@ -12,11 +12,10 @@ from ..arguments import integer, tensor
 from ..layout import CONTIGUOUS, OF_A_BATCH
 from ..operands import (
     Operands,
-    autocast,
     bool_mask,
     by_name,
     by_row,
-    check_qkv,
+    checked_qkv,
     per_head,
     slopes_of,
 )
@@ -79,7 +78,7 @@ def unpack_qkv(
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> None:
     if not q.dim() == k.dim() == v.dim() == len(settings.qkv_format):
-        return  # `check_qkv` says so.
+        return  # `checked_qkv` says so.
     if (q.size(-2), k.size(-2)) != (settings.heads, settings.kv_heads):
         raise ValueError(
             f"query_layer has {q.size(-2)} heads and key_layer has {k.size(-2)}, but "
@@ -231,9 +230,9 @@ def _token_major(x: Tensor, layout: str) -> Tensor:
 
 
 def arrange(given: Arguments, settings: Settings, ranks: Ranks) -> Arranged:
-    q, k, v, layout = autocast(given.q), autocast(given.k), autocast(given.v), settings.qkv_format
+    q, k, v, layout = given.q, given.k, given.v, settings.qkv_format
     _check_heads(q, k, v, settings)
-    check_qkv(_NAMES, q, k, v, _AXES[layout], ranks.size)
+    q, k, v = checked_qkv(_NAMES, q, k, v, _AXES[layout], ranks.size)
     q, k, v = _token_major(q, layout), _token_major(k, layout), _token_major(v, layout)
     queries, keys = _boundaries(given, settings)
     batch, all_keys, mask = 0 if layout == "thd" else q.size(1), k.size(0) * ranks.size, None

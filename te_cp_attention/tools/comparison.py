@@ -177,7 +177,8 @@ def compare(
 
     def own(x: Tensor) -> Tensor:
         size, rank, axis = group.size(), group.rank(), int(module.qkv_format == "bshd")
-        return shard(x, size, rank, seq_dim=axis, cu_seqlens_padded=offsets, layout=layout)
+        bounds = [0, x.size(axis)] if offsets is None else offsets
+        return shard(x, size, rank, seq_dim=axis, cu_seqlens_padded=bounds, layout=layout)
 
     lengths = length_arguments(cu_seqlens, cu_seqlens_padded)
     found = results_of(module, Inputs(*map(own, inputs)), lengths)

@@ -114,13 +114,14 @@ def test_whole_documents_on_each_rank_need_no_message(ranks, target, comm_type):
 def work_of_layers(place, target, comm_type, dropout):
     """The functions that each layer calls, given its own copy of the mask."""
     options = {"group": group_for(place, comm_type), "cp_comm_type": comm_type, "dropout": dropout}
+    options["backend"] = target.backend
     x, layers = whole_tensors(packed(target, 4), target), []
     with fresh_plans(), torch.autograd.set_multithreading_enabled(False):
         for _ in range(3):
             task = packed(target, 4, window=(20, 0))
             q, k, v = (x[name][0, task.held[place.rank]].requires_grad_() for name in "qkv")
             with functions_called() as called:
-                attend(q, k, v, task.mask, backend=target.backend, **options).sum().backward()
+                attend(q, k, v, task.mask, layout="zigzag", **options).sum().backward()
             layers.append(called)
     return layers
 

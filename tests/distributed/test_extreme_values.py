@@ -59,7 +59,7 @@ def test_padding_is_zero_whatever_the_sinks_hold(target, sink):
         assert all(x.isfinite().all() for x in found.values()) and found["dsinks"][0] == 0
 
 
-@pytest.mark.parametrize(("cp_size", "multiple"), [(2, 2**29), (2**30, 2**30), (2, 2**28)])
+@pytest.mark.parametrize(("cp_size", "multiple"), [(2, 2**29), (2**12, 2**30), (2, 2**28)])
 def test_padding_past_the_limit_is_refused(cp_size, multiple):
     with pytest.raises(ValueError, match=f"multiple={multiple}, the pack has .* limit"):
         pad_packed(torch.zeros(8, 0), [0, 3, 8], cp_size, multiple=multiple)

@@ -87,7 +87,8 @@ def ours(model, given, group):
     size, rank = (group.size(), group.rank()) if group else (1, 0)
 
     def own(x):
-        how = {"cu_seqlens_padded": given.offsets, "layout": given.layout}
+        offsets = [0, x.size(1)] if given.offsets is None else given.offsets
+        how = {"cu_seqlens_padded": offsets, "layout": given.layout}
         return shard(x, size, rank, seq_dim=1, **how).to(model.device)
 
     set_context_parallel_group(model, group, layout=given.layout)

@@ -23,8 +23,13 @@ def test_contiguous_shards_cut_through_documents():
     assert found.tolist() == [3, 4, 5]
 
 
-@pytest.mark.parametrize("layout", ["zigzag", "contiguous", "balanced"])
-@pytest.mark.parametrize("offsets", [None, [0, 12, 12, 36]])
+@pytest.mark.parametrize(
+    ("layout", "offsets"),
+    [
+        *[(layout, None) for layout in ("zigzag", "contiguous")],
+        *[(layout, [0, 12, 12, 36]) for layout in ("zigzag", "contiguous", "balanced")],
+    ],
+)
 @pytest.mark.parametrize("size", [1, 2, 3, 6])
 @pytest.mark.parametrize("seq_dim", [1, -2])
 def test_unshard_undoes_shard(seq_dim, size, offsets, layout):
@@ -67,7 +72,13 @@ def test_pad_packed():
     [
         (lambda x: shard(x[:10], 2, 0), "10 tokens.*multiple of 4"),
         (lambda x: shard(x[:11], 2, 0, layout="contiguous"), "11 tokens.*multiple of 2"),
-        (lambda x: shard(x[:11], 2, 0, layout="balanced"), "11 tokens.*multiple of 2"),
+        (
+            lambda x: shard(x[:11], 2, 0, cu_seqlens_padded=[0, 11], layout="balanced"),
+            "11 tokens.*multiple of 2",
+        ),
+        (lambda x: shard(x, 2, 0, layout="balanced"), r"is None.*\[0, 12\].*Layout.balanced"),
+        (lambda x: unshard([x, x], layout="balanced"), "cu_seqlens_padded is None"),
+        (lambda x: gather(x, None, layout="balanced"), "cu_seqlens_padded is None"),
         (lambda x: shard(x, 2, 0, cu_seqlens_padded=[0, 6, 12]), "document 0 has 6"),
         (lambda x: shard(x, 2, 0, cu_seqlens_padded=[0, 8]), "ends at 8.*12 tokens"),
         (lambda x: shard(x, 2, 2), "cp_rank=2"),

@@ -132,7 +132,8 @@ def _cut(
     bounds[:, [0, tokens, padded]] = True
     places, held = torch.arange(padded), []
     for row in bounds:
-        offsets = row.nonzero()[:, 0] if layout == BALANCED and "position_ids" in batch else None
+        is_dealt = layout == BALANCED and "position_ids" in batch
+        offsets = row.nonzero()[:, 0] if is_dealt else [0, padded]
         ranks = (
             shard(places, size, r, cu_seqlens_padded=offsets, layout=layout) for r in range(size)
         )
