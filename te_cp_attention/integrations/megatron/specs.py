@@ -13,6 +13,7 @@ from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron.census import announce
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.layouts.patching import guard_whole_row_slicer
+from te_cp_attention.integrations.megatron.other_attention import refuse_patched
 
 Spec = TypeVar("Spec")
 
@@ -41,6 +42,8 @@ def layer_spec(spec: Spec, config: ConfigSource | None = None) -> Spec:
         if not any(module is stock for stock in replaceable):
             kept.append(name)
             return slot
+        if module is not CoreAttention:
+            refuse_patched(module)
         swapped.append(name)
         # MLA builds its slot with build_module, which takes no functools.partial.
         return ModuleSpec(module=CoreAttention, params={**params, "settings": settings})

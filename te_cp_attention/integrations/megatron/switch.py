@@ -11,8 +11,9 @@ from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations import workers
 from te_cp_attention.integrations.errors import SwitchError
 from te_cp_attention.integrations.imports import after_import
-from te_cp_attention.integrations.megatron import patches
+from te_cp_attention.integrations.megatron import other_attention, patches
 from te_cp_attention.integrations.megatron.census import Census
+from te_cp_attention.integrations.megatron.specs import stock_classes
 
 _serial_numbers = itertools.count()
 _active: "_Switch | None" = None
@@ -90,7 +91,7 @@ class _Switch:
     def attach(self) -> None:
         from megatron.core.transformer.module import MegatronModule
 
-        self.megatron_module = MegatronModule
+        self.megatron_module, self.stock_classes = MegatronModule, stock_classes()
         patches.patch_megatron(self.handover.settings, self.undo)
         hook = torch_hooks.register_module_module_registration_hook(self._on_submodule)
         self.undo.callback(hook.remove)
@@ -100,8 +101,15 @@ class _Switch:
         if isinstance(owner, self.megatron_module):
             self._note_model(owner)
         if name == "core_attention" and child is not None:
-            self.census.note_slot(owner, child)
+            self._note_slot(owner, child)
             self._await_forward()
+
+    def _note_slot(self, owner: Module, slot: Module) -> None:
+        for stock in self.stock_classes:
+            if isinstance(stock, type) and stock.__name__ == getattr(slot, "replaces", None):
+                other_attention.refuse_patched(stock)
+        other_attention.guard_if_kept(slot)
+        self.census.note_slot(owner, slot)
 
     def _note_model(self, module: Module) -> None:
         if not self.census.saw_model:
@@ -124,7 +132,7 @@ class _Switch:
             self._note_model(model)
             for owner in module.modules():  # built too early, or unpickled from another process
                 if isinstance(slot := getattr(owner, "core_attention", None), Module):
-                    self.census.note_slot(owner, slot)
+                    self._note_slot(owner, slot)
             self.census.require_a_swap(in_forward=True)
             self.census.report()
             self._stop_awaiting_forward()  # later steps pay nothing
