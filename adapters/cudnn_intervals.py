@@ -1,8 +1,8 @@
 """`cudnn.flex_attention` on sm90: attention under a mask that is intervals of keys for each query.
 
 Its public functions check the whole plan again in every call. So this asks its private dispatch
-once per plan for the compiled kernels, and from then on launches those. That ties it to one
-release of nvidia-cudnn-frontend.
+once per plan for the compiled kernels, and from then on launches those. That ties it to the
+releases of nvidia-cudnn-frontend whose dispatch has been read.
 
 Tensors are `[batch, tokens, heads, dim]`, with a unit last stride and the others non-zero multiples
 of 16 bytes. The LSE is `[batch, heads, tokens]` in fp32, natural log, with a unit last stride.
@@ -14,11 +14,12 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from . import cudnn
 
-FRONTEND = "1.35.1"
+OLDEST_FRONTEND, NEWEST_FRONTEND = "1.33.0", "1.35.1"  # Their `flex_attention` is the same code.
 _SUMS = "dk_accum", "dv_accum", "dq_semaphore", "dk_semaphore", "dv_semaphore"  # start at zero
 
 
@@ -53,14 +54,15 @@ def why_unavailable() -> str | None:
     versions = cudnn.versions()
     if isinstance(versions, str):
         return versions
-    if versions.frontend != FRONTEND:
-        return f"it needs nvidia-cudnn-frontend {FRONTEND}, not {versions.frontend}"
+    if not Version(OLDEST_FRONTEND) <= Version(versions.frontend) <= Version(NEWEST_FRONTEND):
+        wanted = f"{OLDEST_FRONTEND} to {NEWEST_FRONTEND}"
+        return f"it needs nvidia-cudnn-frontend {wanted}, not {versions.frontend}"
     found = _imported()
     return found if isinstance(found, str) else None
 
 
 def version() -> str:
-    return f"frontend {FRONTEND}, nvidia-cutlass-dsl {_library().dsl_version}"
+    return f"frontend {cudnn.versions()[0]}, nvidia-cutlass-dsl {_library().dsl_version}"
 
 
 @cache
@@ -89,9 +91,10 @@ class Plan:
         tables = library.dispatch._block_sparse_runtime_tuple
         self._forward_tables = tables(self._blocks)
         self._backward_tables = tables(self._blocks.bwd_tensors)
-        for table in (*self._forward_tables, *(self._backward_tables or ())):
-            if table is not None:
-                table.record_stream(working)
+        both = *self._forward_tables, *(self._backward_tables or ())
+        self.tables: list[Tensor] = [table for table in both if table is not None]
+        for table in self.tables:
+            table.record_stream(working)
         self._forward: tuple[Any, int] | None = None  # with the number of multiprocessors
         self._backward: dict[bool, Any] = {}  # by determinism
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from .capture import require_warm_up
 from .plan.runs import Ints
+from .streams import share_tables
 
 _DTYPES = {4: torch.int32, 8: torch.int64}
-_copies: dict[tuple[int, torch.device], tuple[Tensor, object]] = {}
+_copies: dict[tuple[int, torch.device], tuple[Tensor, Tensor, object]] = {}
 
 
 def upload(arrays: Iterable[Ints], device: torch.device) -> None:
@@ -29,10 +30,11 @@ def upload(arrays: Iterable[Ints], device: torch.device) -> None:
     for x, start in zip(new, starts, strict=False):
         values[start : start + x.size] = x.ravel()
     whole = staged.to(device, non_blocking=True)
+    share_tables([whole], device)
     for x, start in zip(new, starts, strict=False):
         key, strides = (id(x), device), [math.prod(x.shape[at + 1 :]) for at in range(x.ndim)]
         watch = weakref.ref(x, lambda _, key=key, forget=_copies.pop: forget(key, None))  # type: ignore[misc]
-        _copies[key] = whole.as_strided(x.shape, strides, start), watch
+        _copies[key] = whole.as_strided(x.shape, strides, start), whole, watch
 
 
 def on_device(array: Ints, device: torch.device) -> Tensor:

@@ -16,6 +16,7 @@ from ..adapters import cudnn_intervals
 from ..capture import is_capturing, keep_for_replay, require_warm_up
 from ..plan.runs import Ints
 from ..plan.tile import Tile
+from ..streams import share_tables
 from .objections import beyond_head_size, lacking, unless_16_bit
 from .protocol import Call, Gradients, Needs, Partial, Request
 
@@ -52,6 +53,7 @@ def _plan_for(q: Tensor, k: Tensor, v: Tensor, call: Call) -> cudnn_intervals.Pl
         require_warm_up()
         ends = torch.from_numpy(interval_ends(call.tile, q.size(0)))
         plan = known[key] = cudnn_intervals.Plan(ends, q, k, v, call.traits.needs_grad)
+        share_tables(plan.tables, q.device)
     if is_capturing():
         keep_for_replay(plan)
     return plan

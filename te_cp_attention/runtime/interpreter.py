@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..capture import is_capturing, keep_for_replay
 from ..plan.program import GIVEN, SEED, Place, Step
+from ..streams import wait_for_tables
 from .steps import BINDERS, upload_indices
 from .views import Action, Setting, Slots
 
@@ -35,6 +36,7 @@ class Pass:
 
     def run(self, steps: list[Step], results: list[Place], slots: Slots) -> None:
         """`slots` holds the inputs, by buffer, and afterwards the `results` too."""
+        wait_for_tables(self.setting.device)
         given = [x for buffer, x in slots.items() if isinstance(x, Tensor) and buffer != SEED]
         layout = tuple([(x.stride(), x.data_ptr() % 16) for x in given])
         actions = self.bound.get(layout)

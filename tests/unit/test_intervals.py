@@ -39,7 +39,7 @@ class StandInPlan:
 
     def __init__(self, ends, q, k, v, with_backward):
         self.seen = seen_under(ends, k.size(1)).view(q.size(0), 1, q.size(1), -1)
-        self.with_backward = with_backward
+        self.with_backward, self.tables = with_backward, []
 
     def forward(self, q, k, v, scale):
         lse = oracle.scores_of(q, k, self.seen, scale).logsumexp(3)
@@ -171,7 +171,9 @@ def test_it_takes_packs_only_when_switched_on(monkeypatch):
 @pytest.mark.parametrize(
     ("frontend", "reason"),
     [
-        ("1.18.0", "it needs nvidia-cudnn-frontend 1.35.1, not 1.18.0"),
+        ("1.18.0", "it needs nvidia-cudnn-frontend 1.33.0 to 1.35.1, not 1.18.0"),
+        ("1.36.0", "it needs nvidia-cudnn-frontend 1.33.0 to 1.35.1, not 1.36.0"),
+        ("1.34.0", "cudnn.flex_attention cannot be loaded (ModuleNotFoundError"),
         ("1.35.1", "cudnn.flex_attention cannot be loaded (ModuleNotFoundError"),
     ],
 )
