@@ -151,7 +151,7 @@ def geometry_of(tile: Tile, batch: int, top_left: bool, traits: Traits) -> Geome
     # documentation has only ascending offsets, so this stays where it was proven, behind a trial.
     longest_first = traits.hardware.capability == (9, 0) and not traits.deterministic
     # A deterministic backward's workspace is the product of the buckets, so they stay tight.
-    return _geometry(tile, batch, top_left, traits.deterministic, longest_first)
+    return _geometry(tile, batch, top_left, traits.deterministic_in_cudnn, longest_first)
 
 
 def runs_as_ragged(tile: Tile, batch: int) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from packaging.version import Version
+
 from ..adapters import cudnn
 from .objections import beyond_head_size, lacking, unless_16_bit_on_ampere
 from .protocol import Request, Traits
@@ -20,7 +22,7 @@ def is_pairwise(traits: Traits) -> bool:
 def _head_limit(traits: Traits) -> list[str]:
     major = traits.hardware.capability[0]
     is_deepseek = major == 10 and (traits.qk_dim, traits.v_dim) == (192, 128)
-    if major == 9 or is_deepseek or not traits.needs_grad:
+    if major == 9 or is_deepseek or traits.is_256_on_blackwell or not traits.needs_grad:
         return beyond_head_size(traits, 256)
     return beyond_head_size(traits, 128, f" in backward on {traits.hardware}")
 
@@ -38,10 +40,11 @@ def _missing(request: Request) -> Iterator[str]:
         yield "it has no dropout for packed masks with more keys than queries"
 
 
-def _faults(request: Request, version: int) -> Iterator[str]:
+def _faults(request: Request, versions: cudnn.Versions) -> Iterator[str]:
     """As nvidia-cudnn-frontend 1.35 and TransformerEngine 2.21 record them."""
     traits, shape, hardware = request.traits, request.shape, request.traits.hardware
     major, has_extras = hardware.capability[0], (traits.dropout, is_pairwise(traits))
+    version = versions.library
     if version == 91400 and shape.windowed and shape.keys > 1024:
         yield "cuDNN 9.14.0 mishandles some windows over more than 1,024 keys"
     if not traits.needs_grad:
@@ -53,12 +56,18 @@ def _faults(request: Request, version: int) -> Iterator[str]:
         )
     if major >= 10 and all(has_extras):
         yield f"it has no backward for dropout with a bias or a mask on {hardware}"
-    if not traits.deterministic:
+    if traits.is_256_on_blackwell and not _has_256_on_blackwell(versions):
+        yield f"its backward for head size 256 on {hardware} needs cuDNN 9.23 and frontend 1.24.1"
+    if not traits.deterministic_in_cudnn:
         return
     if major not in (9, 10) or (major == 10 and (version < 91801 or any(has_extras))):
         yield f"it has no deterministic backward for this call on {hardware}"
     elif traits.may_need_bias_grad:
         yield "its gradient of a bias is not deterministic"
+
+
+def _has_256_on_blackwell(versions: cudnn.Versions) -> bool:
+    return versions.library >= 92300 and Version(versions.frontend) >= Version("1.24.1")
 
 
 def _skips_packed_keys(traits: Traits, version: int) -> bool:
@@ -69,4 +78,4 @@ def objections(request: Request) -> list[str]:
     if reasons := list(_missing(request)):
         return reasons
     versions = cudnn.versions()
-    return [versions] if isinstance(versions, str) else list(_faults(request, versions.library))
+    return [versions] if isinstance(versions, str) else list(_faults(request, versions))

@@ -59,7 +59,7 @@ def _spec(
     return cudnn.Spec(
         device, q.dtype, sizes.batch, heads, kv_heads, sizes.rows, sizes.keys, qk_dim, v_dim,
         call.scale, *sizes[3:], call.dropout,
-        backward and call.traits.deterministic,
+        backward and call.traits.deterministic_in_cudnn,
         None if bias is None else (bias.size(0), bias.size(1)),
         backward and call.traits.bias_needs_grad,
         tuple(strides),
@@ -86,7 +86,7 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
     geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits)
     spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
     graph, tables = cudnn.graph_for(spec), list[int]()
-    if tile.usual_rows >= FORESEEN_FROM and not traits.deterministic:
+    if tile.usual_rows >= FORESEEN_FROM and not traits.deterministic_in_cudnn:
         _build_for_other_packs(spec, geometry.sizes, matrices, call)
     names = [*given, *["seed", "position"] * bool(call.dropout)]
     if geometry.lengths is not None:
@@ -120,7 +120,7 @@ def _token_major(x: Tensor) -> Tensor:
 
 def _may_pack(request: Request) -> bool:
     """Whether a dense call may run as a pack, which is another kind to the tables and to trials."""
-    if is_pairwise(request.traits) or request.traits.deterministic:
+    if is_pairwise(request.traits) or request.traits.deterministic_in_cudnn:
         return False
     packed = request._replace(shape=request.shape._replace(varlen=True))
     return not (cudnn_limits.objections(packed) or trial.objections(CUDNN, packed))
@@ -139,7 +139,7 @@ def _backward_fold(q: Tensor, k: Tensor, call: Call) -> int:
     Where all queries see all keys of one K/V head, a query's heads are just more queries.
     """
     tile, traits, (keys, batch, kv_heads, _) = call.tile, call.traits, k.shape
-    is_plain = not (is_pairwise(traits) or traits.dropout or traits.deterministic)
+    is_plain = not (is_pairwise(traits) or traits.dropout or traits.deterministic_in_cudnn)
     sees_all = tile.segments is None and tile.right is None
     return heads_to_fold(keys, q.size(2)) if is_plain and sees_all and batch == kv_heads == 1 else 1
 

@@ -32,11 +32,21 @@ class Traits(NamedTuple):
     max_logit: bool = False
     seed_on_device: bool = False  # dropout during CUDA graph capture
     bias_dtype: torch.dtype | None = None
+    # Kernels are chosen as if it did, since the first run of a recompute cannot tell.
+    bias_may_need_grad: bool = False
 
     @property
     def may_need_bias_grad(self) -> bool:
-        """A recompute first runs without gradients, and with dropout must keep its kernel."""
-        return self.bias_needs_grad or (self.dropout and self.bias_dtype is not None)
+        return self.bias_needs_grad or self.bias_may_need_grad
+
+    @property
+    def is_256_on_blackwell(self) -> bool:
+        return self.hardware.capability[0] == 10 and self.qk_dim == self.v_dim == 256
+
+    @property
+    def deterministic_in_cudnn(self) -> bool:
+        """Its only backward for head size 256 on sm100 and sm103 is the deterministic one."""
+        return self.deterministic or self.is_256_on_blackwell
 
 
 class Request(NamedTuple):

@@ -60,7 +60,8 @@ def _has_a_poor_cudnn_backward(request: Request) -> bool:
     if shape.windowed and not shape.square:
         return True  # It skips no block of such a window.
     scores = stored_scores(shape) * request.batch * request.heads
-    return request.traits.deterministic and (shape.varlen or scores >= REACH)  # It stores them all.
+    stores_all = request.traits.deterministic_in_cudnn
+    return stores_all and (shape.varlen or scores >= REACH)
 
 
 def _is_fastest_on_flash_4(request: Request) -> bool:

@@ -95,7 +95,7 @@ def _extent(tokens: int, shape: Shape, traits: Traits, needs: Needs) -> int:
     dim = max(traits.qk_dim, traits.v_dim)
     vectors = (tokens + BLOCK * shape.sequences) * (dim + -dim % 64)
     has_pairs = traits.mask or traits.bias_dtype is not None
-    if has_pairs or (needs.stores_scores and traits.deterministic and traits.needs_grad):
+    if has_pairs or (needs.stores_scores and traits.deterministic_in_cudnn and traits.needs_grad):
         return max(vectors, stored_scores(shape))
     return vectors
 

@@ -44,7 +44,9 @@ def kind_of(kernel: Kernel, request: Request) -> Request:
         shape = Shape(0, 0, varlen=True, causal=True, square=False)
     group = heads // kv_heads
     kv_heads = 2 if group <= _LARGEST_PAIRED_GROUP else 1
-    traits = traits._replace(seed_on_device=False, bias_needs_grad=traits.may_need_bias_grad)
+    traits = traits._replace(
+        seed_on_device=False, bias_needs_grad=traits.may_need_bias_grad, bias_may_need_grad=False
+    )
     natural = shape.natural or traits.bias != "alibi"
     shape = shape._replace(rows=0, keys=0, sequences=0, natural=natural)
     return Request(traits, shape, 1 if shape.varlen else 2, group * kv_heads, kv_heads)

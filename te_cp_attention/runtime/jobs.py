@@ -1,5 +1,6 @@
 """From the operator's arguments to a program and its passes, which all layers of a step share."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +12,13 @@ from torch import Tensor
 
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
-from ..backends.selection import allowed_under, require_kernel, takes_irregular_tiles
+from ..backends.selection import (
+    Allowed,
+    NoKernelError,
+    allowed_under,
+    require_kernel,
+    takes_irregular_tiles,
+)
 from ..layout import check_fit, forget_layouts, stripes_for, stripes_in
 from ..mask import Contents
 from ..plan.planner import plan
@@ -69,6 +76,7 @@ class Order(NamedTuple):
     slope_rows: int
     batch_major: bool
     seed_on_device: bool
+    is_inference: bool  # under `torch.inference_mode`, where no recompute can follow
 
 
 @dataclass(frozen=True)
@@ -123,16 +131,19 @@ def _check_sizes(mask: Contents, order: Order) -> None:
 _programs: WeakValueDictionary[tuple[object, ...], Program] = WeakValueDictionary()
 
 
-def _traits_of(order: Order) -> Traits:
+def _traits_to_try(order: Order) -> list[Traits]:
+    """Those of training come first, and the call's own last.
+
+    A reentrant recompute first runs without gradients. Another kernel would round differently, so
+    that a router could choose other experts in the second run, and it would drop other weights.
+    """
     tensors, options = order.tensors, order.options
-    return Traits(
+    own = Traits(
         hardware_of(order.device),
         order.dtype,
         tensors.qk_dim,
         tensors.v_dim,
-        # A recomputed forward first runs without gradients. With dropout, both runs must use the
-        # same kernel, or they would drop different weights.
-        needs_grad=options.needs_grad or tensors.dropout,
+        needs_grad=options.needs_grad,
         deterministic=options.deterministic,
         dropout=tensors.dropout,
         softcap=options.softcap > 0,
@@ -143,23 +154,41 @@ def _traits_of(order: Order) -> Traits:
         seed_on_device=order.seed_on_device,
         bias_dtype=order.bias_dtype,
     )
+    if order.is_inference:
+        return [own]
+    training = own._replace(needs_grad=True)
+    with_bias = training._replace(bias_may_need_grad=order.bias_dtype is not None)
+    return list(dict.fromkeys([with_bias, training, own]))
 
 
 def planned_tensors(order: Order) -> Tensors:
     """With what the planner must know of this rank's kernel."""
     tensors, allowed = order.tensors, allowed_under(order.options.backend, order.options.switches)
-    is_packed = Contents.is_packed(order.mask)
-    irregular = is_packed and takes_irregular_tiles(_traits_of(order), *tensors[1:3], allowed)
+    is_packed, traits = Contents.is_packed(order.mask), _traits_to_try(order)[0]
+    irregular = is_packed and takes_irregular_tiles(traits, *tensors[1:3], allowed)
     return tensors._replace(irregular=irregular)
+
+
+def _feasible_traits(program: Program, order: Order, allowed: Allowed) -> Traits:
+    def require_kernels(traits: Traits) -> Traits:
+        for shape, heads, kv_heads in program.demands:
+            if not shape.irregular:  # That is this rank's own choice, so it must not raise alone.
+                request = Request(traits, shape, order.tensors.batch, heads, kv_heads)
+                require_kernel(request, allowed)
+        return traits
+
+    *preferred, own = _traits_to_try(order)
+    for traits in preferred:
+        with suppress(NoKernelError):  # A named backend may have only this call's forward.
+            return require_kernels(traits)
+    return require_kernels(own)
 
 
 def job_of(program: Program, order: Order) -> Job:
     """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
-    tensors, options, traits = order.tensors, order.options, _traits_of(order)
+    options = order.options
     allowed = allowed_under(options.backend, options.switches)
-    for shape, heads, kv_heads in program.demands:
-        if not shape.irregular:  # That is this rank's own choice, so it must not raise alone.
-            require_kernel(Request(traits, shape, tensors.batch, heads, kv_heads), allowed)
+    traits = _feasible_traits(program, order, allowed)
     lse_by_token = Contents.is_packed(order.mask) and not options.return_lse
     setting = Setting(order.device, traits, allowed, *options[:3], order.batch_major, lse_by_token)
     return Job(program, setting, (Pass(setting), Pass(setting)))

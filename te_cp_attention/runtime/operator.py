@@ -20,7 +20,7 @@ from ..plan import program as buffers
 from ..plan.problem import Placement, Tensors
 from ..randomness import seed_of_rank, with_tracker
 from ..rowops import sum_dtype
-from . import rehearsal, saving
+from . import pieces, rehearsal, saving
 from .agreement import agreement, backward_of, is_checked, sharing_errors
 from .facts import facts_of
 from .groups import Ranks, link_between, ranks_named
@@ -122,6 +122,7 @@ def _order(
         0 if slopes is None else slopes.size(0),
         batch_major,
         seed is not None and seed.is_cuda,
+        not options.needs_grad and torch.is_inference_mode_enabled(),
     )
 
 
@@ -196,6 +197,12 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     return results
 
 
+def _named_results(x: Inputs, options: Options, ranks: Ranks) -> int:
+    """How many come before the buffers that only the backward knows."""
+    optional = options.max_logit, is_checked(ranks, options.check_ranks), x.seed is not None
+    return 1 + saving.names_lse(options, ranks.size) + sum(optional)
+
+
 @torch._disable_dynamo
 def _run_backward(
     job: Job,
@@ -206,12 +213,11 @@ def _run_backward(
     options: Options,
     ranks: Ranks,
 ) -> list[Tensor]:
-    number_at = 1 + saving.names_lse(options, ranks.size) + options.max_logit
-    named = number_at + is_checked(ranks, options.check_ranks) + (x.seed is not None)
+    named = _named_results(x, options, ranks)
     slots = _slots(x, None if x.seed is None else results[named - 1], ranks)
     checks: AbstractContextManager[int | None] = nullcontext()
     if is_checked(ranks, options.check_ranks):
-        facts = backward_of(results[number_at].item())
+        facts = backward_of(results[named - 1 - (x.seed is not None)].item())
         checks = agreement(ranks, options.check_ranks, facts, dout.device)
     with _on_device_of(dout), checks:
         if options.recompute:
@@ -283,7 +289,9 @@ class _Attend(torch.autograd.Function):
             unread = [at for at, buffer in places.items() if buffer not in read]
         for at in unread:
             kept[at] = None
-        ctx.save_for_backward(*kept)
+        others = len(kept) if options.is_traced else _SAVED + _named_results(x, options, ranks)
+        in_pieces, ctx.wholes = pieces.split(kept[others:], len(q))
+        ctx.save_for_backward(*kept[:others], *in_pieces)
         ctx.mark_non_differentiable(*results[1 + options.return_lse :])
         ctx.set_materialize_grads(False)
         ctx.like = results[0].dtype, results[0].device
@@ -292,7 +300,8 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, *others: Tensor | None) -> tuple[Any, ...]:
         refuse_second_derivative("Attention")
-        kept, (rows, _, batch, heads, _, _, v_dim) = ctx.saved_tensors, ctx.sizes[0]
+        kept = pieces.rejoin(ctx.saved_tensors, ctx.wholes)
+        rows, _, batch, heads, _, _, v_dim = ctx.sizes[0]
         (dtype, device), options, dlse = ctx.like, ctx.options, None
         # Whichever results this rank's loss used, it must send the same messages as the others.
         if dout is None:

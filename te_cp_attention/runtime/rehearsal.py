@@ -33,9 +33,9 @@ def _without_messages(x: Program) -> Program:
     )
 
 
-def _run(job: Job, slots: Slots) -> None:
+def _run(job: Job, slots: Slots, needs_grad: bool) -> None:
     job.forward(slots)
-    if job.setting.traits.needs_grad:
+    if needs_grad:
         for gradient, result in (DOUT, job.program.out), (DLSE, job.program.lse):
             slots[gradient] = result and torch.zeros_like(slots[result.buffer])
         slots[DSINKS] = None if slots[SINKS] is None else torch.zeros_like(slots[SINKS])
@@ -73,6 +73,6 @@ def rehearse(order: Order, slots: Slots) -> None:
         _rehearsed.add(kind)
         # This pack does not need the program, so it must not fail for it.
         with suppress(NoKernelError, torch.cuda.OutOfMemoryError):
-            _run(job_of(_without_messages(program), order), dict(slots))
+            _run(job_of(_without_messages(program), order), dict(slots), order.options.needs_grad)
     if kind in _rehearsed:
         _build_row_kernels(order)

@@ -251,7 +251,9 @@ def sent_and_saved(place, line):
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             out = module(q, k, v, **pack_arguments(case, 0, task.device))
         out.backward(dout.flatten(-2))
-    return sum(sent), sum(x.nbytes for x in saved)
+    return sum(sent), sum(
+        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in saved}.values()
+    )
 
 
 @pytest.mark.parametrize("comm_type", ["p2p", "a2a", "a2a+p2p"])

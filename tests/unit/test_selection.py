@@ -116,6 +116,22 @@ def test_cudnn_declines_the_head_sizes_whose_packed_gradients_are_wrong(monkeypa
     assert objections_of_cudnn(monkeypatch, 91900, request(shape={"rows": 1}), **sizes)
 
 
+@pytest.mark.parametrize("sm", [100, 103])
+def test_cudnn_trains_head_size_256_on_blackwell_from_9_23(monkeypatch, sm):
+    def objections(frontend, library, **traits):
+        monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions(frontend, library))
+        return " ".join(CUDNN.why_not(request(sm, dim=256, **traits)))
+
+    assert "needs cuDNN 9.23" in objections("1.35.1", 92200)
+    assert "needs cuDNN 9.23" in objections("1.23.0", 92300)
+    assert "no deterministic backward" in objections("1.35.1", 92300, dropout=True)
+    assert not objections("1.35.1", 92300)
+    assert chosen(request(sm, dim=256)) == "cudnn"
+    # That backward stores every score, so a pack goes to it only by name.
+    packed = request(sm, dim=256, shape=PACKED)
+    assert (chosen(packed), chosen(packed, "fused")) == ("torch-flash", "cudnn")
+
+
 BIAS = {"bias": "post_scale_bias", "bias_dtype": torch.bfloat16}
 
 
