@@ -17,6 +17,12 @@ test: lint
 test-long: lint
 	$(PYTHON) -m pytest -q --long $(ARGS)
 
+# Each kernel, strategy, layout and integration once, on one GPU. It names what it had to skip.
+.PHONY: test-gpu
+test-gpu: $(SETUP)
+	$(PYTHON) -m pytest -q -rsfE --device cuda --selection tests/gpu/selection.txt \
+		-n 4 --dist loadgroup $(ARGS)
+
 # Needs micromamba. Leaves out what needs Megatron, transformers or a later torch.
 test-oldest-torch: .cache/oldest-torch
 	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/%.py) $(ARGS)

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -13,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
     parser.addoption("--backend", choices=BACKENDS, default="auto")
     parser.addoption("--long", action="store_true", help="also the tests that are marked long")
+    parser.addoption("--selection", type=Path, help="only the tests that this file names")
     parser.addoption("--trials", type=int, help="random cases per property test; more if long")
 
 
@@ -24,6 +28,19 @@ def pytest_configure(config):
 def _uses_the_device(item):
     asks_for_it = {"target", "ranks"} & set(item.fixturenames) or item.get_closest_marker("gpu")
     return asks_for_it and not item.get_closest_marker("cpu")
+
+
+def _named_in(selection, items):
+    """In the file's order. A line that names no test is an error, as it would cover nothing."""
+    found = {}
+    for line in selection.read_text().splitlines():
+        if line and not line.startswith("#"):
+            pattern = ".*".join(map(re.escape, f"tests/{line}".split("*")))
+            named = [item for item in items if re.fullmatch(pattern, item.nodeid)]
+            if not named:
+                raise pytest.UsageError(f"{selection} names no test with {line!r}.")
+            found |= dict.fromkeys(named)
+    return list(found)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
@@ -40,6 +57,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs the fused backend"))
         too_long = item.get_closest_marker("long") and not config.option.long
         (dropped if too_long or (on_gpu and not _uses_the_device(item)) else kept).append(item)
+    if config.option.selection:
+        kept = _named_in(config.option.selection, kept)
+        dropped = list(set(items).difference(kept))
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 
