@@ -138,21 +138,21 @@ def mask_of(
     device: torch.device,
     spelling: Spelling,
     hints: Hints,
-    reader: object,
+    module: Any,
     ranks: Ranks,
     check_ranks: bool | None,
 ) -> Tensor:
     """A compiled graph holds the offsets only as tensors, so it reads them in an operator."""
     if not torch.compiler.is_compiling():
         with unwatched():
-            mask = _read(queries, keys, spelling, hints, id(reader))
+            mask = _read(queries, keys, spelling, hints, id(module))
             if unread:
-                check_unread(unread, _sight(mask, spelling, ranks, device), id(reader))
+                check_unread(unread, _sight(mask, spelling, ranks, device), id(module))
             return mask
     numbers = [*spelling[:3], min(spelling.left, MOST_TOKENS), min(spelling.right, MOST_TOKENS)]
     rest = ", ".join([f"{value!r}" for value in (*spelling[5:], name_of(ranks), check_ranks)])
     read = torch.ops.te_cp_attention.read_mask.default
-    return read([*queries, *keys], numbers, rest, unread, device)
+    return read([*queries, *keys], numbers, rest, unread, device, module._layer)
 
 
 def _room_for(boundaries: list[Any], batch: Any) -> Any:
@@ -162,14 +162,20 @@ def _room_for(boundaries: list[Any], batch: Any) -> Any:
 
 @torch._disable_dynamo
 def _read_mask(
-    boundaries: list[Any], numbers: list[int], rest: str, unread: list[Tensor], device: torch.device
+    boundaries: list[Any],
+    numbers: list[int],
+    rest: str,
+    unread: list[Tensor],
+    device: torch.device,
+    layer: Tensor,
 ) -> Tensor:
+    """Layers that share a graph differ only in their number, so that says who reads."""
     *others, groups, check_ranks = ast.literal_eval(rest)
     ranks, spelling = ranks_named(groups), Spelling._make([*numbers, *others])
     with sharing_errors(ranks, check_ranks):
         sides = Boundaries(*boundaries[:3]), Boundaries(*boundaries[3:])
-        found = _read(*sides, spelling, Hints(), reader=0)
-        check_unread(unread, _sight(found, spelling, ranks, device), reader=0)
+        found = _read(*sides, spelling, Hints(), int(layer))
+        check_unread(unread, _sight(found, spelling, ranks, device), int(layer))
     return torch.nn.functional.pad(found, (0, _room_for(boundaries, numbers[2]) - len(found)))
 
 
@@ -178,8 +184,8 @@ def _fake_read_mask(boundaries: list[Any], numbers: list[int], *_: Any) -> Tenso
 
 
 library.define(
-    "read_mask(Tensor?[] boundaries, SymInt[] numbers, str rest, Tensor[] unread, Device device) "
-    "-> Tensor",
+    "read_mask(Tensor?[] boundaries, SymInt[] numbers, str rest, Tensor[] unread, Device device, "
+    "Tensor layer) -> Tensor",
     tags=TAGS,
 )
 library.impl("read_mask", _read_mask, "CompositeExplicitAutograd")

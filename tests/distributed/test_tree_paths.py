@@ -7,9 +7,12 @@ import torch
 
 from te_cp_attention import Layout, Mask, attend
 from tests.support import oracle
-from tests.support.cases import COMM_TYPES
+from tests.support.cases import COMM_TYPES, Target
+from tests.support.flash.pretend_gpu import pretend_gpu
+from tests.support.flash.stand_in_kernels import Build
 from tests.support.patterns import paths_of, random_nodes
 from tests.support.tasks import group_for, with_gradients
+from tests.support.threads import Threads
 
 HEADS = 4
 FEATURES = "slopes of trees", "hidden", "sinks", "softcap", "window"
@@ -116,6 +119,23 @@ def test_random_trees_with_random_features(threads, target, request):
         case = nodes, [name for name in FEATURES if rng.random() < 0.4], target
         how = rng.choice(["zigzag", "contiguous", "balanced"]), rng.choice(COMM_TYPES)
         assert_right(threads.run(size, on_rank, *case, *how), *case)
+
+
+def on_flash_attn(place, *arguments):
+    with pretend_gpu("generated", Build(2, "2.8.3")):
+        return on_rank(place, *arguments)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("parents", [[-1, 0, -1], [-1, 0, 0]], ids=["chains", "a fork"])
+def test_a_kernel_with_its_own_alibi_is_exact_or_refused(ranks, parents):
+    """flash-attn's stand-in measures from a call's diagonal, which a fork's ancestors are off."""
+    case = ([8, 12, 12], parents), ["slopes of trees"], Target("cpu", "flash", torch.float16)
+    if parents.count(0) == 1:
+        assert_right(ranks.run(2, on_flash_attn, *case, "zigzag", "a2a"), *case)
+        return
+    with pytest.raises(ValueError, match="ALiBi's distance"):
+        Threads().run(1, on_flash_attn, *case, "zigzag", "auto")
 
 
 def test_neighbouring_rows_of_two_trees_keep_their_own_slopes():

@@ -181,6 +181,16 @@ def test_layers_and_their_recompute_share_a_comparison(as_on_a_gpu, is_reentrant
     assert as_on_a_gpu.call_count == 2
 
 
+@pytest.mark.fullgraph
+def test_compiled_layers_share_one_too(as_on_a_gpu):
+    torch._dynamo.reset()
+    mask = CAUSAL.clone()
+    for number in range(3):
+        module = DotProductAttention(2, 8, layer_number=number)
+        call(mask, torch.compile(module, fullgraph=True, backend="aot_eager"))
+    assert as_on_a_gpu.call_count == 1
+
+
 def test_a_mask_that_is_filled_again_is_checked_again(as_on_a_gpu):
     module, mask = DotProductAttention(2, 8), CAUSAL.clone()
     call(mask, module)
