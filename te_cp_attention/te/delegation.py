@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..adapters import transformer_engine
 from ..arguments import flag, refusal, shown, tensor
-from ..host_values import unwatched
+from ..host_values import holds, unwatched
 from ..layout import BALANCED, CONTIGUOUS
 from ..runtime.agreement import (
     DIRECTION,
@@ -245,6 +245,8 @@ def _check_mask(owner: Any, arguments: dict[str, Any]) -> None:
     names = "qkv_format", "attn_mask_type", "window_size", "bottom_right_diagonal"
     settings, ranks = owner._settings(*map(arguments.get, names)), ranks_of(owner.cp_group)
     if not (unread := unread_masks(arguments.get("attention_mask"), settings)):
+        if "padding" in settings.mask_type and "attention_mask" in arguments:
+            _require_padding_on_the_right(arguments["attention_mask"], id(owner))
         return
     q = tensor("query_layer", arguments.get("query_layer", arguments.get("qkv_layer")))
     sight = Sight(
@@ -260,6 +262,23 @@ def _check_mask(owner: Any, arguments: dict[str, Any]) -> None:
     )
     with unwatched():
         check_unread(unread, sight, id(owner))
+
+
+def _require_padding_on_the_right(given: Any, reader: int) -> None:
+    """TE counts the real tokens of each row, and takes them to come first."""
+    parts = given if isinstance(given, tuple | list) else [given]
+    masks = [tensor("attention_mask", part).detach() for part in parts]
+    fault = (
+        "attention_mask has padding before a real token, but this call runs on TransformerEngine's "
+        "own attention, which takes all padding to be on the right. Pad on the right."
+    )
+
+    def is_on_the_right() -> Tensor:
+        return ~torch.stack([(x[..., :-1] > x[..., 1:]).any() for x in masks]).any()
+
+    with unwatched():
+        if not holds(masks, "padding on the right", is_on_the_right, reader, fault):
+            raise ValueError(fault)
 
 
 def _options_of(owner: Any, v_head_dim: int | None) -> dict[str, Any]:

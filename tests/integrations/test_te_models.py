@@ -72,6 +72,16 @@ def test_only_fp8_attention_leaves_our_kernels(stand_in, flags, kind, is_ours):
     assert bool(kernels) == (module._delegate.module is None) == is_ours
 
 
+@pytest.mark.parametrize("kind", ["self", "cross"])
+def test_te_gets_padding_only_on_the_right(stand_in, kind):
+    module = DotProductAttention(2, 8, attn_mask_type="padding", attention_type=kind)
+    right = (torch.arange(8) >= 5).view(1, 1, 1, 8)
+    good, bad = (x if kind == "self" else (right, x) for x in (right, right.flip(-1)))
+    assert delegated(module, attention_mask=good).calls[0]["attention_mask"] is good
+    with pytest.raises(ValueError, match="padding before a real token"):
+        delegated(module, attention_mask=bad)
+
+
 def test_te_follows_the_owners_settings(stand_in):
     options = {"attention_dropout": 0.25, "window_size": (3, 0), "softcap": 9.0, "layer_number": 7}
     module = DotProductAttention(2, 8, deterministic=True, **options)
