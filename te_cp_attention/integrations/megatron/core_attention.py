@@ -4,15 +4,13 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from te_cp_attention.arguments import integer, refusal
+from te_cp_attention.arguments import integer, refusal, tensor
 from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
-from te_cp_attention.host_values import read_once, unwatched
-from te_cp_attention.integrations.megatron import groups, masks, options
-from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
+from te_cp_attention.integrations.megatron import groups, options
+from te_cp_attention.integrations.megatron.batches import pack_of
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
 from te_cp_attention.integrations.megatron.layouts.patching import (
@@ -20,17 +18,11 @@ from te_cp_attention.integrations.megatron.layouts.patching import (
     follows_whole_rows,
     guard_whole_row_slicer,
 )
+from te_cp_attention.integrations.megatron.mask_arguments import Layer, mask_arguments
 from te_cp_attention.layout import BALANCED, ZIGZAG
-from te_cp_attention.mask import Mask
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
-from te_cp_attention.te.settings import layout_of, window_of
-
-_PACKED_MASK_TYPE = {
-    "no_mask": "padding",
-    "causal": "padding_causal",
-    "causal_bottom_right": "padding_causal_bottom_right",
-}
+from te_cp_attention.te.settings import layout_of
 
 
 class CoreAttention(DotProductAttention):
@@ -116,7 +108,6 @@ class CoreAttention(DotProductAttention):
             # On packed input, MLA in megatron-core 0.21 pads V to the width of Q.
             self.v_head_dim = None
         self.num_splits = None if num_splits is None else integer("num_splits", num_splits, 0)
-        self._masks_to_inspect = masks.INSPECTED_CALLS if self.window_size[0] < 0 else 0
         self.current_max_attn_logits: Tensor | None = None
         if self.softmax_type == "learnable":
             from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
@@ -168,9 +159,16 @@ class CoreAttention(DotProductAttention):
             pack = None if packed_seq_params is None else pack_of(packed_seq_params)
             group = groups.microbatch_cp_group(packed_seq_params, layer_group, self.cp_comm_type)
             self._check_layout(packed_seq_params, pack, group, query)
-            arguments = self._mask_arguments(
-                attention_mask, attn_mask_type, packed_seq_params, pack
+            layer = Layer(
+                self.attn_mask_type if attn_mask_type is None else _name_of(attn_mask_type),
+                None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size,
+                layout_of(self.load_balancing_strategy),
+                ranks_of(group),
+                tensor("query", query).device,
+                options.count_stages(self.config),
+                id(self),
             )
+            arguments = mask_arguments(layer, attention_mask, packed_seq_params, pack)
         self.cp_group = group
         try:
             result = super().forward(
@@ -234,54 +232,6 @@ class CoreAttention(DotProductAttention):
                 what = "outside a GPTModel, nothing shows how a dense batch was cut"
                 raise cannot_follow(layout, what, "Pass a pack from shard_packed_batch")
 
-    def _mask_arguments(
-        self, mask: Any, given_type: Any, packed_seq_params: Any, pack: cuts.Receipt | None
-    ) -> dict[str, Any]:
-        qkv_format = getattr(packed_seq_params, "qkv_format", None) or "sbhd"
-        mask_type = self.attn_mask_type if given_type is None else _name_of(given_type)
-        if qkv_format == "thd":
-            if given := self._own_mask(packed_seq_params, pack, mask_type):
-                return {"mask": given, "qkv_format": qkv_format, "window_size": (-1, -1)}
-            mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
-        # Megatron-LM sends a dense causal mask along with the type that already says so.
-        if mask_type != "arbitrary" and (qkv_format == "thd" or "padding" not in mask_type):
-            if self._masks_to_inspect and qkv_format != "thd" and mask is not None:
-                self._masks_to_inspect -= masks.warn_if_it_says_more(mask, mask_type)
-            mask = None
-        masks.refuse_a_tokenizers_mask(mask)
-        if mask_type == "padding" and masks.has_a_row_per_query(mask):
-            mask_type = "arbitrary"
-        # Hybrid CP attaches one document's lengths to dense input, where they mean nothing.
-        lengths = _lengths(packed_seq_params, pack) if "padding" in mask_type else {}
-        return lengths | {
-            "attention_mask": mask,
-            "qkv_format": qkv_format,
-            "attn_mask_type": mask_type,
-        }
-
-    @torch._disable_dynamo
-    def _own_mask(self, params: Any, pack: cuts.Receipt | None, mask_type: str) -> Mask | None:
-        """For a pack that TransformerEngine's arguments cannot describe."""
-        window = None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size
-        if pack and pack.cut.masks is not None:
-            return pack.cut.masks.for_window(window)
-        real, stored = params.cu_seqlens_q, cuts.storage_offsets(params)
-        if stored is None or not cuts.is_whole_row(stored):
-            return None
-        causal = "causal" in mask_type
-
-        def built() -> Mask:
-            documents = Mask.documents(
-                offsets_on_host("cu_seqlens_q", real),
-                cu_seqlens_padded=offsets_on_host("cu_seqlens_q_padded", stored),
-                causal=causal,
-                window_size=window_of(window, mask_type),
-            )
-            return masks.as_one_row(documents)
-
-        with unwatched():
-            return read_once([real, stored], (WHOLE_ROW, causal, window), built, id(self))
-
     def sharded_state_dict(
         self,
         prefix: str = "",
@@ -304,22 +254,6 @@ def _name_of(attn_mask_type: Any) -> str:
     if not isinstance(getattr(attn_mask_type, "name", None), str):
         raise refusal("attn_mask_type", attn_mask_type, "a member of Megatron's AttnMaskType")
     return attn_mask_type.name
-
-
-def _lengths(packed_seq_params: Any, pack: cuts.Receipt | None) -> dict[str, Any]:
-    names = (
-        "cu_seqlens_q",
-        "cu_seqlens_kv",
-        "cu_seqlens_q_padded",
-        "cu_seqlens_kv_padded",
-        "max_seqlen_q",
-        "max_seqlen_kv",
-        "pad_between_seqs",
-    )
-    lengths = {name: getattr(packed_seq_params, name, None) for name in names}
-    if pack:
-        lengths["cu_seqlens_q"] = lengths["cu_seqlens_kv"] = pack.cu_seqlens
-    return lengths
 
 
 def _require_patches(layout: str) -> None:

@@ -56,15 +56,21 @@ def check_the_dense_causal_mask_is_accepted_quietly():
         assert_matches(attend, local(), draw_qkv(), 4)
 
 
-def check_a_mask_with_documents_is_dropped_with_one_warning():
-    second_document = torch.arange(TOKENS) >= 3
-    hidden = causal_bias(TOKENS).isinf() | (second_document[:, None] & ~second_document)
-    mask = shard(hidden[None, None], 4, dist.get_rank(), seq_dim=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for layer_number in (1, 2):
-            assert_matches(calling(ours(4, layer_number), mask), local(), draw_qkv(), 4)
-    assert sum("--reset-attention-mask" in str(each.message) for each in caught) == 1
+def check_the_dense_causal_mask_changes_nothing_on_a_window_or_a_pack():
+    mask = shard(causal_bias(TOKENS).isinf()[None, None], 4, dist.get_rank(), seq_dim=2)
+    window = {"window_size": (5, 0)}
+    assert_matches(calling(ours(**window), mask), local(**window), draw_qkv(), 4)
+    params, reference = _pack()
+    inputs = [x[:, 0] for x in draw_qkv(batch=1)]
+    attend = calling(ours(), mask, packed_seq_params=params)
+    assert_matches(attend, reference, inputs, 4, cu_seqlens_padded=params.cu_seqlens_q_padded)
+
+
+def check_a_tokenizers_mask_beside_a_causal_type_may_pad_only_the_end():
+    keep = (torch.arange(TOKENS) < torch.tensor([[TOKENS], [19]])).long()
+    assert_matches(calling(ours(1), keep), local(), draw_qkv(), 1)
+    with raises(ValueError, "attention_mask hides keys that real tokens see"):
+        calling(ours(1), keep.flip(1))(*draw_qkv())
 
 
 def check_a_tokenizers_mask_is_refused():

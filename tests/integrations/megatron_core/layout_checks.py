@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import pickle
 import random
+import sys
 from unittest import SkipTest, mock
 
 import torch
@@ -79,14 +80,15 @@ def check_megatrons_own_slicer_and_middle_stages_that_have_only_offsets():
 
 
 def check_two_interleaved_ranks_with_batched_messages_are_right_or_refused():
+    lengths = [*PACKS, [64]]
+    expected = packs.on_each_document(config_for(), lengths)
     config = config_for(cp=2, pp=2, vpp=2)
     config.overlap_p2p_comm, config.batch_p2p_comm, config.batch_p2p_sync = False, True, False
     if __version__ < "0.20.1":
         with raises(ValueError, "batch_p2p_comm=True gives wrong gradients.*overlap_p2p_comm=True"):
             _step(config)
         config.batch_p2p_comm = False
-    lengths = [*PACKS, [64]]
-    _assert_close(_step(config, lengths=lengths), packs.on_each_document(config_for(), lengths))
+    _assert_close(_step(config, lengths=lengths), expected)
 
 
 def check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker():
@@ -114,11 +116,28 @@ def check_dense_batches_of_a_length_that_zigzag_could_not_cut():
         _assert_matches_stock({"cp": 4}, cut, [[28], [32]], num_layers=1, mtp_num_layers=1)
 
 
+def _without_the_ranks_ratio():
+    """Megatron 0.18 to 0.20 weigh this loss by a ratio of each rank's own token counts.
+
+    That differs between any two ways to cut a batch. 0.21 has a setting against it.
+    """
+    scaler = multi_token_prediction.MTPLossAutoScaler
+    attach = scaler.apply
+
+    def unweighted(hidden, loss):
+        caller = sys._getframe(1).f_locals
+        if "num_tokens_safe" in caller:
+            loss = caller["mtp_loss_scale"] * caller["mtp_loss"]
+        return attach(hidden, loss)
+
+    return mock.patch.object(scaler, "apply", unweighted)
+
+
 @contextlib.contextmanager
 def _multi_token_prediction():
     needs_te = {"is_inference_column_parallel_linear": lambda _: False}
     multi_token_prediction.MTPLossLoggingHelper.tracker.clear()  # The first model sizes it.
-    with mock.patch.dict(vars(multi_token_prediction), needs_te):
+    with mock.patch.dict(vars(multi_token_prediction), needs_te), _without_the_ranks_ratio():
         yield
     multi_token_prediction.MTPLossLoggingHelper.tracker.clear()
 

@@ -16,7 +16,7 @@ PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 EVERY_RELEASE = ["switch_checks", "family_checks"]
 RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", "spec_checks"]
 RECENT += ["layout_checks", "layout_refusal_checks", "mask_checks", "other_attention_checks"]
-RECENT += ["whole_row_checks", "travel_checks"]
+RECENT += ["whole_row_checks", "travel_checks", "reset_mask_checks"]
 LAYOUTS = ["layout_checks", "whole_row_checks", "switch_checks"]
 # Variations of a check that runs by default.
 LONG = {

@@ -134,7 +134,8 @@ def call(chunk, batch, params):
     reads_tokens = chunk.pre_process or chunk.mtp_process
     inputs = [batch[key] if reads_tokens else None for key in ("tokens", "position_ids")]
     targets = {key: batch[key] for key in ("labels", "loss_mask") if chunk.post_process}
-    return chunk(*inputs, None, packed_seq_params=params, **targets)
+    mask = batch.get("attention_mask") if chunk.pre_process or chunk.post_process else None
+    return chunk(*inputs, mask, packed_seq_params=params, **targets)
 
 
 def step(chunks, microbatches, cut, total=TOTAL):

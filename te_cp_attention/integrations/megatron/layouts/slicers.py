@@ -21,6 +21,7 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     leave_receipt,
     leave_receipts,
 )
+from te_cp_attention.integrations.megatron.mask_tensors import note_documents
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 _NOT_PER_TOKEN = {"cu_seqlens", "cu_seqlens_padded", "max_seqlen", "dataset_id", "local_cp_size"}
@@ -52,11 +53,13 @@ def cut_batch(call: Call) -> dict[str, Any]:
             keys = _tensors_in(batch)
         _cut_pack(batch, keys, cut, offsets)
         return batch
+    whole_mask = batch.get("attention_mask")
     for key in _tensors_in(batch):
         axis = 2 if key == "attention_mask" else 1
         cut = dense_cut(call.layout, batch[key].size(axis), size, rank)
         batch[key] = cut.share_of(batch[key], axis)
         leave_receipt(batch[key], Receipt(cut))
+    note_documents(batch.get("attention_mask"), whole_mask)
     return batch
 
 
@@ -82,12 +85,15 @@ def cut_whole_row(call: Call) -> dict[str, Any]:
 
 def note_cut(call: Call) -> dict[str, Any]:
     """`get_batch_on_this_cp_rank` in zigzag. The caller may yet add offsets that it did not see."""
+    whole_mask = call["batch"].get("attention_mask")
     batch = call.proceed()
     is_contiguous = call.get("use_contiguous_cp")
     is_dynamic = call.get("dynamic_cp") or call.get("is_hybrid_cp")
     if is_dynamic or (batch.get("cu_seqlens") is not None and not is_contiguous):
         return batch
     size, rank = size_and_rank(call.get("cp_group"))
+    if not is_contiguous:  # Its mask is cut in zigzag all the same.
+        note_documents(batch.get("attention_mask"), whole_mask)
     for x in batch.get("tokens"), batch.get("input_ids"), batch.get("labels"):
         if isinstance(x, Tensor) and size > 1:
             layout = CONTIGUOUS if is_contiguous else WHOLE_ROW
