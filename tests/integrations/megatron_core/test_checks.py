@@ -26,6 +26,7 @@ LONG = {
     "layout_checks.check_dense_batches_of_a_length_that_zigzag_could_not_cut",
     "layout_checks.check_the_experts_auxiliary_loss_is_as_in_zigzag",
     "layout_checks.check_two_interleaved_ranks_with_batched_messages_are_right_or_refused",
+    "whole_row_checks.check_rows_that_were_cut_and_then_joined",
     "whole_row_checks.check_latent_attention_and_experts",
 }
 # Each release of megatron-core, its checks, and the frameworks that are built on it.

@@ -165,3 +165,8 @@ def check_several_rows_in_a_microbatch():
     packs.cut_dense({}, use_per_sequence_balancing=True)  # This skips a release without it.
     expected = packs.on_each_document(config_for(num_layers=1), lengths)
     _assert_matches(expected, config_for(cp=2, num_layers=1), cut, lengths)
+    stage = gpt(small_config(cp=2, pp=2))
+    if not stage.pre_process:
+        stage.set_input_tensor(torch.zeros(16, 2, 32))
+        with raises(ValueError, "received a pack as 2 rows.*--micro-batch-size 1"):
+            packs.call(stage, *cut(documents_of(lengths[0]), stage))

@@ -30,6 +30,7 @@ from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 def admit(call: Call) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
     config, pack = call["self"].config, pack_of(call["packed_seq_params"])
+    _require_one_row(call)
     if call.layout == ZIGZAG:
         if config.context_parallel_size > 1 and _was_cut_as_a_whole_row(call):
             _check(replace(call, layout=WHOLE_ROW))
@@ -40,6 +41,18 @@ def admit(call: Call) -> Any:
     if has_positions or obstacles.is_imposed(call.layout, config):
         _check(call)
     return call.proceed()
+
+
+def _require_one_row(call: Call) -> None:
+    """Megatron joins a microbatch's packs into one row, but its pipeline still receives several."""
+    received = getattr(getattr(call["self"], "decoder", None), "input_tensor", None)
+    is_pack = storage_offsets(call["packed_seq_params"]) is not None
+    has_rows = isinstance(received, Tensor) and received.dim() == 3 and received.size(1) > 1
+    if is_pack and has_rows and not call["self"].pre_process:
+        raise ValueError(
+            f"This pipeline stage received a pack as {received.size(1)} rows, which Megatron "
+            "cannot run. Use --micro-batch-size 1, or set variable_seq_lengths=True."
+        )
 
 
 def _place(call: Call) -> tuple[int, int]:
