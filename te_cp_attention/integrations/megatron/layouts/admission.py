@@ -47,10 +47,10 @@ def _require_one_row(call: Call) -> None:
     """Megatron joins a microbatch's packs into one row, but its pipeline still receives several."""
     received = getattr(getattr(call["self"], "decoder", None), "input_tensor", None)
     is_pack = storage_offsets(call["packed_seq_params"]) is not None
-    has_rows = isinstance(received, Tensor) and received.dim() == 3 and received.size(1) > 1
-    if is_pack and has_rows and not call["self"].pre_process:
+    rows = received.size(1) if isinstance(received, Tensor) and received.dim() == 3 else 1
+    if is_pack and rows > 1 and not call["self"].pre_process:
         raise ValueError(
-            f"This pipeline stage received a pack as {received.size(1)} rows, which Megatron "
+            f"This pipeline stage received a pack as {rows} rows, which Megatron "
             "cannot run. Use --micro-batch-size 1, or set variable_seq_lengths=True."
         )
 

@@ -113,7 +113,10 @@ _SLICERS = [
     ),
 ]
 _ZIGZAG_SLICER = _Target("utils", "get_batch_on_this_cp_rank", slicers.note_cut, "batch ...")
-_WHOLE_ROW_SLICER = "_get_batch_on_this_cp_rank_per_sequence_balancing"
+_WHOLE_ROW_SLICERS = (
+    "get_pretrain_batch_on_this_cp_rank",  # its name in megatron-core 0.18
+    "_get_batch_on_this_cp_rank_per_sequence_balancing",
+)
 
 # Nothing that we patch still calls these under CP, so whoever does has gone round us.
 _ZIGZAG_ONLY = {
@@ -132,12 +135,12 @@ def guard_whole_row_slicer() -> None:
 
     This is never undone, since our attention may outlive the switch, or be there without it.
     """
-    utils = _module("utils")
-    original = getattr(utils, _WHOLE_ROW_SLICER, None)
-    if original is not None and not hasattr(original, "te_cp_guard"):
-        guard = _calling(original, ZIGZAG, slicers.cut_whole_row)
-        vars(guard)["te_cp_guard"] = True
-        _rebind({original: guard})
+    for name in _WHOLE_ROW_SLICERS:
+        original = getattr(_module("utils"), name, None)
+        if original is not None and not hasattr(original, "te_cp_guard"):
+            guard = _calling(original, ZIGZAG, slicers.cut_whole_row)
+            vars(guard)["te_cp_guard"] = True
+            _rebind({original: guard})
 
 
 def impose(layout: str, undo: ExitStack) -> None:
