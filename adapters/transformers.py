@@ -14,11 +14,27 @@ TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 PER_TOKEN = "input_ids", "inputs_embeds", "per_layer_inputs", "visual_pos_masks", *TOKEN_TYPES
 # Lists of tensors with a row for each token that another argument marks.
 PER_MARKED_TOKEN = {"deepstack_visual_embeds": "visual_pos_masks"}
+# Integers for each token that only the model around a decoder reads, and their value in padding.
+PER_TOKEN_OF_PICTURES = {"image_embeds_position_mask": 0, "cross_attention_mask": 0}
+OFFSETS = "cu_seq_lens_q", "cu_seq_lens_k"
+MARKERS = *OFFSETS, "seq_idx"
+LENGTH_BOUNDS = "max_length_q", "max_length_k"  # They size flash-attn's launch, and mark nothing.
 # They travel with a model's keyword arguments, and change no hidden state.
 BYSTANDERS = (
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "cache_position"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+    *MARKERS,
+    *LENGTH_BOUNDS,
 )
+# What any model may be given, whether or not its `forward` names it. The last are of TRL's head.
+KEYWORDS = (
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BYSTANDERS, *TOKEN_TYPES),
+    *("use_cache", *CACHES, "return_dict", "is_causal", "ignore_index"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("fused_lm_head", "router_aux_loss_coef", "support_ids", "score_ids"),
+)
+OF_TOWERS = "image_", "video_", "audio_"  # how the names of their inputs and results begin
+# Packages whose wrappers hand a model's arguments and results on as they are.
+PLAIN_WRAPPERS = "peft.", "torch.", "deepspeed."
 
 ROUTER_FLAG, ROUTER_LOSS = "output_router_logits", "load_balancing_loss_func"
 ROUTER_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
@@ -27,6 +43,13 @@ ROUTER_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     caches = [arguments[name] for name in CACHES if arguments.get(name) is not None]
     return caches[0] if caches else None
+
+
+def shortest_reach(config: Any) -> int | None:
+    """The tokens in the shortest window or chunk of any layer, if there is one."""
+    names = "sliding_window", "attention_chunk_size"
+    reaches = [getattr(config, name) for name in names if getattr(config, name, None)]
+    return min(reaches) if reaches else None
 
 
 def tunes_temperature(owner: Any) -> bool:
@@ -43,5 +66,6 @@ def temperature(attention: Any, index: Tensor) -> Tensor:
 
 
 def counts_from_its_padding_id(decoder: Any) -> bool:
-    """RoBERTa and its relatives, whose own positions do not start at 0."""
-    return hasattr(getattr(decoder, "embeddings", None), "create_position_ids_from_input_ids")
+    """RoBERTa, its relatives and Kosmos, whose own positions do not start at 0."""
+    parts = getattr(decoder, "embeddings", None), getattr(decoder, "embed_positions", None)
+    return any(hasattr(x, "create_position_ids_from_input_ids") for x in parts)

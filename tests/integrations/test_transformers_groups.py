@@ -22,7 +22,7 @@ def calls(place, device):
     ids = torch.arange(16, device=device)[None]
     whole = {"input_ids": ids, "position_ids": ids % 9}
     own = {name: shard(x, 2, place.rank, seq_dim=1) for name, x in whole.items()}
-    targets = own["input_ids"]
+    targets = own["input_ids"] + 1
     return whole, own, {"labels": targets, "shift_labels": targets, "num_items_in_batch": 16}
 
 
@@ -87,9 +87,9 @@ def one_rank_differs(place, device, by_variable):
         "shape of the input": ({name: x.repeat(2, 1) for name, x in own.items()}, None),
         "position_ids is required": ({"position_ids": None}, None),
         "shifted inside each shard": ({"labels": own["input_ids"]}, None),
-        "cu_seq_lens_q": ({"cu_seq_lens_q": torch.tensor([0, 4, 16])}, None),  # after the gather
+        "cu_seq_lens_q=": ({"cu_seq_lens_q": "0, 16"}, None),
         "later tokens": ({"is_causal": False}, None),  # in the mask
-        "the tensor bias": ({"bias": torch.zeros(1)}, None),  # in attention, before tokens move
+        "output_attentions": ({"output_attentions": True}, None),  # in attention
         "changes the result": (labels, lambda *a, **k: plain_loss(*a, **k) + 1),  # after the last
     }
     with patch.dict(os.environ, {"TE_CP_CHECK_RANKS": str(int(by_variable))}):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from te_cp_attention import attend
-from te_cp_attention.integrations.transformers.forwards import Documents, Tally
+from te_cp_attention.integrations.transformers.forwards import Tally
+from te_cp_attention.integrations.transformers.markers import Documents
 from te_cp_attention.integrations.transformers.masks import binding_of, describe_mask
 from te_cp_attention.integrations.transformers.predicates import rule_of
 from tests.support.hugging_face import refused
@@ -51,7 +52,7 @@ def seen(predicate, position_ids):
     described = describe_mask(
         **sizes, mask_function=predicate, attention_mask=None, config=SimpleNamespace()
     )
-    binding = binding_of(described.request, Documents(position_ids, None), Tally())
+    binding = binding_of(described.request, Documents(position_ids, None, None, None, ()), Tally())
     values = torch.eye(TOKENS).repeat(2, 1)[:, None]
     out = attend(0 * values, 0 * values, values, binding.translation.mask)
     return out.view(2, TOKENS, TOKENS) > 0

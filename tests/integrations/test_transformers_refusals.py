@@ -32,7 +32,7 @@ def misuse_is_refused(place, device):
         "num_items_in_batch": {"labels": ids, "shift_labels": ids},
         "KV cache": {"use_cache": True},
         "output_attentions": {"output_attentions": True},
-        "cu_seq_lens_q": {"cu_seq_lens_q": torch.tensor([0, 4, 16])},
+        "cu_seq_lens_q": {"cu_seq_lens_q": torch.tensor([0, 4, 8])},
     }.items():
         with refused(match):
             model(ids, **{"position_ids": own, **arguments})
@@ -65,7 +65,7 @@ def sharded_call(model, place, device):
     set_context_parallel_group(model.to(device), place.group)
     own = shard(torch.arange(16, device=device)[None], 2, place.rank, seq_dim=1)
     inputs = {"input_ids": own, "position_ids": own}
-    return inputs, {**inputs, "labels": own, "shift_labels": own, "num_items_in_batch": 16}
+    return inputs, {**inputs, "labels": own + 1, "shift_labels": own + 1, "num_items_in_batch": 16}
 
 
 def router_loss_is_refused(place, device):
@@ -133,7 +133,7 @@ def heads_patched_later_are_checked(place, device):
             call(**inputs, labels=own)
         with refused("output_router_logits with shift_labels"):
             call(**inputs, shift_labels=own, output_router_logits=True)
-        assert call(**inputs, labels=own, shift_labels=own).isfinite().all()
+        assert call(**inputs, labels=own + 1, shift_labels=own + 1).isfinite().all()
 
 
 def different_batches_are_refused(place, device):
@@ -156,6 +156,13 @@ def different_batches_are_refused(place, device):
     }.items():
         with refused(f"{name} describes the whole batch, but differs"):
             call(texts[0], **{name: value})
+    with refused("never shifted"):
+        call(texts[0], texts[0])
+    late = shift_labels(shard(texts[0], 2, place.rank, seq_dim=1))
+    with refused("shift_labels was shifted inside each shard"):
+        call(texts[0], shift_labels=late)
+    with refused("labels train on 3 tokens of padding"):
+        call(texts[0], attention_mask=torch.arange(16, device=device)[None] < 12)
     call(texts[0], texts[2])  # Targets need not be the next tokens,
     call(texts[0], shift_labels(texts[0]).index_fill(1, texts.new_tensor([3]), 49))  # or not all.
 
@@ -262,7 +269,7 @@ def test_a_bad_argument_is_named_with_its_value(name, call):
         ({"output_attentions": True}, "output_attentions"),
         ({"attention_mask": torch.zeros(1, 1, 4, 4)}, r"attention_mask of shape \(1, 1, 4, 4\)"),
         ({"is_causal": False}, "later tokens"),
-        ({"position_bias": torch.zeros(4)}, "the tensor position_bias"),
+        ({"position_bias": torch.zeros(4)}, "position_bias=.* would be ignored"),
         ({"position_ids": torch.tensor([[0, 1, 6, 7]])}, "set_context_parallel_group"),
     ],
 )

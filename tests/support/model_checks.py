@@ -63,7 +63,8 @@ def _summed(gradients, group):
 def _steps(name, eager, rows):
     """Empty if the head makes no loss, even with eager attention."""
     ids = rows.inputs["input_ids"]
-    is_text = rows.real & (ids != (getattr(eager.config, "image_token_id", None) or -1))
+    marks = [getattr(eager.config, f"{x}_token_id", None) or -1 for x in ("image", "audio")]
+    is_text = rows.real & ~torch.isin(ids, torch.tensor(marks, device=ids.device))
     inputs = rows.inputs | {"labels": ids.masked_fill(~is_text, -100)}
     has_routers = hasattr(eager.config.get_text_config(), ROUTER_FLAG)
     routed = [inputs | {ROUTER_FLAG: True}] if has_routers else []
@@ -123,23 +124,22 @@ def _positions(eager, document):
     return axes
 
 
-def picture_calls(eager, documents):
+def picture_calls(eager, documents, medium="pictures"):
+    """The same calls serve for documents with "sounds"."""
     first, alone = each_alone(eager, documents[:1]), each_alone(eager, documents)
     placed = [x | {"position_ids": _positions(eager, x)} for x in documents]
     rows = padded(documents)
     # HunYuan-VL numbers pictures through the whole batch, so its rows are not as they are alone.
     is_numbered = eager.config.model_type == "hunyuan_vl"
     together = _results(eager, eager(**rows.inputs).logits[rows.real]) if is_numbered else alone
-    calls = {
-        "pictures": Call(packed(documents[:1]), first),
-        "pictures, padded": Call(rows, together),
-        "packed pictures": Call(packed(placed, use_cache=False), alone),
-    }
-    return calls | {
-        "CP pictures": Call(packed(documents[:1]), first, True),
-        "CP pictures, padded": Call(rows, together, True),
-        "CP pictures, packed": Call(packed(placed), alone, True),
-        **_steps("trainer pictures", eager, rows),
+    return {
+        medium: Call(packed(documents[:1]), first),
+        f"{medium}, padded": Call(rows, together),
+        f"packed {medium}": Call(packed(placed, use_cache=False), alone),
+        f"CP {medium}": Call(packed(documents[:1]), first, True),
+        f"CP {medium}, padded": Call(rows, together, True),
+        f"CP {medium}, packed": Call(packed(placed), alone, True),
+        **_steps(f"trainer {medium}", eager, rows),
     }
 
 
@@ -262,6 +262,6 @@ def verdicts(model, group, calls):
             found[name] = _verdict(wrong_results, model, group, call)
     if found.get("dense") == (RIGHT, ""):
         found["dense"] = _verdict(own_attention, model, calls["dense"])
-    if "CP, packed" in calls:
+    if "CP, packed" in calls and "trainer" in calls:  # Some heads make no loss from labels.
         found["CP loss"] = _verdict(wrong_loss, model, group, calls["CP, packed"])
     return found

@@ -1,7 +1,8 @@
-"""Documents of text, or with a picture, for any tiny model; and the batches that they make."""
+"""Documents of text, or with a picture or a sound, for any tiny model; and their batches."""
 
 import inspect
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -54,29 +55,59 @@ def _token_counts(model, picture):
     return [sum(x.numel() for x in found) // model.get_input_embeddings().weight.size(1)]
 
 
-def _with_picture(model, picture, count, before, after):
-    marks = torch.full((1, count), model.config.image_token_id)
+def _with_medium(model, token, medium, count, before, after):
+    marks = torch.full((1, count), token)
     ids = torch.cat([words(before, before), marks, words(after + -count % 4, after)], 1)
-    takes, is_picture = inspect.signature(model.forward).parameters, ids == marks[0, 0]
+    takes, is_picture = inspect.signature(model.forward).parameters, ids == token
     types = {name: is_picture.long() for name in PER_TOKEN[1:3] if name in takes}
     if model.config.model_type == "paligemma":  # 0 is the prefix: the picture and a question.
         types = {"token_type_ids": (torch.arange(ids.size(1))[None] > before + count).long()}
-    return {"input_ids": ids, **types, **picture}
+    return {"input_ids": ids, **types, **medium}
+
+
+def _sound_forms(seed):
+    """What the processors of different families make of one short sound."""
+
+    def noise(*shape):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+    for bins, frames in (128, 32), (128, 100):
+        spectrum = {"input_features": noise(1, bins, frames)}
+        for name in "input_features_mask", "feature_attention_mask":
+            yield spectrum | {name: torch.ones(1, frames, dtype=torch.long)}
+        yield spectrum
+    for width in 128, 160, 560:
+        spectrum = {"input_features": noise(1, 20, width)}
+        yield spectrum
+        yield spectrum | {"input_features_mask": torch.ones(1, 20, dtype=torch.bool)}
+    for shape in (1, 1, 12800), (1, 3200):
+        yield {"input_values": noise(*shape), "padding_mask": torch.ones(1, shape[-1]).long()}
 
 
 @torch.no_grad()
-def illustrated(model):
-    """Two documents with a picture each, or None if the model takes none of the forms."""
-    vision = getattr(model.config, "vision_config", None)
+def _documents_with(model, token_name, pairs, counts):
+    """Two documents with one of a pair each, or None if the model takes none of the pairs."""
     takes = inspect.signature(model.forward).parameters
-    for forms in zip(_picture_forms(vision, 0), _picture_forms(vision, 1), strict=True):
-        for count in _token_counts(model, forms[0]) if forms[0].keys() <= takes.keys() else ():
+    for forms in pairs:
+        for count in counts(forms[0]) if forms[0].keys() <= takes.keys() else ():
             with suppress(Exception):
-                first = _with_picture(model, forms[0], count, 2, 6)
+                token = getattr(model.config, token_name)
+                first = _with_medium(model, token, forms[0], count, 2, 6)
                 one, other = (model(**first | form).logits for form in forms)
                 if one.shape[:2] == first["input_ids"].shape and not torch.equal(one, other):
-                    return [first, _with_picture(model, forms[1], count, 1, 3)]
+                    return [first, _with_medium(model, token, forms[1], count, 1, 3)]
     return None
+
+
+def illustrated(model):
+    vision = getattr(model.config, "vision_config", None)
+    pairs = zip(_picture_forms(vision, 0), _picture_forms(vision, 1), strict=True)
+    return _documents_with(model, "image_token_id", pairs, partial(_token_counts, model))
+
+
+def voiced(model):
+    pairs = zip(_sound_forms(0), _sound_forms(1), strict=True)
+    return _documents_with(model, "audio_token_id", pairs, lambda _: range(25, 1, -1))
 
 
 def counting(document):

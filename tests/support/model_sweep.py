@@ -1,4 +1,4 @@
-"""`make sweep`: each causal and image-text model type of transformers is right, or refused.
+"""`make sweep`: each causal, image-text and audio model type of transformers is right, or refused.
 
 It prints one line a model, and fails on any other end.
 """
@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from te_cp_attention.integrations.transformers import register, set_context_parallel_group
@@ -22,7 +23,7 @@ from tests.support.model_checks import (
     verdicts,
     words_of,
 )
-from tests.support.model_inputs import illustrated
+from tests.support.model_inputs import illustrated, voiced
 from tests.support.model_page import EVERY_CALL, NOT_BUILT
 from tests.support.ranks import Pool
 from tests.support.tiny_models import tiny_configs, tiny_model
@@ -44,6 +45,8 @@ def _reference(kind, model_type):
                 cause = words_of(error)
             if documents := eager is not None and illustrated(eager):
                 calls |= picture_calls(eager, documents)
+            if documents := eager is not None and voiced(eager):
+                calls |= picture_calls(eager, documents, "sounds")
             if calls:
                 return config, calls, cause
     except Exception as error:
@@ -102,7 +105,7 @@ def _arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="only these model types")
     parser.add_argument("--resume", action="store_true", help="keep earlier ends, except faults")
-    parser.add_argument("--page", action="store_true", help="rewrite the list in the docs")
+    parser.add_argument("--page", action="store_true", help="rewrite their entries in the docs")
     return parser.parse_args()
 
 
@@ -110,16 +113,33 @@ def _is_sound(results):
     return results is not None and all(verdict != FAULT for verdict, _ in results.values())
 
 
+def _models():
+    """Each as its type and its class. Of the audio models, those that are only a decoder."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto as auto
+
+    def among(*tasks):
+        return {
+            x for task in tasks for x in getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items()
+        }
+
+    models = among("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+    audio = among("MULTIMODAL_LM", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "TEXT_TO_WAVEFORM")
+    for model_type, class_name in audio - models:
+        with suppress(Exception):  # A pair of any encoder and any decoder has no default config.
+            if not CONFIG_MAPPING[model_type]().is_encoder_decoder:
+                models.add((model_type, class_name))
+    return sorted(models)
+
+
 def main():
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some configs and layers would look for downloads.
     import transformers
-    from transformers.models.auto import modeling_auto as auto
 
-    arguments = _arguments()
-    tables = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    models = sorted({model for table in tables for model in table.items()})
+    transformers.logging.set_verbosity_error()
+    arguments, models = _arguments(), _models()
     if unknown := set(arguments.types) - {model_type for model_type, _ in models}:
-        sys.exit(f"These are no causal or image-text model types: {sorted(unknown)}")
+        sys.exit(f"These are no causal, image-text or audio model types: {sorted(unknown)}")
     path = RESULTS / f"{transformers.__version__}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     saved = json.loads(path.read_text()) if path.exists() else {}
@@ -133,16 +153,12 @@ def main():
             path.write_text(json.dumps(ends))
             _show(name, ends[name])
     pool.close()
-    print(model_page.counts({transformers.__version__: {name: ends[name] for name in wanted}}))
+    swept = model_page.entries({name: ends[name] for name in wanted}, list(ends))
+    print(model_page.counts({transformers.__version__: swept}))
     if faulty := [name for name in wanted if not _is_sound(ends[name])]:
         sys.exit(f"Neither right nor refused: {', '.join(faulty)}")
     if arguments.page:
-        versions = {x.stem: json.loads(x.read_text()) for x in RESULTS.glob("*.json")}
-        if open_ones := [
-            x for x, each in versions.items() if not all(map(_is_sound, each.values()))
-        ]:
-            sys.exit(f"The sweeps of {open_ones} in {RESULTS} are unfinished or have faults.")
-        model_page.write(versions)
+        model_page.write(transformers.__version__, swept, is_whole=not arguments.types)
 
 
 if __name__ == "__main__":

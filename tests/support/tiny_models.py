@@ -92,6 +92,17 @@ CHANGES = {
     r"granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"}
     | {"spatial_target_layers": [1] * 4},
     r"blip-2": {"image_token_index": VOCABULARY - 1, "num_query_tokens": 12},
+    r"(qwen2_audio|audioflamingo3|voxtral)_encoder": {"max_source_positions": 16},
+    r"(voxtral|glmasr)_encoder": {"intermediate_size": 256},  # They join four frames into one.
+    r"granite_speech(_plus)?": {"window_size": 15},
+    r"qwen3_asr_encoder|qwen.*_omni.*_audio_encoder": {"output_dim": 64},
+    r"voxtral": {"audio_token_id": VOCABULARY - 1},
+    r"fun_asr_nano": {"adaptor_config": {"hidden_size": 64, "intermediate_size": 16}},
+    r"fun_asr_nano_encoder": {"num_hidden_layers": 3, "num_timestamp_prediction_layers": 1},
+    r"mimi": {"upsample_groups": 64, "num_filters": 2, "codebook_size": 16, "codebook_dim": 64},
+    r"vibevoice_acoustic_tokenizer_(en|de)coder": {"num_filters": 2, "depths": [1] * 7}
+    | {"vae_std": 0.0},
+    r"musicflamingo": {"head_dim": 64},
     r"blt": {"num_hidden_layers": 32},
     r"dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     r"chameleon|emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},

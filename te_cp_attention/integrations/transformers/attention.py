@@ -8,7 +8,9 @@ from torch import Tensor
 from ... import functional
 from ...adapters.transformers import BYSTANDERS, TOKEN_TYPES, temperature, tunes_temperature
 from ...config import Config
-from .forwards import NAME, Documents, Tally, comparing, current, group_of, mark_of
+from .callers import unseen_masks
+from .forwards import NAME, Tally, comparing, current, group_of, mark_of
+from .markers import documents_in
 from .masks import Binding, CausalMask, binding_of
 
 
@@ -25,7 +27,7 @@ def _unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
     if others.get("is_causal") is False or not is_causal:
         return "is_causal=False"
     # A model hands all its keyword arguments to attention.
-    harmless = *BYSTANDERS, *TOKEN_TYPES
+    harmless = "position_ids", *BYSTANDERS, *TOKEN_TYPES
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name not in harmless]
     return f"the tensor {unknown[0]}" if unknown else ""
 
@@ -38,7 +40,7 @@ def _refusal(module: Any, what: str) -> NotImplementedError:
     )
 
 
-def _binding(module: Any, mask: CausalMask, is_sharded: bool, documents: Documents) -> Binding:
+def _binding(module: Any, mask: CausalMask, is_sharded: bool, given: dict[str, Any]) -> Binding:
     """A mask has none yet if the decoder's `forward` was called directly."""
     binding = mask.binding
     if is_sharded and (binding is None or not binding.is_sharded):
@@ -47,7 +49,8 @@ def _binding(module: Any, mask: CausalMask, is_sharded: bool, documents: Documen
             "gathered. Call the model or its decoder, not the decoder's forward or a layer."
         )
     if binding is None:
-        forward = current()
+        forward, masks = current(), [] if torch.compiler.is_compiling() else unseen_masks()
+        documents = documents_in(given, [mask.request.shape], masks)
         binding = binding_of(mask.request, documents, forward.tally if forward else Tally())
         if not torch.compiler.is_compiling():  # A checkpointed layer may change nothing outside.
             mask.binding = binding
@@ -74,8 +77,6 @@ def attend(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    cu_seq_lens_q: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """`[batch, heads, tokens, size]` in, `[batch, tokens, heads, size]` out.
@@ -87,8 +88,7 @@ def attend(
     with comparing(group, "attention") as facts:
         if what := _unsupported(module, attention_mask, others):
             raise _refusal(module, what)
-        documents = Documents(position_ids, cu_seq_lens_q)
-        binding = _binding(module, attention_mask, group is not None, documents)
+        binding = _binding(module, attention_mask, group is not None, others)
         (rows, queries), given = binding.shape, q.size(1)
         if k.size(1) != binding.keys:
             what = f"{k.size(1)} keys for a mask of {binding.keys}, as it adds keys of its own"

@@ -16,8 +16,10 @@ from ...sharding import gather
 from .callers import refuse_stock_evaluation
 from .documents import counted
 from .host import host_function, on_host
-from .rows import PADDING, Row, counted_shards, read_row, stripes_of_row
-from .shards import EVIDENCE, WHOLE, Shards, check_digests, check_seams, message_of
+from .markers import Documents, numbers_in, offsets_in, unflattened
+from .rows import PADDING, Marks, Row, counted_shards, read_row, stripes_of_row
+from .shards import EVIDENCE, WHOLE, Planes, Shards, check_digests, message_of, whole_markers
+from .targets import check_targets_of_shards
 
 
 class Batch(NamedTuple):
@@ -55,33 +57,28 @@ def _is_alike(rows: int, position_ids: Tensor | None, *others: Tensor | None) ->
 
 
 def whole_batch(
-    position_ids: Tensor | None,
-    padding: Tensor | None,
-    cu_seq_lens: Tensor | None,
-    shape: tuple[int, int],
-    history: int,
+    documents: Documents, padding: Tensor | None, shape: tuple[int, int], history: int
 ) -> Batch:
     """Without CP. `history` is the tokens before the input, and `padding` covers them too."""
     rows, tokens = shape[0], history + shape[1]
-    given = position_ids, padding, cu_seq_lens
-    encoded = on_host(_read_whole, _room(rows, tokens), *given, *shape, history)
+    given = *documents.flat(), padding
+    encoded = on_host(_read_whole, _room(rows, tokens), padding, *shape, history, *documents.flat())
     is_dense = not torch.compiler.is_compiling() and bool(encoded[0])
     return Batch(encoded, rows, tokens, is_dense or _is_alike(rows, *given))
 
 
 @host_function
 def _read_whole(
-    position_ids: Tensor | None,
-    padding: Tensor | None,
-    cu_seq_lens: Tensor | None,
-    rows: int,
-    tokens: int,
-    history: int,
+    padding: Tensor | None, rows: int, tokens: int, history: int, *markers: Any
 ) -> Tensor:
+    documents = unflattened(markers)
     real = None if padding is None else padding.bool().cpu().numpy()
+    position_ids, numbers = documents.position_ids, numbers_in(documents, rows, tokens)
+    offsets = offsets_in(documents, rows, tokens)
     if history:
-        _refuse_documents_after_history(position_ids, real, history + tokens)
-        position_ids, cu_seq_lens, tokens = None, None, history + tokens
+        _refuse_documents_after_history(position_ids, numbers, real, history + tokens)
+        position_ids, offsets, tokens = None, None, history + tokens
+        numbers = np.zeros((rows, 0, tokens), np.int64)
     positions: Any = np.arange(tokens)
     if position_ids is not None:
         positions = (
@@ -89,11 +86,22 @@ def _read_whole(
         )
     positions = np.broadcast_to(positions.astype(np.int64), (rows, tokens))
     masks: Any = [None] * rows if real is None else real
-    read = [read_row(row[None], mask) for row, mask in zip(positions, masks, strict=True)]
-    return _checked_pack(read, _offsets(cu_seq_lens))
+    no_shards = np.zeros((0, 1, tokens), np.int64)
+    read = [
+        read_row(row[None], mask, marks=Marks(marks, no_shards))
+        for row, mask, marks in zip(positions, masks, numbers, strict=True)
+    ]
+    return _checked_pack(read, offsets)
 
 
-def _refuse_documents_after_history(position_ids: Tensor | None, real: Any, tokens: int) -> None:
+def _refuse_documents_after_history(
+    position_ids: Tensor | None, numbers: Ints, real: Any, tokens: int
+) -> None:
+    if np.diff(numbers).any():
+        raise NotImplementedError(
+            "seq_idx or cu_seq_lens_q start a document after the cache's first token, and a cache "
+            "does not keep documents apart. Give each document a row of its own."
+        )
     if position_ids is None or position_ids.dim() != 2:
         return
     behind = position_ids[:, -1].cpu().numpy() + 1 < (tokens if real is None else real.sum(1))
@@ -110,7 +118,7 @@ def gather_batch(shards: Shards, layout: str, ranks: Ranks) -> Batch:
     settings = name_of(ranks), layout, torch.is_grad_enabled()
     tensors = shards.position_ids, *shards.evidence, *shards.pictures
     encoded = on_host(_read_shards, _room(rows, tokens), *settings, shards.tokens, *tensors)
-    is_alike = _is_alike(rows, shards.position_ids, *shards.evidence[:2])
+    is_alike = _is_alike(rows, shards.position_ids, *shards.evidence[: EVIDENCE.index("input_ids")])
     return Batch(encoded, rows, tokens, is_alike, ranks)
 
 
@@ -135,28 +143,18 @@ def _read_shards(
     message = message_of(tokens, position_ids, evidence, others[len(EVIDENCE) :])
     messages = gather(message[None], ranks.groups.keys, layout=CONTIGUOUS).cpu().numpy()
     check_digests(messages[:, : len(WHOLE)])
-    planes = messages[:, len(WHOLE) :].reshape(size, -1, rows, local).transpose(2, 1, 0, 3)
-    mask, offsets = evidence["attention_mask"], _offsets(evidence["cu_seq_lens_q"])
-    is_whole = mask is not None and mask.size(1) == length
-    masks: Any = mask.bool().cpu().numpy() if mask is not None and is_whole else [None] * rows
-    read = []
+    sent = messages[:, len(WHOLE) :].reshape(size, -1, rows, local).transpose(2, 1, 0, 3)
+    documents = whole_markers(evidence, length)
+    offsets, numbers = offsets_in(documents, rows, length), numbers_in(documents, rows, length)
+    masks: Any = documents.masks[0].bool().cpu().numpy() if documents.masks else [None] * rows
+    read, planes = [], [Planes.of(row) for row in sent]
     for number, (row, real) in enumerate(zip(planes, masks, strict=True)):
-        cuts, kept, axes = _in_row(offsets, number, length), row[2] != 0, row[3:]
+        cuts, kept, axes = _in_row(offsets, number, length), row.mask != 0, row.axes
         positions = axes[0] if len(axes) == 1 else counted_shards(axes, kept, real, layout, cuts)
-        read.append(read_row(np.where(kept, positions, PADDING), real, layout, cuts))
-    check_seams(read, planes[:, 0], planes[:, 1])
+        marks = Marks(numbers[number], np.stack([row.mask, row.seq_idx]))
+        read.append(read_row(np.where(kept, positions, PADDING), real, layout, cuts, marks))
+    check_targets_of_shards(read, planes)
     return _checked_pack(read, offsets)
-
-
-def _offsets(cu_seq_lens: Tensor | None) -> Ints | None:
-    if cu_seq_lens is None:
-        return None
-    offsets = cu_seq_lens.cpu().numpy().astype(np.int64)
-    if offsets.ndim != 1 or (np.diff(offsets) < 0).any():
-        raise ValueError(
-            f"cu_seq_lens_q={preview(offsets.ravel())}. Pass one row of rising offsets."
-        )
-    return offsets
 
 
 def _in_row(offsets: Ints | None, number: int, tokens: int) -> Ints | None:
@@ -176,21 +174,16 @@ def _checked_pack(rows: list[Row], offsets: Ints | None) -> Tensor:
         np.concatenate([row.lengths for row in rows]),
     )
     if offsets is not None:
-        _check_boundaries(offsets, pack)
+        _check_covering(offsets, pack)
     return _encoded(pack, tokens)
 
 
-def _check_boundaries(given: Ints, pack: Row) -> None:
-    """An offset may lie anywhere in padding. A document's may lie before its left padding."""
-    ends, through_start = pack.starts + pack.lengths, given.searchsorted(pack.starts, "right")
-    is_split = given.searchsorted(ends, "left") > through_start
-    is_marked = through_start > given.searchsorted(np.append(0, ends[:-1]), "left")
-    is_beyond = given.max(initial=0) > pack.stripes.tokens
-    if is_beyond or is_split.any() or not is_marked[pack.lengths > 1].all():
+def _check_covering(offsets: Ints, pack: Row) -> None:
+    """Offsets that count one shard, one row, or only the real tokens would part the wrong ones."""
+    if (end := (pack.starts + pack.lengths)[pack.lengths > 1].max(initial=0)) > offsets[-1]:
         raise ValueError(
-            f"cu_seq_lens_q={preview(given)}, but position_ids start documents at "
-            f"{preview(pack.starts)} of the whole batch. Restart position_ids with each document, "
-            "and count the offsets over all rows, with their padding."
+            f"cu_seq_lens_q or cu_seq_lens_k is {preview(offsets)}, but the batch's last document "
+            f"ends at token {end}. Count the offsets over all whole rows, with their padding."
         )
 
 

@@ -1,4 +1,4 @@
-"""Two faults of trainers that show in no argument of ours, but only in who is calling."""
+"""What shows in no argument of ours, but only in who is calling."""
 
 import inspect
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from itertools import pairwise
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from .forwards import group_of
@@ -21,13 +22,42 @@ def _frames() -> Iterator[FrameType]:
 def unseen_head_arguments() -> dict[str, Any]:
     """Those of a head's `forward` that replaced our guard, as TRL's does, and was called directly.
 
-    PEFT calls it so. Only the decoder's call then reaches us, and the labels do not.
+    Only the decoder's call then reaches us, and the labels do not.
     """
     for frame in _frames():
         if "labels" in frame.f_code.co_varnames:
             _, _, keywords, values = inspect.getargvalues(frame)
             if isinstance(head := values.get("self"), Module) and group_of(head) is not None:
                 return {**values.get(keywords or "", {}), **values}
+    return {}
+
+
+def _forwards() -> Iterator[tuple[Module, dict[str, Any]]]:
+    """Each module whose `forward` is running, from the inside out, and its variables."""
+    for frame in _frames():
+        if frame.f_globals.get("__name__") == f"{__package__}.trainers.seams":
+            return  # Those outside a trainer's seam run on whole rows.
+        if frame.f_code.co_name == "forward" and isinstance(frame.f_locals.get("self"), Module):
+            yield frame.f_locals["self"], frame.f_locals
+
+
+def unseen_masks() -> list[Tensor]:
+    """The 2-D masks of models whose `forward` was called directly. They may number documents."""
+    from transformers import PreTrainedModel
+
+    masks = (x.get("attention_mask") for m, x in _forwards() if isinstance(m, PreTrainedModel))
+    return [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
+
+
+def unseen_wrapper_labels(model: Module, shape: tuple[int, int]) -> dict[str, Any]:
+    """A shard of labels that a module around `model` was given, and may keep to itself."""
+    for wrapper, values in _forwards():
+        labels = values.get("labels")
+        if isinstance(labels, Tensor) and labels.shape == shape and model in wrapper.modules():
+            keywords = [x for x in values.values() if type(x) is dict]
+            shifted = (x.get("shift_labels") for x in (values, *keywords))
+            found = next((x for x in shifted if x is not None), None)
+            return {"labels": labels, "shift_labels": found}
     return {}
 
 

@@ -1,4 +1,4 @@
-"""Where documents start, from any of the forms in which collators say so."""
+"""Where positions start a document, and positions for the documents that a collator numbered."""
 
 import torch
 from torch import Tensor
@@ -34,16 +34,3 @@ def numbered(cu_seq_lens: Tensor, rows: int, tokens: int) -> Tensor:
     """As `seq_idx`, from offsets into the rows laid end to end."""
     index = torch.arange(rows * tokens, device=cu_seq_lens.device)
     return torch.bucketize(index, cu_seq_lens.long(), right=True).view(rows, tokens)
-
-
-def packed_lengths(position_ids: Tensor, padding: Tensor | None) -> list[int]:
-    """The lengths of the documents that share a row with another. `padding` is a 2-D mask."""
-    numbers = starts_of(position_ids).cumsum(1).cpu()
-    rows = list(numbers)
-    if padding is not None and padding.size(1) >= numbers.size(1):
-        real = padding[:, -numbers.size(1) :].cpu() != 0
-        rows = [
-            row[kept] for row, kept in zip(*torch.broadcast_tensors(numbers, real), strict=True)
-        ]
-    lengths = [row.unique_consecutive(return_counts=True)[1].tolist() for row in rows]
-    return [length for row in lengths if len(row) > 1 for length in row]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -22,15 +22,20 @@ from ...runtime.groups import ranks_of
 
 if TYPE_CHECKING:
     from .batches import Batch
+    from .markers import Documents
 
 NAME = "te_cp"
 MARK = "_te_cp_group"  # on the decoder's modules and the models around it, while CP is on
+SEAM = (
+    "_te_cp_seam"  # on a model that a trainer's step shards from the inside: what takes its calls
+)
 
 
 class Role(Enum):
     DECODER = 0
     EMBEDDER = 1  # the model around it that puts pictures among the tokens
-    OTHER = 2
+    TEXT_HEAD = 2  # a model around it, where none is an embedder
+    OTHER = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Mark:
     layout: str
     role: Role
     number: Tensor  # the module's place in the model, by which ranks tell their layers apart
+    own_loss: str  # why the head cannot make its loss from shards
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self  # A process group cannot be copied, and a model's copy runs on the same ranks.
@@ -51,13 +57,6 @@ def mark_of(module: Any) -> Mark | None:
 def group_of(module: Any) -> dist.ProcessGroup | None:
     mark = mark_of(module)
     return None if mark is None else mark.group
-
-
-class Documents(NamedTuple):
-    """What a call without CP says of them."""
-
-    position_ids: Tensor | None
-    cu_seq_lens: Tensor | None
 
 
 class Tally:
@@ -88,7 +87,8 @@ class Forward:
     batch: "Batch | None" = None  # under CP, from the gather of a model around the decoder
     is_whole: bool = False  # That model runs on whole rows.
     source: "Batch | Documents | None" = None  # of the masks, once the decoder has been called
-    loss: tuple[Tensor, object] | None = None  # from the head's `loss_function`, and its state
+    mask: Tensor | None = None  # without CP: the 2-D one that it got, which may number documents
+    has_known_keys: bool = False  # Its arguments, or an outer call's, have been checked.
 
     def outwards(self) -> list["Forward"]:
         return [self, *(self.outer.outwards() if self.outer else ())]
@@ -99,6 +99,7 @@ class _Thread(threading.local):
 
     forward: Forward | None = None
     defers_routers = False
+    losses: list[tuple[Tensor, object]] | None = None
 
 
 _thread = _Thread()
@@ -120,6 +121,32 @@ def deferring_routers() -> Iterator[None]:
         yield
     finally:
         _thread.defers_routers = False
+
+
+@contextmanager
+def noting_losses() -> Iterator[list[tuple[Tensor, object]]]:
+    """Each result of a head's `loss_function` meanwhile, and its state."""
+    outer = _thread.losses
+    _thread.losses = losses = [] if outer is None else outer
+    try:
+        yield losses
+    finally:
+        _thread.losses = outer
+
+
+def note_loss(loss: Tensor, state: object) -> None:
+    if _thread.losses is not None:
+        _thread.losses.append((loss, state))
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """For a call on shards inside one on whole rows, whose arguments do not describe it."""
+    outer, _thread.forward = current(), None
+    try:
+        yield
+    finally:
+        _thread.forward = outer
 
 
 def running() -> list[Forward]:

@@ -1,10 +1,13 @@
 """Next-token targets, which must be made before sharding parts a token from its successor."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ...arguments import integer, refusal, tensor
 from .documents import counted
+from .markers import documents_in, numbers_in
 
 
 def _fits(x: Tensor, labels: Tensor) -> bool:
@@ -19,11 +22,14 @@ def shift_labels(
     position_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
     *,
+    seq_idx: Tensor | None = None,
+    cu_seq_lens_q: Tensor | Sequence[int] | None = None,
     ignore_index: int = -100,
 ) -> Tensor:
     """Each token's target, from whole `[batch, tokens]` tensors. Shard the result like the input.
 
-    Padding and the last token of each row or packed document get `ignore_index`.
+    Padding and the last token of each row or packed document get `ignore_index`. The other
+    arguments mark them as they do for the model.
     """
     wanted = "a [batch, tokens] tensor of token ids"
     is_empty = tensor("labels", labels, wanted).shape[-1:] in ((), (0,))
@@ -41,6 +47,11 @@ def shift_labels(
     if position_ids is not None:
         targets = targets.masked_fill(position_ids.diff() < 1, ignore_index)
     if attention_mask is not None:
-        padding = attention_mask == 0
-        targets = targets.masked_fill(padding[..., 1:] | padding[..., :-1], ignore_index)
+        here, after = attention_mask[..., :-1], attention_mask[..., 1:]
+        targets = targets.masked_fill((here == 0) | (here != after), ignore_index)
+    if seq_idx is not None or cu_seq_lens_q is not None:
+        shape = labels[..., 0].numel(), labels.size(-1)
+        documents = documents_in({"seq_idx": seq_idx, "cu_seq_lens_q": cu_seq_lens_q}, [shape])
+        ends = torch.from_numpy(numbers_in(documents, *shape)).diff().any(1)
+        targets = targets.masked_fill(ends.view(targets.shape).to(labels.device), ignore_index)
     return torch.nn.functional.pad(targets, (0, 1), value=ignore_index)

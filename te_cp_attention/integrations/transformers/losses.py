@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...adapters.transformers import ROUTER_FLAG
-from .forwards import Forward, defers_routers, running
+from .forwards import defers_routers, note_loss
 
 
-def _check_shifted(given: Mapping[str, Any]) -> None:
+def check_shifted(given: Mapping[str, Any]) -> None:
     if given.get("shift_labels") is None:
         raise ValueError(
             "labels would be shifted inside each shard, which gives wrong targets. Shard "
@@ -19,7 +19,7 @@ def _check_shifted(given: Mapping[str, Any]) -> None:
 
 
 def _check_loss_arguments(given: Mapping[str, Any]) -> None:
-    _check_shifted(given)
+    check_shifted(given)
     if given.get("num_items_in_batch") is None:
         raise ValueError(
             "num_items_in_batch is missing, so each rank would average over its own targets. Pass "
@@ -48,7 +48,7 @@ def check_targets(model: Any, given: Mapping[str, Any]) -> None:
             "parallelism."
         )
     if targets:
-        _check_shifted(given)
+        check_shifted(given)
 
 
 def _refuse_router_gradient(gradient: Tensor | None) -> None:
@@ -67,12 +67,21 @@ def guard_router_loss(model: Any, given: Mapping[str, Any], output: Any) -> None
                 x.register_hook(_refuse_router_gradient)
 
 
-def check_labelled_call(head: Any, given: Mapping[str, Any]) -> None:
+def _own_loss(model: Any, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{type(model).__name__} {what}, so the ranks' losses would not sum to the whole. Leave "
+        "labels out, and compute the loss from the logits, outside the model."
+    )
+
+
+def check_labelled_call(head: Any, own_loss: str, given: Mapping[str, Any]) -> None:
     if not head.can_generate():
         raise NotImplementedError(
             f"labels would make {type(head).__name__} average its loss over one shard. Leave them "
             "out, and compute the loss from the logits."
         )
+    if own_loss and not given.get("fused_lm_head"):  # TRL's head stands in for the model's own.
+        raise _own_loss(head, own_loss)
     check_targets(head, given)
     _check_loss_arguments(given)
 
@@ -92,20 +101,31 @@ def _differ(state: object, other: object) -> bool:
 def checked_loss(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     _check_loss_arguments(kwargs)
     loss = function(*args, **kwargs)
-    for forward in running():
-        forward.loss = loss, _state(loss)
+    note_loss(loss, _state(loss))
     return loss
 
 
-def check_returned_loss(head: Any, forward: Forward, loss: Any) -> None:
-    """A head may return no loss but the untouched result of `checked_loss`."""
-    if forward.loss is None:
-        what = "computes a loss of its own, which ignores shift_labels and num_items_in_batch"
-    elif loss is not forward.loss[0] or _differ(_state(loss), forward.loss[1]):
-        what = "changes the result of its loss_function, as by adding a term from one shard"
-    else:
+def _loss_in(output: Any) -> Any:
+    """A model may also make a loss from `input_ids`, or from targets under another name."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    first = getattr(output, "loss", first)
+    is_loss = isinstance(first, Tensor) and first.is_floating_point() and first.dim() == 0
+    return first if is_loss else None
+
+
+def check_returned_loss(
+    model: Any, given: Mapping[str, Any], noted: list[tuple[Tensor, object]], output: Any
+) -> None:
+    """A head or a wrapper may return no loss but the untouched result of `checked_loss`."""
+    if (loss := _loss_in(output)) is None:
         return
-    raise NotImplementedError(
-        f"{type(head).__name__} {what}, so the ranks' losses would not sum to the whole. Leave "
-        "labels out, and compute the loss from the logits."
-    )
+    if given.get("fused_lm_head") and given.get("shift_labels") is not None:
+        return  # TRL's head reads them itself.
+    if not noted:
+        what = "computes a loss of its own, which may ignore shift_labels and num_items_in_batch"
+        raise _own_loss(model, what)
+    if loss is not noted[-1][0] or _differ(_state(loss), noted[-1][1]):
+        what = "changes the result of its loss_function, as by adding a term from one shard"
+        raise _own_loss(model, what)

@@ -8,7 +8,8 @@ from torch import Tensor
 from ...adapters.transformers import tunes_temperature
 from .batches import Batch, whole_batch
 from .documents import counted_by_number
-from .forwards import NAME, Documents, Tally, current
+from .forwards import NAME, Forward, Tally, current
+from .markers import Documents
 from .predicates import Rule, rule_of
 from .shards import check_shapes
 from .translation import Translation, places_in_documents, translate
@@ -76,11 +77,11 @@ class CausalMask:
 
 
 def _whole_batch(request: Request, documents: Documents, parts: Tensor | None) -> Batch:
-    position_ids, cu_seq_lens = documents
-    if position_ids is None and parts is not None:  # A direct call of the decoder's `forward`
-        position_ids = counted_by_number(parts)
-    check_shapes(position_ids, None if request.history else request.padding, request.shape, 1)
-    return whole_batch(position_ids, request.padding, cu_seq_lens, request.shape, request.history)
+    if documents.position_ids is None and parts is not None:  # The decoder's `forward` was called.
+        documents = documents._replace(position_ids=counted_by_number(parts))
+    padding = None if request.history else request.padding
+    check_shapes(documents.position_ids, padding, request.shape, 1)
+    return whole_batch(documents, request.padding, request.shape, request.history)
 
 
 def binding_of(request: Request, source: Batch | Documents, tally: Tally) -> Binding | None:
@@ -104,6 +105,13 @@ def masks_in(attention_mask: Any) -> list[Any]:
     """A decoder may be handed a mask for each kind of layer."""
     masks = attention_mask.values() if isinstance(attention_mask, dict) else [attention_mask]
     return [mask for mask in masks if mask is not None]
+
+
+def bind_handed_masks(forward: Forward, source: Batch | Documents) -> None:
+    forward.source = source
+    for mask in masks_in(forward.given.get("attention_mask")):
+        if isinstance(mask, CausalMask):
+            mask.binding = binding_of(mask.request, source, forward.tally)
 
 
 def describe_mask(

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from ...arguments import choose, optional_group, refusal
 from ...layout import NAMES, ZIGZAG
 from . import losses
-from .calls import guarded
+from .calls import guarded, guarded_wrapper
 from .forwards import MARK, Mark, Role, registered
-from .obstacles import decoder_of, refuse_shards
+from .heads import own_loss_of, wrappers_around
+from .obstacles import adapter_obstacles, decoder_of, refuse_on_shards, refuse_shards
 
 
 def set_context_parallel_group(
@@ -34,19 +35,31 @@ def set_context_parallel_group(
         choose("layout", layout, NAMES)
     if is_on := group is not None and group.size() > 1:
         refuse_shards(head)
+        refuse_on_shards(model, adapter_obstacles(model))
     for module in head.modules():
         vars(module).pop(MARK, None)
     _unwrap(head, "forward", guarded)
     _unwrap(head, "_loss_function", losses.checked_loss)
+    wrappers: list[Any] = wrappers_around(head, model)
+    for wrapper in wrappers:
+        _unwrap(wrapper, "forward", guarded_wrapper)
     if group is None or not is_on:
         return
     layout = layout or registered().layout or ZIGZAG
+    own_loss = own_loss_of(head) if head.can_generate() else ""
     for number, (module, role) in enumerate(_roles(head).items()):
-        vars(module)[MARK] = Mark(group, layout, role, torch.tensor(number, device="cpu"))
-    # A partial, unlike a closure, follows the model into a deep copy. Callers read its signature.
-    head.forward = update_wrapper(partial(guarded, head, head.forward), head.forward, updated=())
+        vars(module)[MARK] = Mark(group, layout, role, torch.tensor(number, device="cpu"), own_loss)
+    _wrap_forward(head, guarded, head)
+    for wrapper in wrappers:
+        _wrap_forward(wrapper, guarded_wrapper, wrapper, head)
     if head.can_generate():
         head.loss_function = partial(losses.checked_loss, head.loss_function)
+
+
+def _wrap_forward(module: Any, guard: Callable[..., Any], *models: Any) -> None:
+    """A partial, unlike a closure, follows the model into a deep copy. It keeps the signature."""
+    plain = module.forward
+    module.forward = update_wrapper(partial(guard, *models, plain), plain, updated=())
 
 
 def _models_around(decoder: Any, head: Any) -> list[Any]:
@@ -70,8 +83,10 @@ def embedder_of(head: Any) -> Any:
 def _roles(head: Any) -> dict[torch.nn.Module, Role]:
     decoder = decoder_of(head)
     around = _models_around(decoder, head)
-    roles = dict.fromkeys([*around, *decoder.modules()], Role.OTHER) | {decoder: Role.DECODER}
-    if (embedder := _embedder_among(around, decoder)) is not None:
+    embedder = _embedder_among(around, decoder)
+    roles = dict.fromkeys(decoder.modules(), Role.OTHER) | {decoder: Role.DECODER}
+    roles |= dict.fromkeys(around, Role.TEXT_HEAD if embedder is None else Role.OTHER)
+    if embedder is not None:
         roles[embedder] = Role.EMBEDDER
     return roles
 

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .documents import packed_lengths
 from .forwards import NAME, Tally
 from .host import host_function, on_host
+from .markers import Documents, packed_lengths, unflattened
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
@@ -106,7 +106,7 @@ def _obstacles(decoder: Any) -> dict[str, object]:
     }
 
 
-def _reasons(obstacles: dict[str, object]) -> list[str]:
+def _reasons(obstacles: Mapping[str, object]) -> list[str]:
     return [reason for reason, applies in obstacles.items() if applies]
 
 
@@ -135,33 +135,55 @@ def refuse_shards(head: Any) -> None:
     refuse_on_shards(head, _reasons(_obstacles(decoder) | obstacles))
 
 
-def pack_obstacles(decoder: Any, has_positions: bool) -> list[str]:
-    return _reasons(_obstacles(decoder) | {"its head does not hand them on": not has_positions})
+def adapter_obstacles(model: torch.nn.Module) -> list[str]:
+    """Those of PEFT's adapters that add tokens, or search the text."""
+    adapters = [x for each in model.modules() for x in getattr(each, "peft_config", {}).values()]
+    obstacles = {
+        "its adapter adds tokens to each shard": any(x.is_prompt_learning for x in adapters),
+        "alora_invocation_tokens would be sought in one shard": any(
+            getattr(x, "alora_invocation_tokens", None) for x in adapters
+        ),
+    }
+    return _reasons(obstacles)
+
+
+def pack_obstacles(decoder: Any, drops_positions: bool) -> list[str]:
+    return _reasons(_obstacles(decoder) | {"its head does not hand them on": drops_positions})
 
 
 def refuse_pack(
-    decoder: Any, reasons: list[str], position_ids: Tensor | None, padding: Tensor | None
+    decoder: Any,
+    reasons: list[str],
+    documents: Documents,
+    padding: Tensor | None,
+    shape: tuple[int, int],
 ) -> None:
-    """If the positions hold one. They are read only if the answer matters."""
+    """If `documents` hold one. They are read only if the answer matters."""
     config, limits = decoder.config, []
     for rope in _ropes_by_length(config):
         is_long = rope["rope_type"] == "longrope"
         limit = (
             rope["original_max_position_embeddings"] if is_long else config.max_position_embeddings
         )
-        limits += [rope["rope_type"], limit]
+        limits.append((rope["rope_type"], limit))
     if reasons or limits:
         words = type(decoder).__name__, "; ".join(reasons)
-        on_host(_refuse_pack, 0, position_ids, padding, *words, *limits)
+        on_host(_refuse_pack, 0, *words, tuple(limits), padding, *shape, *documents.flat())
 
 
 @host_function
 def _refuse_pack(
-    position_ids: Tensor, padding: Tensor | None, model: str, reasons: str, *limits: Any
+    model: str,
+    reasons: str,
+    limits: tuple[tuple[str, int], ...],
+    padding: Tensor | None,
+    rows: int,
+    tokens: int,
+    *markers: Any,
 ) -> Tensor:
-    if lengths := packed_lengths(position_ids, padding):
+    if len(lengths := packed_lengths(unflattened(markers), padding, (rows, tokens))):
         shortest, longest = min(lengths), max(lengths)
-        for kind, limit in zip(limits[::2], limits[1::2], strict=True):
+        for kind, limit in limits:
             if (
                 shortest <= limit < longest
                 if kind == "longrope"
@@ -170,8 +192,8 @@ def _refuse_pack(
                 reasons = reasons or f"{kind} RoPE would scale them all as it does the longest"
         if reasons:
             raise NotImplementedError(
-                f"{model} cannot run the documents that position_ids pack: {reasons}. Give each "
-                "document a row of its own."
+                f"{model} cannot run the documents that position_ids, seq_idx, cu_seq_lens_q or "
+                f"attention_mask pack: {reasons}. Give each document a row of its own."
             )
     return torch.zeros(0, dtype=torch.long, device="cpu")
 

@@ -15,6 +15,7 @@ from ...offsets import preview
 from ...plan.runs import Ints, expand_runs
 from ...plan.stripes import Stripes
 from .documents import counted
+from .markers import check_numbers, marked_starts
 
 PADDING = -1  # in place of the position of a token that the attention mask hides
 
@@ -25,18 +26,37 @@ class Row(NamedTuple):
     lengths: Ints
 
 
+class Marks(NamedTuple):
+    """What a row's other markers say: a number for each token, which changes with the document."""
+
+    whole: Ints  # [markers, tokens]
+    shards: Ints  # [markers, ranks, local tokens]. The first is the attention mask.
+
+
+def _in_order(shards: Ints, stripes: Stripes) -> Ints:
+    whole = np.empty(shards.size, np.int64)
+    whole[stripes.order()] = shards.ravel()
+    return whole
+
+
 def _whole(shards: Ints, stripes: Stripes, real: NDArray[np.bool_] | None) -> Ints:
-    positions = np.empty(shards.size, np.int64)
-    positions[stripes.order()] = shards.ravel()
+    positions = _in_order(shards, stripes)
     return positions if real is None else np.where(real, positions, PADDING)
 
 
-def _documents(positions: Ints, stripes: Stripes) -> Row | None:
-    """None unless each document is one unbroken run, and starts at 0 or where the first does."""
+def _documents(positions: Ints, stripes: Stripes, marks: Marks | None) -> Row | None:
+    """None unless each document is one unbroken run that starts where a marker says so.
+
+    Positions say so by returning to 0, or to where the first document starts.
+    """
     real = positions != PADDING
-    continues = np.append(False, real[:-1] & (np.diff(positions) == 1))
+    marked = np.zeros_like(real)
+    if marks is not None:
+        numbers = [*marks.whole, *(_in_order(x, stripes) for x in marks.shards)]
+        marked = marked_starts(np.array(numbers, np.int64).reshape(-1, len(real)), real)
+    continues = np.append(False, real[:-1] & (np.diff(positions) == 1)) & ~marked
     starts = np.flatnonzero(real & ~continues)
-    if not np.isin(positions[starts], [0, *positions[starts[:1]]]).all():
+    if not (np.isin(positions[starts], [0, *positions[starts[:1]]]) | marked[starts]).all():
         return None
     ends = np.flatnonzero(real & ~np.append(continues[1:], False)) + 1
     return Row(stripes, starts, ends - starts)
@@ -60,14 +80,21 @@ def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
     return np.array(local) * size if local[-1] == len(first_shard) else None
 
 
-def _read_by_document(shards: Ints, real: NDArray[np.bool_] | None) -> Row | None:
-    cuts = _cuts_by_document(shards[0], len(shards))
-    if cuts is None or len(cuts) == 2:
-        return None
-    stripes = stripes_named(ZIGZAG, "position_ids", cuts, len(shards))
-    row = _documents(_whole(shards, stripes, real), stripes)
-    # Unmasked zeros from `pad_packed` look like documents of one token; nothing else may lie there.
-    return row if row and np.isin(row.starts[row.lengths > 1], cuts).all() else None
+def _read_by_document(
+    shards: Ints, real: NDArray[np.bool_] | None, offsets: Ints | None, marks: Marks | None
+) -> Row | None:
+    size = len(shards)
+    # Positions that run on through the documents do not show the cuts, but the offsets may.
+    can_cut = offsets is not None and not (offsets % (2 * size)).any()
+    for cuts in _cuts_by_document(shards[0], size), offsets if can_cut else None:
+        if cuts is None or len(cuts) == 2:
+            continue
+        stripes = stripes_named(ZIGZAG, "position_ids", cuts, size)
+        row = _documents(_whole(shards, stripes, real), stripes, marks)
+        # Unmasked zeros from `pad_packed` look like documents of one token. No other may lie there.
+        if row and np.isin(row.starts[row.lengths > 1], cuts).all():
+            return row
+    return None
 
 
 def _predecessors(row: Row) -> Ints:
@@ -120,6 +147,7 @@ def read_row(
     real: NDArray[np.bool_] | None = None,
     layout: str = ZIGZAG,
     offsets: Ints | None = None,
+    marks: Marks | None = None,
 ) -> Row:
     """`shards` is `[ranks, local tokens]`. `real` is a whole attention mask, if one was given.
 
@@ -128,23 +156,24 @@ def read_row(
     size, is_balanced = len(shards), layout == BALANCED and len(shards) > 1
     stripes = stripes_of_row(layout, offsets, shards.size, size)
     positions = _whole(shards, stripes, real)
-    by_row = _documents(positions, stripes)
+    by_row = _documents(positions, stripes, marks)
     if is_balanced and offsets is None and (by_row is None or len(by_row.starts) > 1):
         raise ValueError(
             "cu_seq_lens_q is missing, and position_ids are not those of one document in the "
             "balanced layout. Pass the offsets that shard() got as cu_seqlens_padded, whole."
         )
-    by_document = _read_by_document(shards, real) if size > 1 and layout == ZIGZAG else None
-    if by_row and by_document:
-        if not np.array_equal(_predecessors(by_row), _predecessors(by_document)):
-            raise ValueError(
-                "position_ids fit two packs: one sharded as a whole row, and one sharded with "
-                f"cu_seqlens_padded={preview(by_document.stripes.bounds)}. For the second, let "
-                "position_ids count on through each document's padding, with no attention_mask. "
-                "For the first, reorder the documents."
-            )
-        return by_row
+    is_zigzag = size > 1 and layout == ZIGZAG
+    by_document = _read_by_document(shards, real, offsets, marks) if is_zigzag else None
+    if by_row and by_document and (_predecessors(by_row) != _predecessors(by_document)).any():
+        raise ValueError(
+            "position_ids fit two packs: one sharded as a whole row, and one sharded with "
+            f"cu_seqlens_padded={preview(by_document.stripes.bounds)}. For the second, let "
+            "position_ids count on through each document's padding, with no attention_mask. "
+            "For the first, reorder the documents."
+        )
     if row := by_row or by_document:
+        if marks is not None and len(marks.shards):
+            check_numbers(_in_order(marks.shards[0], row.stripes))
         return row
     how = (
         f"Give each of the {size} ranks shard(position_ids, ..., seq_dim=1, layout={layout!r}), "

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...adapters.transformers import TOKEN_TYPES
+from ...adapters.transformers import MARKERS, TOKEN_TYPES
 from ...arguments import optional_tensor
-from ...plan.runs import Ints, expand_runs
-from .rows import Row
+from ...plan.runs import Ints
+from .markers import Documents, documents_in, whole_numbers
 
-EVIDENCE = "attention_mask", "cu_seq_lens_q", "num_items_in_batch", "input_ids", "shift_labels"
-WHOLE = *EVIDENCE[:3], "pixel_values, or a tensor like it,"  # alike on all ranks
+_MARKERS = "attention_mask", *MARKERS
+EVIDENCE = *_MARKERS, "input_ids", "shift_labels", "num_items_in_batch"
+WHOLE = *_MARKERS, "num_items_in_batch", "pixel_values, or a tensor like it,"  # alike on all ranks
 ABSENT = -1
 ONE_BATCH = "Give every rank of the CP group the same batch, and shard it afterwards."
 _SAMPLES = 1024  # of each picture tensor, which is too large to read on the host
@@ -25,6 +26,21 @@ class Shards(NamedTuple):
     position_ids: Tensor | None
     evidence: tuple[Any, ...]  # as `EVIDENCE` names it
     pictures: tuple[Tensor, ...]
+
+
+class Planes(NamedTuple):
+    """What the ranks have sent of one row. Each is `[ranks, local tokens]`."""
+
+    ids: Ints
+    targets: Ints
+    mask: Ints
+    seq_idx: Ints
+    axes: Ints  # of the positions, so with one more dimension in front
+
+    @classmethod
+    def of(cls, row: Ints) -> "Planes":
+        ids, targets, mask, seq_idx, *axes = row
+        return cls(ids, targets, mask, seq_idx, np.stack(axes))
 
 
 def check_shapes(
@@ -41,7 +57,7 @@ def check_shapes(
     if mask is not None and tuple(mask.shape) not in (shape, (batch, tokens * size)):
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}, but the input is {shape}. Pass a "
-            "padding mask of that shape, and describe packed documents with position_ids."
+            "mask of that shape, with 0 for padding, and 1 or the document's number elsewhere."
         )
 
 
@@ -55,14 +71,24 @@ def shards_of(
     """`known` adds the arguments of outer calls to `given`. `others` are those beside the text."""
     position_ids = optional_tensor("position_ids", given.get("position_ids"))
     mask = optional_tensor("attention_mask", given.get("attention_mask"))
-    optional_tensor("cu_seq_lens_q", known.get("cu_seq_lens_q"))
-    check_shapes(position_ids, mask, tuple(tokens.shape[:2]), size)
+    rows, local = tokens.shape[:2]
+    check_shapes(position_ids, mask, (rows, local), size)
+    marked = documents_in(known, [(rows, local), (rows, local * size)])
     names = [name for name in sorted(others) if name not in TOKEN_TYPES]
     pictures = [others[name] for name in names if isinstance(others[name], Tensor)]
-    evidence = mask, *[known.get(name) for name in EVIDENCE[1:]]
+    markers = mask, marked.cu_seq_lens_q, marked.cu_seq_lens_k, marked.seq_idx
+    evidence = *markers, *[known.get(name) for name in EVIDENCE[len(markers) :]]
     return Shards(
         tokens if tokens.dim() == 2 else tokens[..., 0], position_ids, evidence, (*pictures,)
     )
+
+
+def whole_markers(evidence: Mapping[str, Any], tokens: int) -> Documents:
+    """Those that are no shards. `tokens` is a whole row's."""
+    tables = evidence["attention_mask"], evidence["seq_idx"]
+    mask, seq_idx = (x if x is not None and x.size(1) == tokens else None for x in tables)
+    masks = () if mask is None else (mask,)
+    return Documents(None, evidence["cu_seq_lens_q"], evidence["cu_seq_lens_k"], seq_idx, masks)
 
 
 def _digest(value: Any) -> int:
@@ -75,19 +101,16 @@ def _digest(value: Any) -> int:
 def message_of(
     tokens: Tensor, position_ids: Tensor, evidence: Mapping[str, Any], pictures: Sequence[Tensor]
 ) -> Tensor:
-    """Digests of `WHOLE`; tokens, targets and padding; and each axis of the positions.
-
-    Only shapes decide its size.
-    """
-    mask, shape, device = evidence["attention_mask"], tokens.shape, tokens.device
-    is_sharded = mask is not None and mask.shape == shape
+    """Digests of `WHOLE`, and then `Planes`. Only shapes decide its size."""
+    shape, device = tokens.shape, tokens.device
+    shards = {name: x for name, x in evidence.items() if getattr(x, "shape", None) == shape}
     samples = [_digest(x.flatten()[:: x.numel() // _SAMPLES | 1]) >> 8 for x in pictures]
-    whole = None if is_sharded else mask, *(evidence[name] for name in EVIDENCE[1:3]), samples
-    parts = [torch.tensor([_digest(x) for x in whole])]
-    for x in evidence["input_ids"], evidence["shift_labels"]:
-        fits = isinstance(x, Tensor) and x.shape == shape
-        parts.append(x if fits else torch.full(shape, ABSENT, device=device))
-    parts.append(mask != 0 if is_sharded else torch.ones(shape, device=device))
+    whole = [None if name in shards else evidence[name] for name in WHOLE[:-1]]
+    parts = [torch.tensor([_digest(x) for x in (*whole, samples)])]
+    fillers = {"input_ids": ABSENT, "shift_labels": ABSENT, "attention_mask": 1, "seq_idx": 0}
+    for name, filler in fillers.items():
+        x = shards[name] if name in shards else torch.full(shape, filler, device=device)
+        parts.append(whole_numbers(x))
     axes = position_ids if position_ids.dim() == 3 else position_ids[None]
     parts.append(axes[: 1 if len(axes) > 3 else 3].expand(-1, *shape))  # The first of four counts.
     return torch.cat([part.to(device, torch.long).flatten() for part in parts])
@@ -96,32 +119,8 @@ def message_of(
 def check_digests(digests: Ints) -> None:
     """`digests` is `[ranks, len(WHOLE)]`."""
     for name, values in zip(WHOLE, digests.T, strict=True):
-        if len(set(values) - {ABSENT}) > 1:
+        # A rank that lacks a marker would find other documents. One that lacks a count has no loss.
+        if len(set(values) - (set() if name in _MARKERS else {ABSENT})) > 1:
             raise ValueError(
                 f"{name} describes the whole batch, but differs between the CP ranks. {ONE_BATCH}"
             )
-
-
-def check_seams(rows: list[Row], ids: Ints, targets: Ints) -> None:
-    """Where a text passes to another rank, a target must be that rank's next token.
-
-    `ids` and `targets` are `[batch, ranks, tokens]`. Targets need not be next tokens at all, so
-    this judges only if they are everywhere else. One odd target is not evidence either.
-    """
-    inside, seams = [], []
-    for row, row_ids, row_targets in zip(rows, ids, targets, strict=True):
-        size, tokens = row_ids.shape
-        stored = np.empty(size * tokens, np.int64)
-        stored[row.stripes.order()] = np.arange(size * tokens)
-        earlier = expand_runs(row.starts, row.lengths - 1)
-        here, after = stored[earlier], stored[earlier + 1]
-        target, following = row_targets.ravel()[here], row_ids.ravel()[after]
-        judged, crosses = (target >= 0) & (following >= 0), here // tokens != after // tokens
-        inside.append((target == following)[judged & ~crosses])
-        seams.append((target != following)[judged & crosses])
-    follows, broken = np.concatenate(inside), np.concatenate(seams).sum()
-    if len(follows) and follows.all() and broken > 1:
-        raise ValueError(
-            f"The CP ranks hold shards of different texts: at {broken} places, shift_labels on one "
-            f"rank is not the next token of input_ids on the other. {ONE_BATCH}"
-        )

@@ -5,26 +5,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ....adapters.transformers import TOKEN_TYPES
-from ....arguments import refusal
+from ....adapters.transformers import (
+    LENGTH_BOUNDS,
+    MARKERS,
+    OF_TOWERS,
+    PER_MARKED_TOKEN,
+    PER_TOKEN,
+    PER_TOKEN_OF_PICTURES,
+)
+from ....arguments import optional_tensor, refusal
 from ....layout import BALANCED, CONTIGUOUS, ZIGZAG
 from ....runtime.fingerprints import RankMismatchError
 from ....sharding import gather, shard
-from ..documents import counted
+from ..batches import pack_in, whole_batch
+from ..markers import Documents, documents_in
+from ..rows import Row
+from ..squares import is_square, numbered_mask
+from ..targets import ignored_in, refuse_targets_in_padding, targets_of
 from .positions import default_positions
 
-IGNORED = -100
-# What has an entry for each token, and its padding. All else, such as pixels, stays whole.
-_FILLERS = dict.fromkeys(("labels", "shift_labels"), IGNORED) | dict.fromkeys(
-    ("input_ids", "inputs_embeds", "attention_mask", *TOKEN_TYPES), 0
-)
-# The collator's account of the documents, which padding makes stale.
-_STALE = "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"
+_UNCUT = "logits_to_keep", "support_ids", "score_ids"
 
 
 def _summary(value: Any) -> str:
@@ -32,6 +38,8 @@ def _summary(value: Any) -> str:
         return str({name: _summary(x) for name, x in value.items()})
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_summary, value))}]"
+    if isinstance(value, np.ndarray):
+        return _summary(value.tolist())
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
     content: Any = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
@@ -53,30 +61,6 @@ def refuse_different_batches(batch: Mapping[str, Any], group: dist.ProcessGroup)
                 )
 
 
-def _targets_of(batch: Mapping[str, Any]) -> Tensor | None:
-    """Shifted exactly as the model's own loss would, so that the same tokens count."""
-    if batch.get("shift_labels") is not None:
-        return batch["shift_labels"]
-    labels = batch.get("labels")
-    if not isinstance(labels, Tensor) or labels.dim() != 2:
-        return None
-    return pad(labels[:, 1:], (0, 1), value=IGNORED)
-
-
-def refuse_targets_in_padding(batch: Any) -> None:
-    """In transformers' attention, padding sees the text before it. In ours it sees nothing."""
-    if not isinstance(batch, Mapping):
-        return
-    mask, targets = batch.get("attention_mask"), _targets_of(batch)
-    if isinstance(mask, Tensor) and targets is not None and mask.shape == targets.shape:
-        follows_text = (mask == 0) & (mask.cumsum(1) > 0)
-        if count := int((follows_text & (targets != IGNORED)).sum()):
-            raise ValueError(
-                f"labels train on {count} tokens of padding, whose logits mean nothing. Set labels "
-                f"to {IGNORED} wherever attention_mask is 0."
-            )
-
-
 @dataclass(frozen=True)
 class Cut:
     """How one batch is dealt to the ranks of a group."""
@@ -87,11 +71,13 @@ class Cut:
     held: Tensor  # [rows, ranks, local tokens]: places in the padded row
     offsets: Tensor  # of the documents, with the padded rows end to end
 
-    def own(self, x: Tensor, filler: int) -> Tensor:
+    def padded(self, x: Tensor, filler: int) -> Tensor:
         """`x` is `[rows, tokens, ...]`."""
         missing = self.held[0].numel() - self.tokens
-        padded = pad(x, (0, 0) * (x.dim() - 2) + (0, missing), value=filler)
-        return _taken(padded, self.held[:, self.group.rank()])
+        return pad(x, (0, 0) * (x.dim() - 2) + (0, missing), value=filler)
+
+    def own(self, x: Tensor, filler: int) -> Tensor:
+        return _taken(self.padded(x, filler), self.held[:, self.group.rank()])
 
     def is_shard(self, x: Tensor) -> bool:
         return x.shape[:2] == self.held[:, 0].shape
@@ -106,77 +92,114 @@ def _taken(x: Tensor, index: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device)[:, None], index.to(x.device)]
 
 
-def _document_starts(batch: Mapping[str, Any], shape: torch.Size) -> tuple[Tensor, bool]:
-    """Where a document or padding begins, as `[rows, tokens]`, and whether that makes a pack."""
-    positions = batch.get("position_ids", torch.arange(shape[1]))
-    starts = (counted(positions) == 0).cpu().expand(shape)
-    mask = batch.get("attention_mask")
-    real = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu() != 0
-    edges = real != pad(real[:, :-1], (1, 0))
-    is_pack = bool(((starts | edges) & real).sum(1).max() > 1)
-    starts = (starts & real) | edges
-    if (given := batch.get("cu_seq_lens_q")) is not None:
-        # Kept, so that offsets which contradict the positions are still refused.
-        starts.view(-1)[given[given < starts.numel()].cpu().long()] = True
-    return starts, is_pack
-
-
 def _cut(
-    batch: Mapping[str, Any], shape: torch.Size, group: dist.ProcessGroup, layout: str | None
+    pack: Row, shape: tuple[int, int], group: dist.ProcessGroup, layout: str | None, counts: bool
 ) -> Cut:
-    size, tokens = group.size(), shape[1]
-    starts, is_pack = _document_starts(batch, shape)
-    layout = layout or (BALANCED if is_pack else ZIGZAG)
+    """Without positions that `counts` tokens, a model cannot be told of a cut by documents."""
+    size, (rows, tokens) = group.size(), shape
+    is_pack = bool((np.diff(pack.starts // tokens) == 0).any())
+    layout = layout or (BALANCED if is_pack and counts else ZIGZAG)
     padded = tokens + -tokens % (2 * size)
-    bounds = pad(starts, (0, padded - tokens + 1))
+    edges = torch.zeros(rows * tokens + 1, dtype=torch.bool)  # where a document or padding begins
+    edges[np.concatenate([pack.starts, pack.starts + pack.lengths])] = True
+    bounds = pad(edges[:-1].view(shape), (0, padded - tokens + 1))
     bounds[:, [0, tokens, padded]] = True
     places, held = torch.arange(padded), []
     for row in bounds:
-        is_dealt = layout == BALANCED and "position_ids" in batch
-        offsets = row.nonzero()[:, 0] if is_dealt else [0, padded]
-        ranks = (
-            shard(places, size, r, cu_seqlens_padded=offsets, layout=layout) for r in range(size)
-        )
-        held.append(torch.stack(list(ranks)))
+        offsets = row.nonzero()[:, 0] if layout == BALANCED and counts else [0, padded]
+        how: Any = {"cu_seqlens_padded": offsets, "layout": layout}
+        held.append(torch.stack([shard(places, size, rank, **how) for rank in range(size)]))
     end_to_end = pad(bounds[:, :-1].flatten(), (0, 1), value=True).nonzero()[:, 0]
     return Cut(group, layout, tokens, torch.stack(held), end_to_end.int())
 
 
-def _check_shapes(batch: Mapping[str, Any], shape: torch.Size) -> None:
-    for name in _FILLERS.keys() - {"inputs_embeds"} & batch.keys():
-        if not isinstance(batch[name], Tensor) or batch[name].shape != shape:
-            raise refusal(name, batch[name], f"a tensor of shape {tuple(shape)}, like the input")
+def _padding_token(config: Any) -> int:
+    """Any token will do behind the mask, except one whose place a picture or a sound would take."""
+    taken = [
+        x
+        for each in (config, config.get_text_config(decoder=True))
+        for name, x in vars(each).items()
+        if name.startswith((*OF_TOWERS, "vision_")) and name.endswith(("token_id", "token_index"))
+    ]
+    return next(token for token in range(len(taken) + 1) if token not in taken)
+
+
+def _fillers(head: Any, batch: Mapping[str, Any]) -> dict[str, int]:
+    """What is cut into shards, and its value in padding. All else, such as pixels, stays whole."""
+    fillers = dict.fromkeys((*PER_TOKEN, "attention_mask"), 0)
+    fillers |= dict.fromkeys(("labels", "shift_labels"), ignored_in(batch))
+    return fillers | {"input_ids": _padding_token(head.config)}
+
+
+def _check_shapes(batch: Mapping[str, Any], names: set[str], shape: tuple[int, int]) -> None:
+    for name in sorted(names & batch.keys()):
+        x = batch[name]
+        has_features = name in ("inputs_embeds", "per_layer_inputs", "cross_attention_mask")
+        if not isinstance(x, Tensor) or (x.shape[:2] if has_features else x.shape) != shape:
+            raise refusal(name, x, f"a tensor of shape {shape}, like the input")
     positions = batch.get("position_ids")
-    fitting = shape, (1, shape[1])
-    if positions is not None and getattr(positions, "shape", ())[-2:] not in fitting:
-        raise refusal(
-            "position_ids", positions, f"a tensor of shape {tuple(shape)}, after any axes"
-        )
-    if "logits_to_keep" in batch:
-        raise refusal("logits_to_keep", batch["logits_to_keep"], "a batch without it")
+    if positions is not None and not (
+        2 <= positions.dim() <= 3 and positions.shape[-2:] in (shape, (1, shape[1]))
+    ):
+        raise refusal("position_ids", positions, f"a tensor of shape {shape}, after any axes")
+    for name in _UNCUT:
+        if name in batch:
+            raise refusal(name, batch[name], "a batch without it, under context parallelism")
+
+
+def _documents_of(head: Any, batch: dict[str, Any], text: Tensor) -> Documents:
+    """With the positions that the model would count, if the batch has none."""
+    masks = [batch["attention_mask"]] if "attention_mask" in batch else []
+    documents = documents_in(batch, [(len(text), text.size(1))], masks)
+    if documents.position_ids is not None:
+        return documents
+    return documents._replace(position_ids=default_positions(head, batch, documents, text))
+
+
+def with_flat_mask(batch: Mapping[str, Any], head: Any) -> dict[str, Any]:
+    """Its entries that are not None, and a 2-D attention mask in place of a 4-D one."""
+    whole = {name: x for name, x in batch.items() if x is not None}
+    text = whole.get("input_ids", whole.get("inputs_embeds"))
+    if not isinstance(text, Tensor) or text.dim() < 2:
+        raise refusal("input_ids", text, "a [batch, tokens] tensor from the collator")
+    if is_square(whole.get("attention_mask")):
+        whole["attention_mask"] = numbered_mask(head.config, whole, (len(text), text.size(1)))
+    return whole
 
 
 def sharded(
     batch: Mapping[str, Any], head: Any, group: dist.ProcessGroup, layout: str | None
 ) -> tuple[dict[str, Any], Cut]:
-    """This rank's arguments for the model, with `shift_labels` in the place of `labels`."""
-    whole = {name: x for name, x in batch.items() if x is not None}
-    text = whole.get("input_ids", whole.get("inputs_embeds"))
-    if not isinstance(text, Tensor) or text.dim() < 2:
-        raise refusal("input_ids", text, "a [batch, tokens] tensor from the collator")
-    shape = text.shape[:2]
-    _check_shapes(whole, shape)
-    if "position_ids" not in whole and (counts := default_positions(head, whole, text)) is not None:
-        whole["position_ids"] = counts
-    if (targets := _targets_of(whole)) is not None:
+    """This rank's arguments for the model, with `shift_labels` in the place of `labels`.
+
+    `batch` comes from `with_flat_mask`.
+    """
+    whole, fillers = dict(batch), _fillers(head, batch)
+    text = whole["input_ids"] if "input_ids" in whole else whole["inputs_embeds"]
+    shape = len(text), text.size(1)
+    optional_tensor("position_ids", whole.get("position_ids"))
+    _check_shapes(whole, {*fillers, *PER_TOKEN_OF_PICTURES}, shape)
+    refuse_targets_in_padding(whole)
+    documents = _documents_of(head, whole, text)
+    read = whole_batch(documents, whole.get("attention_mask"), shape, history=0)
+    positions = documents.position_ids
+    pack = pack_in(read.encoded, shape[0] * shape[1])
+    cut = _cut(pack, shape, group, layout, counts=positions is not None)
+    if (targets := targets_of(whole)) is not None:
         whole["shift_labels"] = targets
-    for name in "labels", *_STALE:
+    # The cut's offsets say all that the collator's markers did, and count the padding too.
+    for name in "labels", "cache_position", *MARKERS, *LENGTH_BOUNDS:
         whole.pop(name, None)
-    cut = _cut(whole, shape, group, layout)
     if cut.held[0].numel() > cut.tokens:
         whole.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=text.device))
-    own = {name: cut.own(x, _FILLERS[name]) if name in _FILLERS else x for name, x in whole.items()}
-    if (positions := whole.get("position_ids")) is not None:
+    own = {name: cut.own(x, fillers[name]) if name in fillers else x for name, x in whole.items()}
+    for name in PER_MARKED_TOKEN.keys() & whole.keys():
+        marks = PER_MARKED_TOKEN[name]
+        numbers = cut.own(whole[marks].flatten().cumsum(0).view(shape) - 1, 0)[own[marks]]
+        own[name] = [x[numbers] for x in whole[name]]
+    for name in PER_TOKEN_OF_PICTURES.keys() & whole.keys():
+        own[name] = cut.padded(whole[name], PER_TOKEN_OF_PICTURES[name])
+    if positions is not None:
         axes = [cut.own(x.expand(shape), 0) for x in positions.reshape(-1, *positions.shape[-2:])]
         own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
         own["cu_seq_lens_q"] = cut.offsets

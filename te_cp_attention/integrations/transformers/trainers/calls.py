@@ -12,13 +12,17 @@ from torch import Tensor
 
 from ....layout import CONTIGUOUS
 from ....sharding import gather
+from ..heads import is_known, wrappers_around
+from ..keys import refuse_unread
 from ..losses import wants_routers
+from ..markers import plain_padding
 from ..model import set_context_parallel_group
+from ..targets import ignored_in
 from . import routers
-from .batches import IGNORED, Cut, refuse_different_batches, sharded
+from .batches import refuse_different_batches, sharded, with_flat_mask
+from .results import whole_fields
+from .seams import Seam, inner_model_of
 from .swap import head_of
-
-_OF_TOWERS = "image_", "video_", "audio_"
 
 
 class WholeBatchModel:
@@ -31,11 +35,21 @@ class WholeBatchModel:
         self._model, self._head, self._group = model, head_of(model), group
         self._layout, self._wants_logits = layout, wants_logits
         self._unsharded: list[Any] = []
+        self._seam: Seam | None = None
+        set_context_parallel_group(self._head, None)
+        self._is_bare = not wrappers_around(self._head, model)
+        self._is_known = is_known(self._head, model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_model"), name)
 
+    def _remove_seam(self) -> None:
+        if self._seam is not None:
+            self._seam.remove()
+        self._seam = None
+
     def release(self) -> None:
+        self._remove_seam()
         set_context_parallel_group(self._head, None)
         while self._unsharded:
             self._unsharded.pop().reshard()
@@ -56,17 +70,39 @@ class WholeBatchModel:
     def __call__(self, **batch: Any) -> Any:
         refuse_different_batches(batch, self._group)
         head, is_fused = self._head, batch.get("fused_lm_head", False)
+        if is_fused:
+            self._unshard_projection()
+        if self._is_bare:
+            refuse_unread(head, batch)
+        self._remove_seam()
+        # TRL's fused head takes the place of the model's own, and a decoder has no inside.
+        is_replaced = self._is_bare and (is_fused or inner_model_of(head) is head)
+        if self._is_known or is_replaced:
+            return self._with_head_on_shards(with_flat_mask(batch, head), is_fused)
+        return self._with_whole_head(batch)
+
+    def _with_whole_head(self, batch: dict[str, Any]) -> Any:
+        set_context_parallel_group(self._head, None)
+        self._seam = seam = Seam(self._head, self._group, self._layout)
+        output = self._model(**batch)
+        if not seam.calls:
+            raise NotImplementedError(
+                f"{type(self._model).__name__} never called its {type(seam.model).__name__}, so "
+                "nothing ran on shards. Call that model, and not its forward or its parts."
+            )
+        return output
+
+    def _with_head_on_shards(self, batch: dict[str, Any], is_fused: bool) -> Any:
+        head = self._head
         own, cut = sharded(batch, head, self._group, self._layout)
         # transformers' heads make a loss only for `labels`, and TRL's fused head always.
         has_loss = batch.get("labels") is not None or (is_fused and "shift_labels" in own)
         if not has_loss:
             own.pop("shift_labels", None)
         elif "num_items_in_batch" not in own:
-            own["num_items_in_batch"] = self._sum((own["shift_labels"] != IGNORED).sum())
+            own["num_items_in_batch"] = self._sum((own["shift_labels"] != ignored_in(own)).sum())
         if has_loss and not is_fused:  # TRL's fused head needs none, and returns no loss of ours.
             own["labels"] = own["shift_labels"]
-        if is_fused:
-            self._unshard_projection()
         set_context_parallel_group(head, self._group, layout=cut.layout)
         has_routers = wants_routers(head, batch)
         with ExitStack() as stack:
@@ -79,11 +115,13 @@ class WholeBatchModel:
                 "be told from the rest. Set return_dict=True in its config."
             )
         skipped = {"loss"} | ({"logits"} if has_loss and not self._wants_logits else set())
-        fields = {name: _whole(name, x, cut) for name, x in output.items() if name not in skipped}
+        fields = whole_fields(output, cut, skipped)
         if has_loss:
             fields["loss"] = self._sum(output["loss"])
         if has_routers and (call := routers.only_call(head, deferred, output)):
-            fields["aux_loss"] = routers.router_loss(call, cut, batch.get("attention_mask"))
+            mask = batch.get("attention_mask")
+            padding = None if mask is None else plain_padding(mask)
+            fields["aux_loss"] = routers.router_loss(call, cut, padding)
             if is_fused:  # TRL makes its own loss, from `aux_loss` and `log_probs`.
                 del fields["loss"]
             elif has_loss:
@@ -92,12 +130,3 @@ class WholeBatchModel:
 
     def _sum(self, share: Tensor) -> Tensor:
         return gather(share[None], self._group, layout=CONTIGUOUS).sum()
-
-
-def _whole(name: str, x: Any, cut: Cut) -> Any:
-    if name == "router_logits":
-        return routers.whole_routers(x, cut)
-    if isinstance(x, tuple):
-        return tuple(_whole(name, each, cut) for each in x)
-    is_shard = isinstance(x, Tensor) and cut.is_shard(x) and not name.startswith(_OF_TOWERS)
-    return cut.whole(x) if is_shard else x

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....adapters.transformers import counts_from_its_padding_id
-from ..documents import counted_by_number, numbered
+from ..markers import Documents, counted_by_markers
 from ..model import embedder_of
 from ..obstacles import decoder_of
 from ..pictures import beside_text
@@ -23,18 +23,19 @@ def _counts_otherwise(decoder: Any, mask: Tensor | None) -> str | None:
     return None
 
 
-def default_positions(head: Any, batch: Mapping[str, Any], text: Tensor) -> Tensor | None:
+def default_positions(
+    head: Any, batch: Mapping[str, Any], documents: Documents, text: Tensor
+) -> Tensor | None:
     """None beside pictures: the model then sees whole rows, and places the patches itself."""
     if cause := _counts_otherwise(decoder_of(head), batch.get("attention_mask")):
         raise ValueError(
             f"The batch has no position_ids, and {type(head).__name__} {cause}. Under context "
             "parallelism, have the collator return them."
         )
-    numbers = batch.get("seq_idx")
-    if "cu_seq_lens_q" in batch:
-        numbers = numbered(batch["cu_seq_lens_q"], *text.shape[:2])
-    if numbers is not None:
-        return counted_by_number(numbers).to(text.device)
+    if (
+        counts := counted_by_markers(documents, (len(text), text.size(1)), text.device)
+    ) is not None:
+        return counts
     if beside_text(dict(batch)) and embedder_of(head) is not None:
         return None
     return torch.arange(text.size(1), device=text.device)[None]

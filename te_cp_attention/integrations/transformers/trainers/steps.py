@@ -1,6 +1,6 @@
 """Every change that the switch makes to a trainer. They live on that object, not on its class."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ....config import Config
+from ..heads import wrappers_around
+from ..targets import refuse_targets_in_padding
 from .admission import cp_size_of
-from .batches import refuse_targets_in_padding
 from .calls import WholeBatchModel
 from .replicas import Replica, drop_repeats
 from .swap import head_of, swap_attention
@@ -39,15 +40,19 @@ def take_over(trainer: Any, settings: Config) -> None:
     trainer.accelerator._prepare_cp = _unchanged
     # By default rank 0 alone would read an iterable dataset, and deal its batches to all ranks.
     trainer.accelerator.dataloader_config.dispatch_batches = False
-    if trainer.label_smoother is not None and _is_causal_by_name(head_of(trainer.model)):
+    if trainer.label_smoother is not None and _is_causal_by_name(trainer.model):
         trainer.label_smoother = partial(trainer.label_smoother, shift_labels=True)
 
 
-def _is_causal_by_name(head: Any) -> bool:
+def _is_causal_by_name(model: Any) -> bool:
     """Trainer's test of whether to shift labels for smoothing, before FSDP2 renames the class."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    return any(x.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for x in type(head).__mro__)
+    head = head_of(model)
+    is_listed = (
+        type(head).__name__.removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    )
+    return is_listed and not wrappers_around(head, model)
 
 
 def _unchanged(*objects: Any) -> tuple[Any, ...]:
@@ -61,8 +66,10 @@ def _swapped_model(trainer: Any, settings: Config, plain: Call, *args: Any, **kw
 
 
 def _checked_inputs(plain: Call, inputs: Any) -> Any:
+    """The model checks its own labels, but a trainer may keep them for a loss of its own."""
     inputs = plain(inputs)
-    refuse_targets_in_padding(inputs)
+    if isinstance(inputs, Mapping):
+        refuse_targets_in_padding(inputs)
     return inputs
 
 
