@@ -49,7 +49,8 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
             f"{name}: {which} has {span} tokens, but the {layout} layout over {size} ranks needs a "
             f"multiple of {multiple}. Pad it to {span + -span % multiple}; "
             "te_cp_attention.pad_packed does that for packed input."
-            + " Then cut each document on its own, and not the whole row." * (len(spans) > 1)
+            + " Then cut each document on its own, and not the whole row."
+            * (len(spans) > 1)
         )
 
 

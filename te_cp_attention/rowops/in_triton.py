@@ -124,7 +124,7 @@ def _merge(
 # From 3.3 on, a compiled kernel takes the same arguments as its function.
 # AMD's backend (as of 3.6) also compiles for whether each storage is under 2 GiB, with 32-bit
 # offsets if so, and the key below does not hold that.
-_CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3) and not torch.version.hip
+CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3) and not torch.version.hip
 _MOST_COMPILED = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -135,7 +135,9 @@ def _no_index(device: torch.device) -> Tensor:
     return torch.empty(4, dtype=torch.int32, device=device)
 
 
-def _repeat(compiled: Any, programs: int, device: int, indices: Any, *constants: Any) -> Repeat:
+def direct_launch(
+    compiled: Any, programs: int, device: int, indices: Any, *constants: Any
+) -> Repeat:
     """As compiled graphs launch a kernel: without Triton's lookups, and its profiler's hooks."""
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
     rest = *[x.data_ptr() for x in indices], *constants
@@ -171,15 +173,15 @@ def _launch(
     programs, compiled = -(-count // block), _compiled.get(key)
     constants = count, batch, heads, *sizes, *fixed
     if compiled is not None:
-        again = _repeat(compiled, programs, first.get_device(), indices, *constants)
+        again = direct_launch(compiled, programs, first.get_device(), indices, *constants)
         again(*[x.data_ptr() for x in matrices])
         return again
     compiled = kernel[programs, 1, 1](*matrices, *indices, *constants)
-    if not _CAN_LAUNCH_DIRECTLY:
+    if not CAN_LAUNCH_DIRECTLY:
         return None
     if len(_compiled) < _MOST_COMPILED:
         _compiled[key] = compiled
-    return _repeat(compiled, programs, first.get_device(), indices, *constants)
+    return direct_launch(compiled, programs, first.get_device(), indices, *constants)
 
 
 def gather(

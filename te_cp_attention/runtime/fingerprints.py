@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -52,9 +51,11 @@ def _post(
     fingerprint = int.from_bytes(digest, "little", signed=True)
     first, *others = ranks.distinct_groups
     both = torch.full((2, first.size()), fingerprint, dtype=torch.int64, device=device)
-    message, arrived = both if checksum is None else both + checksum
+    message, arrived = (both if checksum is None else both + checksum).unbind()
     transfer = dist.all_to_all_single(arrived, message, group=first, async_op=True)
-    for group in others:  # Under "a2a+p2p", each rank passes on all that it got.
+    # Under "a2a+p2p" each rank passes on all that it got. Its first kernel would have to wait for
+    # the first group anyway.
+    for group in others:
         transfer.wait()
         message, arrived = arrived.repeat(2, group.size())
         transfer = dist.all_to_all_single(arrived, message, group=group, async_op=True)
@@ -69,26 +70,35 @@ def are_equal(facts: Facts, ranks: Ranks, device: torch.device) -> bool:
         return len(set(found.tolist())) == 1
 
 
-class _Watch(NamedTuple):
-    stream: torch.cuda.Stream
-    verdict: Callable[[Tensor], Tensor]  # whether all fingerprints are equal, as a device's bool
-    alarm: np.ndarray  # pinned memory, which the GPU sets if they are not
+class _Watch:
+    """One GPU's stream for verdicts. All is made once, as a small step is bound by the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device, priority=-1)
+        self.judged = torch.cuda.Event()
+        alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+        self.alarm = alarm.numpy()  # The GPU sets it when fingerprints differ.
+        self.are_equal: Callable[[Tensor], Tensor] = lambda found: (found == found[0]).all()
+        if runs_triton(device) and not torch.version.hip:  # Otherwise there is only the assertion.
+            from .verdict import Verdict
+
+            self.are_equal = Verdict(alarm, device)
+
+    def judge(self, found: Tensor, transfer: Any, compute: torch.cuda.Stream) -> None:
+        torch.cuda.set_stream(self.stream)
+        try:
+            transfer.wait()
+            torch._assert_async(self.are_equal(found), LATE_ERROR)
+            self.judged.record(self.stream)
+        finally:
+            torch.cuda.set_stream(compute)
+
+    def raise_if_alarmed(self) -> None:
+        if self.alarm[0]:
+            raise RankMismatchError(LATE_ERROR)
 
 
-@cache
-def _watch(device: torch.device) -> _Watch:
-    stream = torch.cuda.Stream(device, priority=-1)
-    alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-    if torch.version.hip or not runs_triton(device):  # Then there is only the assertion.
-        return _Watch(stream, lambda found: (found == found[0]).all(), alarm.numpy())
-    from .verdict import verdict
-
-    return _Watch(stream, lambda found: verdict(found, alarm), alarm.numpy())
-
-
-def _raise_if_alarmed(watch: _Watch) -> None:
-    if watch.alarm[0]:
-        raise RankMismatchError(LATE_ERROR)
+_watch_of = cache(_Watch)
 
 
 @contextmanager
@@ -101,15 +111,12 @@ def compared_in_background(
     Its assertion then stops the GPU, so no optimizer that is already queued can step.
     """
     with unwatched():
-        watch, compute = _watch(device), torch.cuda.current_stream(device)
-        _raise_if_alarmed(watch)
-        watch.stream.wait_stream(compute)
-        with torch.cuda.stream(watch.stream):
-            found, transfer = _post(facts, ranks, device, checksum)
-            transfer.wait()
-            torch._assert_async(watch.verdict(found), LATE_ERROR)
+        watch, compute = _watch_of(device), torch.cuda.current_stream(device.index)
+        watch.raise_if_alarmed()
+        found, transfer = _post(facts, ranks, device, checksum)
+        watch.judge(found, transfer, compute)
     try:
         yield
     finally:
-        compute.wait_stream(watch.stream)
-        _raise_if_alarmed(watch)
+        watch.raise_if_alarmed()  # It comes first, since CUDA's calls may be failing already.
+        watch.judged.wait(compute)  # Only now may the memory of `found` be reused.

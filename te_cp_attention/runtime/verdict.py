@@ -12,6 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
+from ..rowops import Repeat
+from ..rowops.in_triton import CAN_LAUNCH_DIRECTLY, direct_launch
+
 HOLD_NANOSECONDS = 3 * 10**9
 
 
@@ -30,8 +33,21 @@ def _verdict(
             now = globaltimer()
 
 
-def verdict(found: Tensor, alarm: Tensor) -> Tensor:
-    are_equal, count = found.new_empty((), dtype=torch.bool), len(found)
-    sizes = count, triton.next_power_of_2(count), HOLD_NANOSECONDS
-    _verdict[(1,)](found, are_equal, alarm, *sizes, num_warps=1)
-    return are_equal
+class Verdict:
+    """Its result is always the same tensor, so all calls must be on one stream."""
+
+    def __init__(self, alarm: Tensor, device: torch.device) -> None:
+        self.are_equal, self.alarm = torch.empty((), dtype=torch.bool, device=device), alarm
+        self.launches: dict[tuple[int, int], Repeat] = {}
+
+    def __call__(self, found: Tensor) -> Tensor:
+        count, results = found.size(0), (self.are_equal, self.alarm)
+        kind = count, found.data_ptr() % 16  # Triton compiles for the alignment too.
+        if kind in self.launches:
+            self.launches[kind](found.data_ptr())
+            return self.are_equal
+        sizes = count, triton.next_power_of_2(count), HOLD_NANOSECONDS
+        compiled = _verdict[(1,)](found, *results, *sizes, num_warps=1)
+        if CAN_LAUNCH_DIRECTLY:
+            self.launches[kind] = direct_launch(compiled, 1, found.get_device(), results, *sizes)
+        return self.are_equal

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -54,19 +54,20 @@ def step_that_disagrees(folder, slip, is_host_ahead):
 
 
 @pytest.mark.parametrize(
-    ("slip", "is_host_ahead"), [("mask", False), ("skips backward", False), ("mask", True)]
+    ("slip", "is_host_ahead"),
+    [("mask", False), ("skips backward", False), ("mask", True), ("skips backward", True)],
 )
 def test_a_mismatch_stops_every_rank_before_its_optimizer(tmp_path, slip, is_host_ahead):
     job, found = Job("the pair", 2, step_that_disagrees, (tmp_path, slip, is_host_ahead)), []
     with local_ranks([job], "cuda", 100, "forkserver") as ranks:
         # Once the device has stopped, NCCL's watchdog may end a rank before it can answer.
-        with suppress(*[RankFailedError] * is_host_ahead):
-            found += (message for _, message in messages_of(ranks, 200))
-        for rank in ranks * is_host_ahead:
-            rank.process.join(10)
+        with suppress(RankFailedError) if is_host_ahead else nullcontext():
+            for _, message in messages_of(ranks, 200):
+                found.append(message)
+        time.sleep(2 * is_host_ahead)  # The other rank's device stops a moment later.
     assert all(kind is not None and not has_stepped for kind, has_stepped in found)
     if is_host_ahead:
-        assert all(LATE_ERROR in path.read_text() for path in tmp_path.glob("errors *"))
+        assert all(LATE_ERROR in (tmp_path / f"errors {rank}").read_text() for rank in range(2))
     else:
         assert found == 2 * [(RankMismatchError, False)]
 

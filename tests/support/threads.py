@@ -13,7 +13,13 @@ _turn = threading.Lock()
 
 
 class _Done(dist.Work):
+    def __init__(self):
+        super().__init__()
+        self.copied = torch.cuda.is_initialized() and torch.cuda.current_stream().record_event()
+
     def wait(self, timeout=None):
+        if self.copied:
+            self.copied.wait()
         return True
 
 
