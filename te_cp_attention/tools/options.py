@@ -8,7 +8,7 @@ import torch
 
 from ..choices import CP_COMM_TYPES
 from ..config import Config, ConfigError, load_config
-from ..layout import NAMES, ZIGZAG
+from ..layout import MOST_RANKS, NAMES, ZIGZAG
 from ..offsets import MOST_DOCUMENTS, MOST_TOKENS, MOST_TOKENS_PER_RANK
 from .workload import Workload
 
@@ -84,6 +84,8 @@ def workload_of(
         raise UsageError(
             f"--batch {options.batch} is for --tokens. List all of --documents instead."
         )
+    if cp_size > MOST_RANKS:
+        raise UsageError(f"--cp-size {cp_size} is too large. The limit is {MOST_RANKS:,}.")
     total = sum(options.documents or [tokens]) * options.batch
     if total > most_tokens(cp_size):
         raise UsageError(
