@@ -54,7 +54,15 @@ def errors_of(results, case):
 
 
 @pytest.mark.parametrize(
-    "case", ["fused RoPE, recompute", "multi-token prediction", "experts", "MLA, fused RoPE"]
+    "case",
+    [
+        "fused RoPE, recompute",
+        "multi-token prediction",
+        "experts",
+        "MLA, fused RoPE",
+        "a whole row in zigzag",
+        "cut on the CPU and moved",
+    ],
 )
 def test_a_step_matches_stock_megatron(results, case):
     loss, gradients = errors_of(results, case)

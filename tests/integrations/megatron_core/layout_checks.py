@@ -144,8 +144,8 @@ def _multi_token_prediction():
 
 def check_multi_token_prediction():
     fields = {"num_layers": 2, "mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
-    # With any attention, 0.16 fails to recompute all of such a layer on packed input.
-    recompute = {"recompute_granularity": "selective"} if __version__ < "0.17" else RECOMPUTE
+    # With any attention, 0.16 and 0.17 fail to recompute all of such a layer on packed input.
+    recompute = {"recompute_granularity": "selective"} if __version__ < "0.18" else RECOMPUTE
     with _multi_token_prediction():
         _assert_matches_stock({"cp": 2, "pp": 2, **recompute}, **fields)
 

@@ -4,6 +4,7 @@ That is how `pretrain_gpt.py --dataloader-inter-document-masking` asks for it.
 """
 
 import copy
+from unittest import SkipTest
 
 import torch
 from megatron.core import __version__, utils
@@ -151,6 +152,8 @@ def check_a_contiguous_cut_is_not_taken_for_zigzag():
 
 
 def check_several_rows_in_a_microbatch():
+    if not hasattr(utils, "flatten_batch_for_packed_sequences"):
+        raise SkipTest("this release takes one pack to a microbatch")
     rows = [[8, 24], [3, 20, 9]]
 
     def cut(documents, _):
@@ -162,7 +165,6 @@ def check_several_rows_in_a_microbatch():
         return batch, _params(batch)
 
     lengths = [rows[0] + rows[1]]
-    packs.cut_dense({}, use_per_sequence_balancing=True)  # This skips a release without it.
     expected = packs.on_each_document(config_for(num_layers=1), lengths)
     _assert_matches(expected, config_for(cp=2, num_layers=1), cut, lengths)
     stage = gpt(small_config(cp=2, pp=2))

@@ -1,6 +1,7 @@
 """One rank of `test_megatron_balanced.py`. On a CPU it takes Megatron's local layers."""
 
 import contextlib
+import dataclasses
 import os
 import time
 import traceback
@@ -36,6 +37,28 @@ CASES = {
     "multi-token prediction": ({"mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}, {}),
     "experts": (EXPERTS, FUSED),
     "MLA, fused RoPE": (LATENT, FUSED),
+    "a whole row in zigzag": ({}, FUSED | RECOMPUTE),
+    "cut on the CPU and moved": ({}, FUSED),
+}
+
+
+def _as_a_whole_row(documents, total):
+    batch = packs.cut_dense(packs.as_loaded(documents, total), use_per_sequence_balancing=True)
+    return batch, packs.params_of(batch)
+
+
+def _moved(documents, total):
+    device = documents[0]["tokens"].device
+    on_cpu = [{key: x.cpu() for key, x in document.items()} for document in documents]
+    batch, params = packs.cut_by_us(on_cpu, total)
+    fields = {name: x.to(device) for name, x in vars(params).items() if torch.is_tensor(x)}
+    return {key: x.to(device) for key, x in batch.items()}, dataclasses.replace(params, **fields)
+
+
+SLICERS = {
+    "multi-token prediction": packs.cut_by_megatron,
+    "a whole row in zigzag": _as_a_whole_row,
+    "cut on the CPU and moved": _moved,
 }
 
 
@@ -44,11 +67,11 @@ def _errors(name, device):
     # cuDNN would build a graph for each document's length.
     stock = packs.config_for(**MODEL | model, attention_backend=AttnBackend.unfused)
     expected = packs.on_each_document(stock, PACKS, device)
-    enable({"layout": "balanced", "backend": "auto"})
+    enable({"layout": "zigzag" if "zigzag" in name else "balanced", "backend": "auto"})
     config = packs.config_for(cp=2, pp=2, **MODEL | model | ours)
     chunks = packs.model_for(config, device)
     assert all_ours(*chunks)
-    slicer = packs.cut_by_megatron if name == "multi-token prediction" else packs.cut_by_us
+    slicer = SLICERS.get(name, packs.cut_by_us)
     microbatches = [packs.documents_of(lengths, device) for lengths in PACKS]
     with packs.wrong_positions() if name == "wrong positions" else contextlib.nullcontext():
         found = packs.step(chunks, microbatches, lambda each, _: slicer(each, TOTAL), TOTAL)
