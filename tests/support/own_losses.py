@@ -18,7 +18,8 @@ class Wrapper(torch.nn.Module):
 
     def forward(self, input_ids, labels=None, **others):
         logits = self.language_model(input_ids=input_ids, **others).logits * self.scale
-        return {"loss": by_hand(logits, labels), "logits": logits}
+        loss = {} if labels is None else {"loss": by_hand(logits, labels)}
+        return loss | {"logits": logits}
 
 
 class Subclass(LlamaForCausalLM):

@@ -50,9 +50,11 @@ def test_a_loss_of_its_own_is_that_of_one_process(two, script):
 def bypassing(kind, given):
     changed(["Wrapper"], kind, given)
     model = given["model"].language_model
-    model.forward = lambda input_ids, **_: type(
-        "Output", (), {"logits": model.lm_head(model.model.embed_tokens(input_ids))}
-    )
+
+    def forward(input_ids, labels, **_):
+        return {"loss": model.lm_head(model.model.embed_tokens(input_ids)).mean()}
+
+    given["model"].forward = forward
 
 
 @pytest.mark.long
