@@ -47,6 +47,8 @@ def _without_its_offsets(documents, _=None):
 
 
 def _assert_matches(expected, config, cut=_as_the_script_does, lengths=(EVEN, ODD), **block):
+    if cut is _as_the_script_does:  # All ranks must skip an older release, and before any message.
+        cut(documents_of(EVEN))
     disable()
     enable(block)
     found = packs.step(model_for(config), [documents_of(each) for each in lengths], cut)
