@@ -12,7 +12,7 @@ from torch import Tensor
 from . import arguments as check
 from .backends.selection import switches_now
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
-from .functional import attend_rows, deterministic_default, is_deterministic, layer_as_tensor
+from .functional import attend_rows, deterministic_default, is_deterministic, lasting_layer_number
 from .mask import Mask
 from .runtime import trackers
 from .runtime.agreement import checks_ranks, sharing_refusals
@@ -111,7 +111,7 @@ class DotProductAttention(torch.nn.Module):
         self.layer_number = (
             1 if layer_number is None else check.integer("layer_number", layer_number, 0)
         )
-        self._layer = layer_as_tensor(self.layer_number)
+        self._layer = lasting_layer_number(self.layer_number)
         self.name = check.instance("name", name, (str, NoneType), "a string, or None")
         self.get_rng_state_tracker = get_rng_state_tracker
         if check.flag("sequence_parallel", sequence_parallel):

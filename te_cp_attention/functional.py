@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensor
 from . import arguments as check
 from .backends.selection import switches_now
 from .choices import BACKENDS
+from .host_values import unwatched
 from .layout import NAMES, UNNAMED, Layout
 from .mask import Mask
 from .operands import Operands, by_row, checked_qkv, per_head, slopes_of
@@ -103,7 +104,7 @@ def attend(
         )
         assumed = layout.encoded if isinstance(layout, Layout) else options.layout
         check_marks(q, k, v, mask.encoded, assumed, ranks)
-        return operands, options, layer_as_tensor(layer_number)
+        return operands, options, _layer_as_tensor(layer_number)
 
     x, options, layer = sharing_refusals(arranged, ranks, compares)
     placed = layout.encoded if isinstance(layout, Layout) else None
@@ -132,7 +133,13 @@ def is_deterministic(deterministic: bool | None) -> bool:
     return torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic
 
 
-def layer_as_tensor(layer_number: Any) -> Tensor | None:
+def lasting_layer_number(number: int) -> Tensor:
+    """For a module to keep. It must serve training, in whatever mode the module was built."""
+    with torch.inference_mode(False), unwatched():
+        return torch.tensor(number, device="cpu")
+
+
+def _layer_as_tensor(layer_number: Any) -> Tensor | None:
     """Layers that are compiled one by one share a graph only if their numbers are tensors."""
     wanted = "an integer from 0, a CPU tensor of one, or None"
     if not isinstance(layer_number, Tensor):

@@ -27,6 +27,10 @@ Result = TypeVar("Result")
 
 PATH = "the call runs on"
 DIRECTION = "direction"
+# Two facts are not hashed. Each rank words this one for its own shard.
+_SHARD_ERROR = "error in its shard"
+# A compiled rank knows only the number of the recompute, so this one goes into the tag.
+_FIRST_RUN = "the number of the forward's first run"
 
 
 class ShardError(ValueError):
@@ -47,9 +51,16 @@ def checks_ranks(check_ranks: bool | None) -> bool | None:
     return switch("TE_CP_CHECK_RANKS") if is_set else given
 
 
-def backward_of(number: int) -> Facts:
+def backward_of(number: int, first_run: int | None = None) -> Facts:
     """The ranks agreed on all facts of that forward, so its number stands for them."""
-    return {DIRECTION: "backward", "the forward's number": str(number)}
+    facts = {DIRECTION: "backward", "the forward's number": str(number)}
+    return facts if first_run is None else facts | {_FIRST_RUN: str(first_run)}
+
+
+def _fingerprint_of(facts: Facts) -> int:
+    words = [value for name, value in facts.items() if name not in (_SHARD_ERROR, _FIRST_RUN)]
+    first_run = int(facts[_FIRST_RUN]) if _FIRST_RUN in facts else None
+    return fingerprints.fingerprint_of(words, first_run)
 
 
 def _from_all_ranks(own: Facts, ranks: Ranks) -> list[Facts]:
@@ -71,7 +82,8 @@ def _difference(name: str, gathered: list[Facts]) -> str | None:
 
 def _mismatch(gathered: list[Facts]) -> RankMismatchError:
     # After an error, in another direction or on another path, the other facts say nothing more.
-    decisive = [name for name in ("error", DIRECTION, PATH) if _difference(name, gathered)]
+    first = "error", _SHARD_ERROR, DIRECTION, PATH
+    decisive = [name for name in first if _difference(name, gathered)]
     names = decisive[:1] or dict.fromkeys(name for facts in gathered for name in facts)
     lines = [_difference(name, gathered) for name in names]
     return RankMismatchError(
@@ -98,10 +110,11 @@ def _compared(
     if history.has_failed:
         facts = facts | {"the call before": "raised an error"}
     history.calls, history.has_failed = history.calls + 1, False
+    fingerprint = _fingerprint_of(facts)
     comparison: AbstractContextManager[None] = nullcontext()
     if device is not None and device.type == "cuda":
-        comparison = fingerprints.compared_in_background(facts, ranks, device, checksum)
-    elif not fingerprints.are_equal(facts, ranks, device or _device_for_waiting(ranks)):
+        comparison = fingerprints.compared_in_background(fingerprint, ranks, device, checksum)
+    elif not fingerprints.compared_now(fingerprint, ranks, device or _device_for_waiting(ranks)):
         raise _mismatch(_from_all_ranks(facts, ranks))
     with comparison:
         yield history.calls
@@ -139,12 +152,11 @@ def _share(error: Exception, ranks: Ranks, check_ranks: bool | None) -> None:
     """If it is sent, the error takes the place of this rank's facts, where the others look."""
     if isinstance(error, RankMismatchError) or not is_checked(ranks, check_ranks):
         return
-    facts = {"error": f"{type(error).__name__}: {error}"}
-    if check_ranks:
-        compare_now(ranks, facts)
-    elif isinstance(error, ShardError):
-        with _compared(ranks, facts, error.device):
+    if isinstance(error, ShardError):
+        with _compared(ranks, {_SHARD_ERROR: str(error)}, None if check_ranks else error.device):
             pass
+    elif check_ranks:
+        compare_now(ranks, {"error": f"{type(error).__name__}: {error}"})
     else:
         # All ranks normally refuse together, so nothing is sent. One that did so alone, and goes
         # on to its next batch, is found out by that call.

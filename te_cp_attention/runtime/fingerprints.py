@@ -1,9 +1,10 @@
-"""Compare one 64-bit hash of a call's facts between all ranks.
+"""Compare a call's fingerprint, of 64 bits, between all ranks.
 
-Its exchange has one size whatever the call, so ranks that disagree still meet in it.
+Its exchange has one size whatever the call, so ranks that disagree still meet in it. The low 16
+bits are a *tag*, for a number that only some ranks know. The others send 0, which matches any tag.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import blake2b
@@ -18,6 +19,7 @@ from ..rowops import runs_triton
 from .groups import Ranks
 
 Facts = dict[str, str]
+TAG_BITS = 16
 
 # A device-side assertion shows at most 255 characters.
 LATE_ERROR = (
@@ -40,18 +42,27 @@ def checksum_of(tensors: list[Tensor]) -> Tensor | None:
     return (values * (values * (2**31 - 1) + places)).sum()
 
 
+def fingerprint_of(words: Iterable[str], number: int | None) -> int:
+    digest = blake2b("\n".join(words).encode(), digest_size=8 - TAG_BITS // 8).digest()
+    tag = 0 if number is None else 1 + number % (2**TAG_BITS - 1)
+    return int.from_bytes(digest, "little", signed=True) << TAG_BITS | tag
+
+
+def _all_match(found: Tensor) -> Tensor:
+    hashes, tags = found >> TAG_BITS, found & (2**TAG_BITS - 1)
+    return ((hashes == hashes[0]) & ((tags == 0) | (tags == tags.max()))).all()
+
+
 def _post(
-    facts: Facts, ranks: Ranks, device: torch.device, checksum: Tensor | None
+    fingerprint: int, ranks: Ranks, device: torch.device, checksum: Tensor | None
 ) -> tuple[Tensor, Any]:
     """Every rank's fingerprint, and the transfer that brings them.
 
     They arrive in a copy of the message, so torch's fake group, which moves nothing, agrees.
     """
-    digest = blake2b("\n".join(facts.values()).encode(), digest_size=8).digest()
-    fingerprint = int.from_bytes(digest, "little", signed=True)
     first, *others = ranks.distinct_groups
     both = torch.full((2, first.size()), fingerprint, dtype=torch.int64, device=device)
-    message, arrived = (both if checksum is None else both + checksum).unbind()
+    message, arrived = (both if checksum is None else both + (checksum << TAG_BITS)).unbind()
     transfer = dist.all_to_all_single(arrived, message, group=first, async_op=True)
     # Under "a2a+p2p" each rank passes on all that it got. Its first kernel would have to wait for
     # the first group anyway.
@@ -62,12 +73,12 @@ def _post(
     return arrived, transfer
 
 
-def are_equal(facts: Facts, ranks: Ranks, device: torch.device) -> bool:
-    """It waits for the other ranks."""
+def compared_now(fingerprint: int, ranks: Ranks, device: torch.device) -> bool:
+    """Whether all match. It waits for the other ranks."""
     with unwatched():
-        found, transfer = _post(facts, ranks, device, None)
+        found, transfer = _post(fingerprint, ranks, device, None)
         transfer.wait()
-        return len(set(found.tolist())) == 1
+        return bool(_all_match(found))
 
 
 class _Watch:
@@ -78,17 +89,17 @@ class _Watch:
         self.judged = torch.cuda.Event()
         alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
         self.alarm = alarm.numpy()  # The GPU sets it when fingerprints differ.
-        self.are_equal: Callable[[Tensor], Tensor] = lambda found: (found == found[0]).all()
+        self.all_match: Callable[[Tensor], Tensor] = _all_match
         if runs_triton(device) and not torch.version.hip:  # Otherwise there is only the assertion.
             from .verdict import Verdict
 
-            self.are_equal = Verdict(alarm, device)
+            self.all_match = Verdict(alarm, device, TAG_BITS)
 
     def judge(self, found: Tensor, transfer: Any, compute: torch.cuda.Stream) -> None:
         torch.cuda.set_stream(self.stream)
         try:
             transfer.wait()
-            torch._assert_async(self.are_equal(found), LATE_ERROR)
+            torch._assert_async(self.all_match(found), LATE_ERROR)
             self.judged.record(self.stream)
         finally:
             torch.cuda.set_stream(compute)
@@ -103,7 +114,7 @@ _watch_of = cache(_Watch)
 
 @contextmanager
 def compared_in_background(
-    facts: Facts, ranks: Ranks, device: torch.device, checksum: Tensor | None
+    fingerprint: int, ranks: Ranks, device: torch.device, checksum: Tensor | None
 ) -> Iterator[None]:
     """Neither the host nor the block's kernels wait for the other ranks. What follows does.
 
@@ -113,10 +124,12 @@ def compared_in_background(
     with unwatched():
         watch, compute = _watch_of(device), torch.cuda.current_stream(device.index)
         watch.raise_if_alarmed()
-        found, transfer = _post(facts, ranks, device, checksum)
+        found, transfer = _post(fingerprint, ranks, device, checksum)
         watch.judge(found, transfer, compute)
     try:
         yield
     finally:
-        watch.raise_if_alarmed()  # It comes first, since CUDA's calls may be failing already.
-        watch.judged.wait(compute)  # Only now may the memory of `found` be reused.
+        try:
+            watch.judged.wait(compute)  # Only now may the memory of `found` be reused.
+        finally:  # If CUDA's calls are failing already, this says why.
+            watch.raise_if_alarmed()

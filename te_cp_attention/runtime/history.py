@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch.utils.checkpoint import _StopRecomputationError
 
 from .fingerprints import RankMismatchError
 from .groups import Ranks
@@ -56,6 +57,8 @@ def noting_failure(ranks: Ranks) -> Iterator[None]:
     """
     try:
         yield
+    except _StopRecomputationError:  # A checkpoint leaves TransformerEngine's call this way.
+        raise
     except BaseException:
         history, groups = history_of(ranks), ranks.distinct_groups
         history.stopped_at = []

@@ -197,10 +197,14 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     return results
 
 
+def _number_at(options: Options, ranks: Ranks) -> int:
+    return 1 + saving.names_lse(options, ranks.size) + options.max_logit
+
+
 def _named_results(x: Inputs, options: Options, ranks: Ranks) -> int:
     """How many come before the buffers that only the backward knows."""
-    optional = options.max_logit, is_checked(ranks, options.check_ranks), x.seed is not None
-    return 1 + saving.names_lse(options, ranks.size) + sum(optional)
+    has_number = is_checked(ranks, options.check_ranks)
+    return _number_at(options, ranks) + has_number + (x.seed is not None)
 
 
 @torch._disable_dynamo
@@ -212,12 +216,15 @@ def _run_backward(
     results: Sequence[Any],
     options: Options,
     ranks: Ranks,
+    first_run: Tensor | None = None,
 ) -> list[Tensor]:
+    """`first_run` is the number that the forward had, before any recompute gave it another."""
     named = _named_results(x, options, ranks)
     slots = _slots(x, None if x.seed is None else results[named - 1], ranks)
     checks: AbstractContextManager[int | None] = nullcontext()
     if is_checked(ranks, options.check_ranks):
-        facts = backward_of(results[named - 1 - (x.seed is not None)].item())
+        number = results[_number_at(options, ranks)]
+        facts = backward_of(int(number), None if first_run is None else int(first_run))
         checks = agreement(ranks, options.check_ranks, facts, dout.device)
     with _on_device_of(dout), checks:
         if options.recompute:
@@ -292,6 +299,8 @@ class _Attend(torch.autograd.Function):
         others = len(kept) if options.is_traced else _SAVED + _named_results(x, options, ranks)
         in_pieces, ctx.wholes = pieces.split(kept[others:], len(q))
         ctx.save_for_backward(*kept[:others], *in_pieces)
+        is_numbered = is_checked(ranks, options.check_ranks)
+        ctx.number = results[_number_at(options, ranks)] if is_numbered else None
         ctx.mark_non_differentiable(*results[1 + options.return_lse :])
         ctx.set_materialize_grads(False)
         ctx.like = results[0].dtype, results[0].device
@@ -310,7 +319,7 @@ class _Attend(torch.autograd.Function):
             dlse = torch.zeros(rows * batch * heads, dtype=sum_dtype(dtype), device=device)
         x, results = Inputs(*kept[:_SAVED], *ctx.encoded), kept[_SAVED:]
         if ctx.job is not None and _is_unobserved(dout, dlse, *kept):
-            found = _run_backward(ctx.job, dout, dlse, x, results, options, ctx.ranks)
+            found = _run_backward(ctx.job, dout, dlse, x, results, options, ctx.ranks, ctx.number)
         else:
             found = _attend_backward(dout, dlse, x, results, *ctx.sizes, *ctx.constants)
         dbias = found[3] if options.bias_needs_grad else None

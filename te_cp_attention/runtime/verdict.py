@@ -2,6 +2,7 @@
 
 The assertion that follows it ends the CUDA context, after which Python sees only CUDA's own error.
 So on a mismatch this first sets an alarm in host memory, and holds its stream for a while.
+Its torch twin, `fingerprints._all_match`, only compares.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -20,11 +21,14 @@ HOLD_NANOSECONDS = 3 * 10**9
 
 @triton.jit
 def _verdict(
-    found, are_equal, alarm, COUNT: tl.constexpr, BLOCK: tl.constexpr, HOLD: tl.constexpr
+    found, all_match, alarm,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr, TAG_BITS: tl.constexpr, HOLD: tl.constexpr,
 ):  # fmt: skip
     fingerprints = tl.load(found + tl.arange(0, BLOCK) % COUNT)
-    is_one = tl.min(fingerprints) == tl.max(fingerprints)
-    tl.store(are_equal, is_one)
+    hashes, tags = fingerprints >> TAG_BITS, fingerprints & ((1 << TAG_BITS) - 1)
+    tag = tl.max(tags)
+    is_one = (tl.min(hashes) == tl.max(hashes)) & (tl.min(tl.where(tags == 0, tag, tags)) == tag)
+    tl.store(all_match, is_one)
     if not is_one:
         tl.atomic_xchg(alarm, 1, scope="sys")
         start = globaltimer()
@@ -36,18 +40,19 @@ def _verdict(
 class Verdict:
     """Its result is always the same tensor, so all calls must be on one stream."""
 
-    def __init__(self, alarm: Tensor, device: torch.device) -> None:
-        self.are_equal, self.alarm = torch.empty((), dtype=torch.bool, device=device), alarm
+    def __init__(self, alarm: Tensor, device: torch.device, tag_bits: int) -> None:
+        self.tag_bits = tag_bits
+        self.all_match, self.alarm = torch.empty((), dtype=torch.bool, device=device), alarm
         self.launches: dict[tuple[int, int], Repeat] = {}
 
     def __call__(self, found: Tensor) -> Tensor:
-        count, results = found.size(0), (self.are_equal, self.alarm)
+        count, results = found.size(0), (self.all_match, self.alarm)
         kind = count, found.data_ptr() % 16  # Triton compiles for the alignment too.
         if kind in self.launches:
             self.launches[kind](found.data_ptr())
-            return self.are_equal
-        sizes = count, triton.next_power_of_2(count), HOLD_NANOSECONDS
+            return self.all_match
+        sizes = count, triton.next_power_of_2(count), self.tag_bits, HOLD_NANOSECONDS
         compiled = _verdict[(1,)](found, *results, *sizes, num_warps=1)
         if CAN_LAUNCH_DIRECTLY:
             self.launches[kind] = direct_launch(compiled, 1, found.get_device(), results, *sizes)
-        return self.are_equal
+        return self.all_match

@@ -26,6 +26,7 @@ from ..runtime.agreement import ShardError
 from ..uploads import on_device
 
 BLOCK = 1 << 25  # entries of a mask that are compared at one time; each takes up to 3 bytes
+_HIDES_FROM = -1e4  # in an additive mask; BERT's is the least that is in use
 
 
 class Sight(NamedTuple):
@@ -124,7 +125,16 @@ def _in_four_axes(mask: Tensor, sight: Sight) -> Tensor:
         rows, keys = mask.shape
         is_matrix = rows != sight.batch and keys in (rows, rows * sight.size)
         return mask[None, None] if is_matrix else mask[:, None, None]
+    if mask.dim() == 3 and mask.size(0) == sight.batch:
+        return mask[:, None]
     return mask[(None,) * (4 - mask.dim())].flatten(0, -4)
+
+
+def _seen_by_no_row(mask: Tensor) -> Tensor | None:
+    """Such a token is padding. Among integers, a 1 may just as well mean a real one."""
+    if mask.is_floating_point():
+        return mask.amax((1, 2)) <= _HIDES_FROM
+    return mask.all(2).all(1) if mask.dtype == torch.bool else None
 
 
 def _changes_nothing(mask: Tensor, sight: Sight, padding: Tensor | None = None) -> Tensor:
@@ -138,8 +148,9 @@ def _changes_nothing(mask: Tensor, sight: Sight, padding: Tensor | None = None) 
     alone = _bounds_alone(rows, keys, sight.window, sight.size, sight.rank)
     if bounds is None:
         bounds, padding = alone, None
-    if padding is None and sight.is_self and mask.dtype == torch.bool:
-        padding = mask.all(2).all(1)  # A token that no row sees, not even its own.
+    # With only its own keys, a rank cannot tell that no real token follows on another.
+    if padding is None and sight.is_self and (in_call is not None or sight.size == 1):
+        padding = _seen_by_no_row(mask)
     verdict = _spares_real_rows(mask, bounds, padding)
     is_a_share = rows > 1 and rows * sight.size == keys
     if is_a_share and "causal" in sight.mask_type and not np.array_equal(bounds[0], alone[0]):

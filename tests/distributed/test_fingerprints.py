@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import DotProductAttention, Layout, Mask, attend
@@ -65,9 +66,13 @@ def skips_backward(group):
     call(group)
 
 
-def swaps_backwards(group):
-    outs = [call(group), call(group)]
+def swaps_backwards(group, function=attend):
+    outs = [call(group, function=function) for _ in range(2)]
     outs[group.rank()].sum().backward()
+
+
+def swaps_recomputed_backwards(group):
+    swaps_backwards(group, partial(checkpoint, attend, use_reentrant=False))
 
 
 def retries_its_forward(group):
@@ -104,6 +109,7 @@ def skips_a_delegated_backward(group):
 SLIPS = {
     skips_backward: "direction: backward on CP ranks [0]; forward on CP ranks [1]",
     swaps_backwards: "the forward's number",
+    swaps_recomputed_backwards: "the number of the forward's first run",
     retries_its_forward: "layer: 3 on CP ranks [0]; 1 on CP ranks [1]",
     skips_a_batch_that_it_refused: "raised an error on CP ranks [1]",
     finds_bad_values_in_its_shard: "row 5 is wrong on CP ranks [1]",
@@ -119,6 +125,40 @@ def slipping(place, slip):
 def test_a_rank_that_is_at_another_call_is_found(ranks, slip):
     (message,) = set(ranks.run(2, slipping, slip))
     assert SLIPS[slip] in message
+
+
+def all_find_bad_values(place):
+    with pytest.raises(ShardError), sharing_errors(ranks_of(place.group), None):
+        raise ShardError(f"row {place.rank} is wrong")
+    return call(place.group).eq(1).all()
+
+
+def test_ranks_that_all_refuse_their_shards_agree(ranks):
+    assert all(ranks.run(2, all_find_bad_values))
+
+
+def delegated_under_recompute(place):
+    with te_stand_in.installed_as_te():
+        layer = partial(DotProductAttention(2, 4, cp_group=place.group), fp8_output=True)
+        q = torch.ones(8, 1, 2, 4, requires_grad=True)
+        with patch.object(history, "_store_of") as store:
+            checkpoint(layer, q, q, q, use_reentrant=False).sum().backward()
+    return store.call_count
+
+
+def test_a_recompute_that_stops_early_is_no_failure(ranks):
+    assert ranks.run(2, delegated_under_recompute) == [0, 0]
+
+
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("mode", [torch.inference_mode, FakeTensorMode])
+def test_a_layers_number_does_not_keep_the_mode_that_it_was_built_in(mode):
+    with mode():
+        layer = DotProductAttention(2, 8)
+    q = torch.ones(4, 1, 2, 8, requires_grad=True)
+    torch._dynamo.reset()
+    torch.compile(layer, fullgraph=True, backend="aot_eager")(q, q, q).sum().backward()
+    assert q.grad.isfinite().all()
 
 
 def compiled_beside_eager(place, is_swapped):

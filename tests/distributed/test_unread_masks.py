@@ -54,6 +54,8 @@ HARMLESS = {
     "a tokenizer's ones": (torch.ones(2, TOKENS, dtype=torch.long), {}),
     "right padding": (RIGHT, {}),
     "right padding, in two axes": (RIGHT[:, 0, 0], {}),
+    "right padding, in three axes": ((CAUSAL | RIGHT)[:, 0], {}),
+    "right padding, additive": (RIGHT * -1e9, {}),
     "right padding, in the triangle": (CAUSAL | RIGHT | RIGHT.mT, {}),
     "a pair with right padding": ((RIGHT, RIGHT), {}),
     "a pair that pads only queries": ((LEFT, LEFT & RIGHT), NO_MASK),
@@ -73,6 +75,7 @@ HARMFUL = {
     "one head": (torch.cat([CAUSAL, CAUSAL | (KEY == 15)], 1), {}),
     "a bias": ((ROW - KEY + 0.5)[None, None], {}),
     "left padding": (LEFT, {}),
+    "a small bias on the last keys": (RIGHT * -0.5, {}),
     "a tokenizer's left padding": ((~LEFT[:, 0, 0]).long(), {}),
     "left padding, on a pack": (LEFT[1:], packed(*PACK)),
     "other padding than left the pack": (RIGHT[..., :12], packed(*PACK, kind="padding")),
@@ -142,6 +145,16 @@ def test_all_ranks_learn_of_a_boundary_in_one_ranks_rows(ranks, target, name):
     assert ranks.run(2, outcome, target.device, CAUSAL, *CUTS[name]) == ["ran"] * 2
     for message in ranks.run(2, outcome, target.device, documents(15), *CUTS[name]):
         assert REFUSED in message
+
+
+def with_its_own_keys_only(place, device):
+    """The padding on the left is exactly the first rank's tokens."""
+    mask = torch.full((2, 1, 1, TOKENS // 2), place.rank == 0)
+    return outcome(place, device, mask, None, "no_load_balance", {})
+
+
+def test_a_ranks_own_part_of_a_padding_mask_is_refused(ranks, target):
+    assert all(REFUSED in x for x in ranks.run(2, with_its_own_keys_only, target.device))
 
 
 @pytest.mark.fullgraph

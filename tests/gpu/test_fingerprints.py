@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from te_cp_attention import Mask, attend
+from te_cp_attention.runtime import fingerprints
 from te_cp_attention.runtime.fingerprints import LATE_ERROR, RankMismatchError
 from te_cp_attention.tools.ranks import Job, RankFailedError, local_ranks, messages_of
 
@@ -84,3 +85,26 @@ def returns_while_the_device_is_busy(place):
 
 def test_the_host_does_not_wait_for_the_verdict(ranks):
     assert all(ranks.run(2, returns_while_the_device_is_busy))
+
+
+@pytest.mark.parametrize(
+    ("words", "numbers", "expected"),
+    [
+        ("aaa", [None, None, None], True),
+        ("aaa", [7, None, 7], True),
+        ("aaa", [7, None, 8], False),
+        ("aab", [7, 7, 7], False),
+    ],
+)
+def test_the_kernel_and_its_twin_give_one_verdict(monkeypatch, words, numbers, expected):
+    from te_cp_attention.runtime import verdict
+
+    monkeypatch.setattr(verdict, "HOLD_NANOSECONDS", 1000)
+    found = torch.tensor(list(map(fingerprints.fingerprint_of, words, numbers)), device="cuda")
+    alarm = torch.zeros(1, dtype=torch.int32).pin_memory()
+    kernel = verdict.Verdict(alarm, found.device, fingerprints.TAG_BITS)
+    for all_match in kernel, kernel, fingerprints._all_match:  # The second launch is direct.
+        result = all_match(found)
+        assert bool(result) == expected
+        result.logical_not_()
+    assert bool(alarm) != expected

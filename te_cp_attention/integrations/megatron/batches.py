@@ -18,7 +18,7 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     require_same,
     storage_offsets,
 )
-from te_cp_attention.layout import BALANCED, NAMES, ZIGZAG, check_divisible, rank_of
+from te_cp_attention.layout import BALANCED, NAMES, ZIGZAG, check_divisible, rank_of, size_of
 from te_cp_attention.offsets import MOST_TOKENS, check_offsets, preview
 from te_cp_attention.sharding import pad_packed
 
@@ -55,7 +55,7 @@ def shard_packed_batch(
     `layout` must be the layers'. With "balanced" no document is padded, only the pack's end, to a
     multiple of `cp_size * multiple`. Offsets that are given on the CPU are never read from a GPU.
     """
-    cp_size = integer("cp_size", cp_size)
+    cp_size = size_of(cp_size)
     cp_rank = rank_of(cp_rank, cp_size)
     multiple = integer("multiple", multiple)
     pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, MOST_TOKENS)

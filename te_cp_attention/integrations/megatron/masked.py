@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from te_cp_attention.arguments import choose, instance, integer, refusal
+from te_cp_attention.arguments import choose, instance, refusal
 from te_cp_attention.integrations.megatron import switch
 from te_cp_attention.integrations.megatron.batches import shares_of, tensors_of
 from te_cp_attention.integrations.megatron.errors import SwitchError
 from te_cp_attention.integrations.megatron.layouts.cuts import Cut
 from te_cp_attention.integrations.megatron.masks import LayerMasks
-from te_cp_attention.layout import NAMES, rank_of
+from te_cp_attention.layout import NAMES, rank_of, size_of
 from te_cp_attention.mask import Mask
 from te_cp_attention.offsets import MOST_TOKENS, host_integers
 from te_cp_attention.plan.runs import Ints, expand_runs
@@ -34,7 +34,7 @@ def shard_masked_batch(
     RoPE follows `batch["position_ids"]`, which a tree must have. Unless they count up from the
     start of each document, that needs `layout: balanced` or `contiguous`.
     """
-    cp_size = integer("cp_size", cp_size)
+    cp_size = size_of(cp_size)
     cp_rank = rank_of(cp_rank, cp_size)
     choose("layout", layout, NAMES)
     if not switch.is_on():

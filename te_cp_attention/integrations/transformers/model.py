@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ...arguments import choose, optional_group, refusal
+from ...functional import lasting_layer_number
 from ...layout import NAMES, ZIGZAG
 from . import losses
 from .calls import guarded, guarded_wrapper
@@ -48,7 +49,7 @@ def set_context_parallel_group(
     layout = layout or registered().layout or ZIGZAG
     own_loss = own_loss_of(head) if head.can_generate() else ""
     for number, (module, role) in enumerate(_roles(head).items()):
-        vars(module)[MARK] = Mark(group, layout, role, torch.tensor(number, device="cpu"), own_loss)
+        vars(module)[MARK] = Mark(group, layout, role, lasting_layer_number(number), own_loss)
     _wrap_forward(head, guarded, head)
     for wrapper in wrappers:
         _wrap_forward(wrapper, guarded_wrapper, wrapper, head)
