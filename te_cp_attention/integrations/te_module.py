@@ -61,6 +61,17 @@ class SwappedAttention(DotProductAttention):
             cp_group, cp_global_ranks, cp_stream, cp_comm_type, load_balancing_strategy
         )
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """The class of a swapped module is made at run time, so pickle cannot find it by name."""
+        return _blank_module, (), self.__getstate__()
+
+
+def _blank_module() -> SwappedAttention:
+    """Where TE is missing, there is no class of TE's for a framework to look for."""
+    has_te = not transformer_engine.why_unavailable()
+    kind: Any = _swapped_class(transformer_engine.attention_class()) if has_te else SwappedAttention
+    return kind.__new__(kind)
+
 
 @cache
 def _swapped_class(theirs: type) -> type:

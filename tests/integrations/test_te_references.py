@@ -4,6 +4,7 @@ TransformerEngine (TE) is a stand-in here.
 """
 
 import copy
+import pickle
 from functools import partial
 
 import pytest
@@ -144,3 +145,12 @@ def runs_a_subclass_only_in_the_same_layout(place):
 
 def test_a_subclass_that_was_left_alone_must_share_the_layout(ranks):
     assert ranks.run(2, runs_a_subclass_only_in_the_same_layout) == [True] * 2
+
+
+def test_a_swapped_module_can_be_pickled():
+    with installed_as_te():
+        model = torch.nn.Sequential(StandInAttention(X.size(-2), X.size(-1)))
+        swap_attention(model)
+        twin = pickle.loads(pickle.dumps(model))[0]
+        assert type(twin) is type(model[0])
+        torch.testing.assert_close(twin(**LAYERS), model[0](**LAYERS))

@@ -227,3 +227,38 @@ def test_a_compiled_model_reads_markers_in_one_graph(name):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     inputs = {"input_ids": IDS, "position_ids": RUN_ON} | MARKED[name][0]
     torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+
+
+@pytest.mark.parametrize("name", ["seq_idx", "attention_mask"])
+def test_a_cache_that_holds_a_pack_cannot_be_continued(name):
+    model, token = small_model("llama"), IDS[:, 4:5]
+    cache = model(IDS, **{name: NUMBERS}, use_cache=True).past_key_values
+    for _ in range(2):
+        with refused("filled from packed documents"):
+            model(token, past_key_values=cache)
+    cache.crop(-12)  # Only the first documents are left.
+    found = model(token, past_key_values=cache).logits
+    torch.testing.assert_close(found, model(IDS[:, :5]).logits[:, 4:], atol=1e-4, rtol=1e-4)
+
+
+def test_a_cache_position_must_count_on_from_the_cache():
+    model = small_model("llama")
+    cache = model(IDS, cache_position=torch.arange(16), use_cache=True).past_key_values
+    with refused("cache_position=.* would be ignored"):
+        model(IDS[:, :1], past_key_values=cache, cache_position=torch.tensor([3]))
+    model(IDS[:, :1], past_key_values=cache, cache_position=torch.tensor([16]))
+
+
+def test_offsets_that_count_only_real_tokens_are_refused():
+    mask = torch.tensor([[1, 1, 1, 1, 0], [1] * 5])
+    with refused("last document ends at token 10"):
+        small_model("llama")(IDS[:, :5], attention_mask=mask, cu_seq_lens_q=[0, 4, 9])
+
+
+def test_a_label_that_follows_padding_is_named_as_the_cause():
+    model, mask = small_model("llama"), torch.tensor([[1, 1, 1, 0, 2, 2, 2, 0]])
+    labels = IDS[:1, :8].masked_fill(mask == 0, -100)
+    with refused("first token of 1 documents from the padding"):
+        model(IDS[:1, :8], attention_mask=mask, labels=labels)
+    labels[0, 4] = -100
+    assert model(IDS[:1, :8], attention_mask=mask, labels=labels).loss.isfinite()

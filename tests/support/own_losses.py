@@ -1,7 +1,7 @@
 """Models whose loss is wrong on shards: it shifts labels by hand, and adds a term of whole rows."""
 
 import torch
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 
@@ -38,4 +38,52 @@ def subclassed(model):
 
 def with_loss_function(model):
     model.loss_function = by_hand
+    return model
+
+
+class Holder(PreTrainedModel):
+    """transformers does not look for a decoder under the name that this one gives it."""
+
+    _supports_sdpa = _supports_attention_backend = True
+
+    def __init__(self, model):
+        super().__init__(model.config)
+        self.lm = model
+        self.post_init()
+
+    def get_input_embeddings(self):
+        return self.lm.get_input_embeddings()
+
+    def forward(self, input_ids, labels=None, attention_mask=None, position_ids=None):
+        return {"loss": by_hand(self.lm(input_ids, attention_mask, position_ids).logits, labels)}
+
+
+class Logging(Wrapper):
+    """It keeps a layer's output, as a logger would."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        mlp = model.model.layers[0].mlp
+        mlp.register_forward_hook(lambda _, __, output: vars(self).update(tapped=output))
+
+
+class Tapping(Logging):
+    def forward(self, input_ids, labels=None, **others):
+        output = super().forward(input_ids, labels, **others)
+        return {"loss": output["loss"] + self.tapped.square().mean()}
+
+
+class ReadingPadding(Wrapper):
+    def forward(self, input_ids, labels=None, **others):
+        output = super().forward(input_ids, labels, **others)
+        return {"loss": output["loss"] + output["logits"].logsumexp(-1).square().mean()}
+
+
+class Dropping(Wrapper):
+    def forward(self, input_ids, labels=None, **_):
+        return super().forward(input_ids, labels)
+
+
+def hooked(model):
+    model.register_forward_hook(lambda _, __, x: type(x)(loss=x.loss + x.logits.square().mean()))
     return model

@@ -180,7 +180,9 @@ def _checked_pack(rows: list[Row], offsets: Ints | None) -> Tensor:
 
 def _check_covering(offsets: Ints, pack: Row) -> None:
     """Offsets that count one shard, one row, or only the real tokens would part the wrong ones."""
-    if (end := (pack.starts + pack.lengths)[pack.lengths > 1].max(initial=0)) > offsets[-1]:
+    # Where no mask marks padding, it looks like documents of one token, and offsets may omit it.
+    is_text = (pack.lengths > 1) | (pack.lengths.sum() < pack.stripes.tokens)
+    if (end := (pack.starts + pack.lengths)[is_text].max(initial=0)) > offsets[-1]:
         raise ValueError(
             f"cu_seq_lens_q or cu_seq_lens_k is {preview(offsets)}, but the batch's last document "
             f"ends at token {end}. Count the offsets over all whole rows, with their padding."

@@ -49,16 +49,15 @@ def unseen_masks() -> list[Tensor]:
     return [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
 
 
-def unseen_wrapper_labels(model: Module, shape: tuple[int, int]) -> dict[str, Any]:
-    """A shard of labels that a module around `model` was given, and may keep to itself."""
+def unseen_wrapper_labels(model: Module, shape: tuple[int, int]) -> Tensor | None:
+    """A shard of labels that a module around `model` was given, without `shift_labels`."""
     for wrapper, values in _forwards():
         labels = values.get("labels")
         if isinstance(labels, Tensor) and labels.shape == shape and model in wrapper.modules():
             keywords = [x for x in values.values() if type(x) is dict]
-            shifted = (x.get("shift_labels") for x in (values, *keywords))
-            found = next((x for x in shifted if x is not None), None)
-            return {"labels": labels, "shift_labels": found}
-    return {}
+            has_shifted = any(x.get("shift_labels") is not None for x in (values, *keywords))
+            return None if has_shifted else labels
+    return None
 
 
 def refuse_stock_evaluation() -> None:

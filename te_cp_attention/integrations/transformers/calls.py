@@ -30,7 +30,7 @@ from .obstacles import (
     refuse_unused,
 )
 from .shards import Shards, shards_of
-from .targets import IGNORED
+from .targets import IGNORED, unshifted
 from .whole_rows import decode_whole_rows, with_plain_padding
 
 
@@ -44,8 +44,8 @@ def guarded(head: Any, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
         if given.get("labels") is not None:
             losses.check_labelled_call(head, mark.own_loss, given)
         output = _call_marked(head, mark, forward, plain, args, kwargs)
-        losses.check_returned_loss(head, given, noted, output)
         losses.guard_router_loss(head, given, output)
+        losses.check_returned_loss(head, given, noted, output)
     return output
 
 
@@ -54,11 +54,9 @@ def guarded_wrapper(wrapper: Any, head: Any, plain: Call, /, *args: Any, **kwarg
     if mark_of(head) is None:
         return plain(*args, **kwargs)
     given = by_name(plain, args, kwargs)
-    if given.get("labels") is not None:
-        losses.check_shifted(given)
     with noting_losses() as noted:
         output = plain(*args, **kwargs)
-        losses.check_returned_loss(wrapper, given, noted, output)
+        losses.check_returned_loss(wrapper, given, noted, output, is_wrapper=True)
     return output
 
 
@@ -75,7 +73,10 @@ def call_model(model: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str,
     with entering(given, None if mark is None else mark.group) as forward:
         _check_keys(model, forward)
         if mark is not None:
-            return _call_marked(model, mark, forward, plain, args, kwargs)
+            with noting_losses() as noted:
+                output = _call_marked(model, mark, forward, plain, args, kwargs)
+                losses.check_changes(model, noted, output)  # Its hooks have run by now.
+            return output
         args, kwargs = with_plain_padding(model, forward, args, kwargs)
         if decoder_of(model) is model:
             output = decode_whole_rows(model, forward, plain, args, kwargs)
@@ -187,7 +188,8 @@ def _checked_shards(model: Any, mark: Mark, forward: Forward) -> Shards:
         )
     losses.check_targets(model, known)
     if "shift_labels" not in known and not torch.compiler.is_compiling():
-        losses.check_targets(model, unseen_wrapper_labels(model, shape_of(given)))
+        labels = unseen_wrapper_labels(model, shape_of(given))
+        known["shift_labels"] = unshifted(labels, given.get("input_ids"))
     others = {}
     if forward.is_whole:
         pictures.check_joinable(given, shape_of(given), mark.group.size())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from ...runtime.agreement import (
     sharing_errors,
 )
 from ...runtime.groups import ranks_of
+from .graphs import Edge
 
 if TYPE_CHECKING:
     from .batches import Batch
@@ -94,12 +95,23 @@ class Forward:
         return [self, *(self.outer.outwards() if self.outer else ())]
 
 
+class Noted(NamedTuple):
+    """A loss whose values on the ranks sum to the whole, as it was when that was known."""
+
+    loss: Tensor
+    state: object  # what shows a change in place
+    edge: Edge | None  # None in a compiled graph
+
+
 class _Thread(threading.local):
     """The compiler cannot trace a ContextVar."""
 
-    forward: Forward | None = None
-    defers_routers = False
-    losses: list[tuple[Tensor, object]] | None = None
+    def __init__(self) -> None:
+        # Not defaults of the class: the compiler would see the first assignment as a change.
+        self.forward: Forward | None = None
+        self.defers_routers = False
+        self.losses: list[Noted] | None = None
+        self.pack: tuple[int, int] | None = None
 
 
 _thread = _Thread()
@@ -124,8 +136,8 @@ def deferring_routers() -> Iterator[None]:
 
 
 @contextmanager
-def noting_losses() -> Iterator[list[tuple[Tensor, object]]]:
-    """Each result of a head's `loss_function` meanwhile, and its state."""
+def noting_losses() -> Iterator[list[Noted]]:
+    """Each result of a head's `loss_function` meanwhile, and each loss that has been checked."""
     outer = _thread.losses
     _thread.losses = losses = [] if outer is None else outer
     try:
@@ -134,9 +146,23 @@ def noting_losses() -> Iterator[list[tuple[Tensor, object]]]:
         _thread.losses = outer
 
 
-def note_loss(loss: Tensor, state: object) -> None:
+def note_loss(noted: Noted) -> None:
     if _thread.losses is not None:
-        _thread.losses.append((loss, state))
+        _thread.losses.append(noted)
+
+
+def expected_pack() -> tuple[int, int] | None:
+    return _thread.pack
+
+
+@contextmanager
+def expecting_pack(shape: tuple[int, int] | None) -> Iterator[None]:
+    """For a trainer whose batch of that shape packs documents."""
+    outer, _thread.pack = _thread.pack, shape
+    try:
+        yield
+    finally:
+        _thread.pack = outer
 
 
 @contextmanager

@@ -32,6 +32,17 @@ def _defined_in(module: Module) -> str:
     return next(x.__module__ for x in type(module).__mro__ if "forward" in vars(x))
 
 
+def loss_function_of(head: Any) -> Any:
+    """transformers warns when it falls back on its default, which a subclass may never call."""
+    from transformers import PreTrainedModel
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    is_inherited = type(head).loss_function is PreTrainedModel.loss_function
+    if is_inherited and not hasattr(head, "_loss_function") and not getattr(head, "loss_type", ""):
+        return LOSS_MAPPING["ForCausalLM"]
+    return head.loss_function
+
+
 def own_loss_of(head: Any) -> str:
     """Why the head would not make its loss from `shift_labels` and `num_items_in_batch`, or "".
 
@@ -40,7 +51,7 @@ def own_loss_of(head: Any) -> str:
     forward = inspect.unwrap(type(head).forward)
     if _is_stock(forward) and "loss_function" not in forward.__code__.co_names:
         return "computes a loss of its own, which ignores shift_labels and num_items_in_batch"
-    takes = inspect.signature(head.loss_function).parameters
+    takes = inspect.signature(loss_function_of(head)).parameters
     if missing := [x for x in ("shift_labels", "num_items_in_batch") if x not in takes]:
         return f"has a loss_function without the parameter {missing[0]}"
     return ""
@@ -49,5 +60,5 @@ def own_loss_of(head: Any) -> str:
 def is_known(head: Any, model: Module) -> bool:
     """Whether all of `model` outside its decoder treats each token alone, and its loss sums."""
     is_stock = has_stock_forward(head) and _defined_in(head).startswith("transformers.")
-    is_stock = is_stock and _is_stock(head.loss_function)
+    is_stock = is_stock and _is_stock(loss_function_of(head))
     return is_stock and not own_loss_of(head) and not wrappers_around(head, model)

@@ -13,7 +13,7 @@ from ...layout import NAMES, ZIGZAG
 from . import losses
 from .calls import guarded, guarded_wrapper
 from .forwards import MARK, Mark, Role, registered
-from .heads import own_loss_of, wrappers_around
+from .heads import loss_function_of, own_loss_of, wrappers_around
 from .obstacles import adapter_obstacles, decoder_of, refuse_on_shards, refuse_shards
 
 
@@ -54,7 +54,7 @@ def set_context_parallel_group(
     for wrapper in wrappers:
         _wrap_forward(wrapper, guarded_wrapper, wrapper, head)
     if head.can_generate():
-        head.loss_function = partial(losses.checked_loss, head.loss_function)
+        head.loss_function = partial(losses.checked_loss, loss_function_of(head))
 
 
 def _wrap_forward(module: Any, guard: Callable[..., Any], *models: Any) -> None:
@@ -96,5 +96,6 @@ def _unwrap(head: Any, key: str, wrapper: Callable[..., Any]) -> None:
     wrapped, name = vars(head).get(key), key.lstrip("_")
     if isinstance(wrapped, partial) and wrapped.func is wrapper:
         del vars(head)[key]
-        if getattr(head, name) != wrapped.args[-1]:  # It was not the class's own.
+        inherited = head.forward if name == "forward" else loss_function_of(head)
+        if inherited != wrapped.args[-1]:
             setattr(head, name, wrapped.args[-1])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .forwards import NAME, Tally
+from .heads import has_stock_forward
 from .host import host_function, on_host
 from .markers import Documents, packed_lengths, unflattened
 
@@ -35,7 +36,26 @@ def decoder_of(model: Any) -> Any:
     parts = model.get_decoder(), model.base_model, getattr(model, "model", None)
     candidates = *[each for each in parts if each is not model], model
     inner = next(each for each in candidates if isinstance(each, PreTrainedModel))
+    if inner is model and not has_stock_forward(model):
+        inner = _held_by(model)
     return model if inner is model else decoder_of(inner)
+
+
+def _held_by(model: Any) -> Any:
+    """The language model that `model` holds under a name of its own, or else `model` itself.
+
+    A decoder may hold a model too, such as a vision tower, but has attention outside it.
+    """
+    from transformers import PreTrainedModel
+
+    held = [x for x in model.modules() if x is not model and isinstance(x, PreTrainedModel)]
+    if not held:
+        return model
+    inside = {id(x) for each in held for x in each.modules()}
+    if any(_is_attention(type(x)) and id(x) not in inside for x in model.modules()):
+        return model
+    texts = [x for x in held if x.main_input_name == "input_ids"]
+    return texts[0] if texts else model
 
 
 def _is_attention(kind: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ...plan.runs import expand_runs
 from .host import host_function, on_host
+from .markers import Flags
 from .rows import Row
 from .shards import ONE_BATCH, Planes
 
@@ -31,13 +32,38 @@ def targets_of(given: Mapping[str, Any]) -> Tensor | None:
     return pad(labels[:, 1:], (0, 1), value=ignored_in(given))
 
 
-def _refuse_padding(count: int) -> None:
-    """In transformers' attention, padding sees the text before it. In ours it sees nothing."""
-    if count:
+def unshifted(labels: Tensor | None, input_ids: Tensor | None) -> Tensor | None:
+    """A shard's `labels` if they repeat its tokens, for `check_targets_of_shards` to refuse.
+
+    Any others may be shifted already, and then none counts as a target.
+    """
+    if labels is None or input_ids is None:
+        return None
+    labels = labels.to(input_ids.device).long()
+    return torch.where(((labels == input_ids) | (labels < 0)).all(), labels, IGNORED)
+
+
+def _refuse_padding(is_real: Flags, has_target: Flags) -> None:
+    """In transformers' attention, padding sees the text before it. In ours it sees nothing.
+
+    Both are `[rows, tokens]`.
+    """
+    trained = has_target & padding_after_text(is_real)
+    before_text = trained[:, :-1] & is_real[:, 1:]
+    if count := trained.sum() - before_text.sum():
         raise ValueError(
             f"labels train on {count} tokens of padding, whose logits mean nothing. Set labels "
             f"to {IGNORED} wherever attention_mask is 0."
         )
+    if count := before_text.sum():
+        raise ValueError(
+            f"labels would predict the first token of {count} documents from the padding before "
+            f"it, whose logits mean nothing. Set the label of each such token to {IGNORED}."
+        )
+
+
+def padding_after_text(is_real: Flags) -> Flags:
+    return ~is_real & (is_real.cumsum(1) > 0)
 
 
 def refuse_targets_in_padding(given: Mapping[str, Any]) -> None:
@@ -49,8 +75,7 @@ def refuse_targets_in_padding(given: Mapping[str, Any]) -> None:
 
 @host_function
 def _refuse_targets_in_padding(mask: Tensor, targets: Tensor, ignored: int) -> Tensor:
-    follows_text = (mask == 0) & ((mask != 0).cumsum(1) > 0)
-    _refuse_padding(int((follows_text & (targets.to(mask.device) != ignored)).sum()))
+    _refuse_padding((mask != 0).cpu().numpy(), (targets != ignored).cpu().numpy())
     return torch.zeros(0, dtype=torch.long, device="cpu")
 
 
@@ -69,20 +94,27 @@ def _pairs(row: Row, planes: Planes) -> Any:
     return columns[:, (columns[0] >= 0) & (columns[2] >= 0)]
 
 
-def _targets_in_padding(row: Row, planes: Planes) -> int:
-    is_padding = np.arange(row.stripes.tokens) >= row.starts.min(initial=row.stripes.tokens)
-    is_padding[expand_runs(row.starts, row.lengths)] = False
-    return int((planes.targets.ravel()[is_padding[row.stripes.order()]] >= 0).sum())
+def real_tokens(row: Row) -> Flags:
+    is_real = np.zeros(row.stripes.tokens, bool)
+    is_real[expand_runs(row.starts, row.lengths)] = True
+    return is_real
+
+
+def _has_target(row: Row, planes: Planes) -> Flags:
+    return planes.targets.ravel()[row.stripes.order().argsort()] >= 0
 
 
 def check_targets_of_shards(rows: list[Row], planes: list[Planes]) -> None:
     """Targets need not be next tokens at all, so only those that follow a known mistake count."""
-    _refuse_padding(sum(map(_targets_in_padding, rows, planes)))
+    has_target = np.stack(list(map(_has_target, rows, planes)))
+    _refuse_padding(np.stack(list(map(real_tokens, rows))), has_target)
     target, own, following, stored_next, is_seam = np.hstack(list(map(_pairs, rows, planes)))
     is_broken, is_inside = target != following, is_seam == 0
     if is_broken.sum() > 1 and (target == own).all():
         raise ValueError(
-            "shift_labels repeats input_ids, so it was never shifted. Shard shift_labels(labels)."
+            "shift_labels, or the labels of a module around the model, repeat input_ids. They were "
+            "never shifted, and would be wrong if shifted inside each shard. Shard "
+            "shift_labels(labels) instead."
         )
     if not is_inside.any() or not is_broken.any():
         return

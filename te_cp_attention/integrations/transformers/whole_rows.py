@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ...adapters.transformers import cache_in, counts_from_its_padding_id
 from ...arguments import refusal
+from .caches import check_cache_position, note_filling, refuse_cached_pack
 from .forwards import Forward
 from .inputs import Call, known_to, shape_of, tokens_of
 from .markers import counted_by_markers, documents_in, plain_padding
 from .masks import bind_handed_masks
 from .obstacles import other_layers, pack_obstacles, refuse_pack, refuse_unused
+from .packs import refuse_dropped_pack
 from .shards import check_shapes
 from .squares import is_square, numbered_mask
 from .targets import refuse_targets_in_padding
@@ -47,8 +49,11 @@ def decode_whole_rows(decoder: Any, forward: Forward, plain: Call, args: Any, kw
     first = {"position_ids": positions[0] if positions else None}
     documents = documents_in(known | first, [shape], numbers)
     has_positions = forward.given.get("position_ids") is not None
-    has_history = (cache := cache_in(known)) is not None and cache.get_seq_length()
-    if calls[-1].get("position_ids") is None and not has_history:
+    history = 0 if (cache := cache_in(known)) is None else int(cache.get_seq_length())
+    check_cache_position(decoder, forward.given, history, shape[1])
+    if history:
+        refuse_cached_pack(cache, history)
+    if calls[-1].get("position_ids") is None and not history:
         device = tokens_of(forward.given).device
         if (counts := counted_by_markers(documents, shape, device)) is not None:
             documents = documents._replace(position_ids=counts)
@@ -67,8 +72,11 @@ def decode_whole_rows(decoder: Any, forward: Forward, plain: Call, args: Any, kw
     if may_be_packed:
         drops_positions = documents.position_ids is not None and not has_positions
         refuse_pack(decoder, pack_obstacles(decoder, drops_positions), documents, padding, shape)
+    refuse_dropped_pack(documents, padding, shape)
     bind_handed_masks(forward, documents)
     output = plain(*args, **kwargs)
+    if not history:
+        note_filling(output, documents, padding, shape)
     if may_be_packed and (reasons := other_layers(decoder, forward.tally, before, sharded=False)):
         if forward.tally.calls == before:
             refuse_unused(decoder)

@@ -23,7 +23,10 @@ def script_with(*names, **args):
     return Script(edit=partial(changed, names), model={"use_cache": False}, args=args)
 
 
-SHORT = {"a wrapper": replace(script_with("Wrapper"), collator="flatten")}
+SHORT = {
+    "a wrapper that logs a layer": replace(script_with("Logging"), collator="flatten"),
+    "a PreTrainedModel around it": replace(script_with("Holder"), collator="flatten"),
+}
 LONG = {
     "a wrapper, padded": replace(script_with("Wrapper"), metrics=True),
     "a wrapper, smoothed": script_with("Wrapper", label_smoothing_factor=0.1),
@@ -61,3 +64,22 @@ def bypassing(kind, given):
 def test_a_wrapper_that_never_calls_the_decoder_is_refused(two):
     for failure in two.run(2, failure_of, Script(edit=bypassing)):
         assert "never called its LlamaModel" in failure
+
+
+REFUSED = {
+    "in its forward or in a hook": script_with("hooked"),
+    "reads a tensor from inside the model": script_with("Tapping"),
+    "reads the logits or hidden states of padding": script_with("ReadingPadding"),
+    "handed on nothing that marks them": replace(script_with("Dropping"), collator="flatten"),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_a_loss_that_would_differ_is_refused(two, words):
+    for failure in two.run(2, failure_of, REFUSED[words]):
+        assert words in failure
+
+
+def test_a_wrapper_that_drops_a_pack_is_refused_without_cp_too():
+    words = "handed on nothing that marks them"
+    assert words in failure_of(None, REFUSED[words])

@@ -5,7 +5,7 @@ data-parallel rank (`replicas`), whose model takes whole batches and returns who
 (`calls`). Its own code for losses, metrics and evaluation then holds as it is.
 """
 
-from ...megatron.errors import SwitchError
+from ...errors import SwitchError
 from .switch import disable, enable
 
 __all__ = ["SwitchError", "disable", "enable"]

@@ -9,7 +9,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from ...megatron.errors import SwitchError
+from ...errors import SwitchError
+from ..obstacles import adapter_obstacles
 
 SFT_MODULE = "trl.trainer.sft_trainer"
 TESTED = "transformers 5.17 to 5.27, accelerate 1.15 and 1.16, and TRL 1.20"
@@ -141,13 +142,11 @@ def _obstacles_in_options(trainer: Any) -> Iterator[str]:
         )
 
 
-def obstacles_in_adapters(model: Any) -> Iterator[str]:
-    """Plain LoRA treats each token alone. Others add tokens, or search the text."""
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type != "LORA":
-            yield f"its adapter is a {type(adapter).__name__}. Use a LoraConfig"
-        elif getattr(adapter, "alora_invocation_tokens", None):
-            yield "alora_invocation_tokens would be sought in one shard. Leave them out"
+def obstacles_in_adapters(model: Any) -> list[str]:
+    """Of the adapters that can run on shards, only LoRA is known to train rightly under FSDP2."""
+    others = [x for x in getattr(model, "peft_config", {}).values() if x.peft_type != "LORA"]
+    named = [f"its adapter is a {type(x).__name__}. Use a LoraConfig" for x in others]
+    return named or [f"{reason}. Use plain LoRA" for reason in adapter_obstacles(model)]
 
 
 def refuse_under_cp(trainer: Any, obstacles: list[str]) -> None:

@@ -24,10 +24,18 @@ from ....layout import BALANCED, CONTIGUOUS, ZIGZAG
 from ....runtime.fingerprints import RankMismatchError
 from ....sharding import gather, shard
 from ..batches import pack_in, whole_batch
+from ..caches import check_cache_position
 from ..markers import Documents, documents_in
+from ..packs import refuse_dropped_pack
 from ..rows import Row
 from ..squares import is_square, numbered_mask
-from ..targets import ignored_in, refuse_targets_in_padding, targets_of
+from ..targets import (
+    ignored_in,
+    padding_after_text,
+    real_tokens,
+    refuse_targets_in_padding,
+    targets_of,
+)
 from .positions import default_positions
 
 _UNCUT = "logits_to_keep", "support_ids", "score_ids"
@@ -70,6 +78,7 @@ class Cut:
     tokens: int  # in a row, before padding
     held: Tensor  # [rows, ranks, local tokens]: places in the padded row
     offsets: Tensor  # of the documents, with the padded rows end to end
+    padding: Tensor  # [rows, tokens]: True on the batch's own padding, where it follows a text
 
     def padded(self, x: Tensor, filler: int) -> Tensor:
         """`x` is `[rows, tokens, ...]`."""
@@ -110,7 +119,8 @@ def _cut(
         how: Any = {"cu_seqlens_padded": offsets, "layout": layout}
         held.append(torch.stack([shard(places, size, rank, **how) for rank in range(size)]))
     end_to_end = pad(bounds[:, :-1].flatten(), (0, 1), value=True).nonzero()[:, 0]
-    return Cut(group, layout, tokens, torch.stack(held), end_to_end.int())
+    padding = torch.from_numpy(padding_after_text(real_tokens(pack).reshape(shape)))
+    return Cut(group, layout, tokens, torch.stack(held), end_to_end.int(), padding)
 
 
 def _padding_token(config: Any) -> int:
@@ -181,6 +191,8 @@ def sharded(
     _check_shapes(whole, {*fillers, *PER_TOKEN_OF_PICTURES}, shape)
     refuse_targets_in_padding(whole)
     documents = _documents_of(head, whole, text)
+    refuse_dropped_pack(documents, whole.get("attention_mask"), shape)
+    check_cache_position(head, whole, 0, shape[1])
     read = whole_batch(documents, whole.get("attention_mask"), shape, history=0)
     positions = documents.position_ids
     pack = pack_in(read.encoded, shape[0] * shape[1])

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from ....layout import CONTIGUOUS
 from ....sharding import gather
+from ..forwards import noting_losses
 from ..heads import is_known, wrappers_around
 from ..keys import refuse_unread
-from ..losses import wants_routers
+from ..losses import check_changes, wants_routers
 from ..markers import plain_padding
 from ..model import set_context_parallel_group
 from ..targets import ignored_in
 from . import routers
 from .batches import refuse_different_batches, sharded, with_flat_mask
-from .results import whole_fields
+from .gradients import GradientWatch
 from .seams import Seam, inner_model_of
 from .swap import head_of
 
@@ -36,6 +37,7 @@ class WholeBatchModel:
         self._layout, self._wants_logits = layout, wants_logits
         self._unsharded: list[Any] = []
         self._seam: Seam | None = None
+        self.gradient_watch = GradientWatch(group)
         set_context_parallel_group(self._head, None)
         self._is_bare = not wrappers_around(self._head, model)
         self._is_known = is_known(self._head, model)
@@ -83,7 +85,7 @@ class WholeBatchModel:
 
     def _with_whole_head(self, batch: dict[str, Any]) -> Any:
         set_context_parallel_group(self._head, None)
-        self._seam = seam = Seam(self._head, self._group, self._layout)
+        self._seam = seam = Seam(self._head, self._group, self._layout, self.gradient_watch)
         output = self._model(**batch)
         if not seam.calls:
             raise NotImplementedError(
@@ -105,17 +107,18 @@ class WholeBatchModel:
             own["labels"] = own["shift_labels"]
         set_context_parallel_group(head, self._group, layout=cut.layout)
         has_routers = wants_routers(head, batch)
-        with ExitStack() as stack:
+        with ExitStack() as stack, noting_losses() as noted, self.gradient_watch.on_shards():
             if has_routers:
                 deferred = stack.enter_context(routers.deferred_router_loss(head))
             output = self._model(**own | {"use_cache": False})
+            check_changes(head, noted, output)  # PEFT's wrapper may have hooks too.
         if not isinstance(output, dict):
             raise NotImplementedError(
                 f"{type(head).__name__} returned a {type(output).__name__}, in which shards cannot "
                 "be told from the rest. Set return_dict=True in its config."
             )
         skipped = {"loss"} | ({"logits"} if has_loss and not self._wants_logits else set())
-        fields = whole_fields(output, cut, skipped)
+        fields = self.gradient_watch.whole_fields(output, cut, skipped)
         if has_loss:
             fields["loss"] = self._sum(output["loss"])
         if has_routers and (call := routers.only_call(head, deferred, output)):

@@ -16,7 +16,7 @@ from ..heads import has_stock_forward
 from ..model import embedder_of, set_context_parallel_group
 from ..obstacles import decoder_of, refuse_on_shards
 from .batches import sharded, with_flat_mask
-from .results import whole_fields
+from .gradients import GradientWatch
 
 _OF_THE_LOSS = "labels", "shift_labels", "logits_to_keep"
 
@@ -42,9 +42,11 @@ def _with_outer_markers(given: dict[str, Any]) -> dict[str, Any]:
 class Seam:
     """Takes the calls of `inner_model_of(head)` until it is removed."""
 
-    def __init__(self, head: Any, group: dist.ProcessGroup, layout: str | None) -> None:
+    def __init__(
+        self, head: Any, group: dist.ProcessGroup, layout: str | None, watch: GradientWatch
+    ) -> None:
         self.model, self.group, self.layout = inner_model_of(head), group, layout
-        self.calls = 0
+        self.watch, self.calls = watch, 0
         vars(self.model)[SEAM] = self
 
     def remove(self) -> None:
@@ -61,7 +63,7 @@ class Seam:
         set_context_parallel_group(self.model, self.group, layout=cut.layout)
         vars(self.model)[SEAM] = None
         try:
-            with apart():
+            with apart(), self.watch.on_shards():
                 output = self.model(**own | {"use_cache": False, "return_dict": True})
         finally:
             vars(self.model)[SEAM] = self
@@ -70,5 +72,5 @@ class Seam:
             outer.tally.add()
         # Qwen2-Audio's head takes its mask back from the model.
         echoes = {name: given.get(name) for name in ("attention_mask",) if name in output}
-        whole = type(output)(**whole_fields(output, cut, skipped=set(echoes)) | echoes)
+        whole = type(output)(**self.watch.whole_fields(output, cut, skipped=set(echoes)) | echoes)
         return whole.to_tuple() if given.get("return_dict") is False else whole

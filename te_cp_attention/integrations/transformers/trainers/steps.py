@@ -9,7 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from ....config import Config
+from ..forwards import expecting_pack
 from ..heads import wrappers_around
+from ..packs import shape_of_pack
 from ..targets import refuse_targets_in_padding
 from .admission import cp_size_of
 from .calls import WholeBatchModel
@@ -26,6 +28,7 @@ def _wrap(trainer: Any, name: str, wrapper: Call) -> None:
 def take_over(trainer: Any, settings: Config) -> None:
     _wrap(trainer, "call_model_init", partial(_swapped_model, trainer, settings))
     _wrap(trainer, "_prepare_inputs", _checked_inputs)
+    _wrap(trainer, "compute_loss", partial(_checked_loss, trainer))
     if cp_size_of(trainer) == 1:
         return
     steps = _Steps(trainer, Replica(trainer.accelerator), settings.layout)
@@ -73,6 +76,18 @@ def _checked_inputs(plain: Call, inputs: Any) -> Any:
     return inputs
 
 
+def _checked_loss(
+    trainer: Any, plain: Call, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    is_wrapped = bool(wrappers_around(head_of(trainer.model), trainer.model))
+    pack = shape_of_pack(inputs) if is_wrapped and isinstance(inputs, Mapping) else None
+    with expecting_pack(pack):
+        result = plain(model, inputs, *args, **kwargs)
+    if isinstance(model, WholeBatchModel) and isinstance(result, Tensor):
+        model.gradient_watch.check_loss(result)
+    return result
+
+
 @dataclass(eq=False)
 class _Steps:
     trainer: Any
@@ -99,7 +114,9 @@ class _Steps:
 
     def training_step(self, plain: Call, /, model: Any, *args: Any, **kwargs: Any) -> Any:
         with self._on_shards(model, wants_logits=False) as whole:
-            return self.as_replica(plain, whole, *args, **kwargs)
+            loss = self.as_replica(plain, whole, *args, **kwargs)
+            whole.gradient_watch.check_backward()
+        return loss
 
     def prediction_step(
         self,
