@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -62,6 +63,13 @@ def judges_hooks(place, device):
         model(**own)
 
 
+def sees_a_change_in_place_when_compiled(place):
+    model, own, _ = on_shards(place, "cpu")
+    model.register_forward_hook(lambda _, __, x: {"loss": x.loss.add_(z_loss(x))})
+    with pytest.raises(RuntimeError, match="loss_function in place"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(**own)
+
+
 def judges_wrappers(place, device):
     model, own, share = on_shards(place, device)
 
@@ -108,6 +116,13 @@ def warns_of_no_loss_type(place, device):
 
 def test_a_hook_may_not_add_to_the_loss(ranks, target):
     ranks.run(2, judges_hooks, target.device)
+
+
+@pytest.mark.long
+@pytest.mark.cpu
+@pytest.mark.fullgraph
+def test_a_compiled_hook_may_not_add_to_the_loss_in_place(ranks):
+    ranks.run(2, sees_a_change_in_place_when_compiled)
 
 
 def test_a_wrapper_may_scale_the_loss_but_not_train_on_another(ranks, target):

@@ -99,7 +99,8 @@ class Noted(NamedTuple):
     """A loss whose values on the ranks sum to the whole, as it was when that was known."""
 
     loss: Tensor
-    state: object  # what shows a change in place
+    state: object  # what shows a change in place, or None where only `value` can
+    value: Tensor
     edge: Edge | None  # None in a compiled graph
 
 

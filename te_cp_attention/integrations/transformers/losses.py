@@ -12,6 +12,10 @@ from .forwards import Noted, defers_routers, note_loss
 from .graphs import edge_of, edges_behind, is_weighted_sum, tensors_in
 
 _OWN = "computes a loss of its own, which may ignore shift_labels and num_items_in_batch"
+_IN_PLACE = (
+    "The model, a hook or a wrapper changes the result of its loss_function in place, so the "
+    "ranks' losses may not sum to the whole. Compute the loss from the logits, outside the model."
+)
 _ROUTER_LOSS = (
     "aux_loss covers one shard, so it cannot be trained on under context parallelism. "
     "Compute the router loss from gathered router_logits, or leave it out."
@@ -95,13 +99,19 @@ def _state(x: Tensor) -> object:
     return repr(x.item()) if defers_routers() else x._version  # A NaN must equal itself.
 
 
-def _differ(state: object, other: object) -> bool:
-    """Around a graph break, one of them may be unknown and the other not."""
-    return state is not None and other is not None and state != other
-
-
 def _note(loss: Tensor) -> None:
-    note_loss(Noted(loss, _state(loss), None if torch.compiler.is_compiling() else edge_of(loss)))
+    edge = None if torch.compiler.is_compiling() else edge_of(loss)
+    note_loss(Noted(loss, _state(loss), loss.detach().clone(), edge))
+
+
+def _is_intact(noted: Noted) -> bool:
+    """A compiled graph shows no change in place, so there the device compares, and stops."""
+    state = _state(noted.loss)
+    if state is not None and noted.state is not None:
+        return state == noted.state
+    loss, value = noted.loss.detach(), noted.value
+    torch._assert_async(~((loss < value) | (loss > value)), _IN_PLACE)  # A NaN passes.
+    return True
 
 
 def checked_loss(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -124,12 +134,12 @@ def _loss_in(output: Any) -> Any:
 def _is_share(loss: Tensor, noted: list[Noted], is_wrapper: bool) -> bool:
     """Whether it is a noted loss, or a weighted sum of such, as `loss * cp_size` is."""
     same = [x for x in noted if x.loss is loss]
-    if same and not _differ(_state(loss), same[-1].state):
+    if same and _is_intact(same[-1]):
         return True
     if torch.compiler.is_compiling() or not noted:
         return False
     last = noted[-1]
-    is_intact = last.loss is not loss and not _differ(_state(last.loss), last.state)
+    is_intact = last.loss is not loss and _is_intact(last)
     if is_intact and loss.data_ptr() == last.loss.data_ptr():  # Backward hooks make such a view.
         return True
     if not defers_routers():  # A router loss that is added later would miss the weight.
