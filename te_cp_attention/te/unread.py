@@ -119,6 +119,23 @@ def _is_plain_causal(mask: Tensor, bounds: Ints) -> Tensor:
     return hides_next.all() & _spares_real_rows(mask, bounds, None)
 
 
+def _is_causal_in_part(mask: Tensor, bounds: Ints) -> Tensor:
+    """Whether some neighbours see each other, and others see only back, as in a prefix-LM.
+
+    Such a mask is meant to replace the causal one. One of only padding or documents is symmetric.
+    """
+    at = _beside(mask, bounds)[0].long()
+    rows = torch.arange(len(at), device=mask.device)
+
+    def shows(row: Tensor, key: Tensor) -> Tensor:
+        return ~mask[:, :, row, key].bool()
+
+    are_neighbours = (at.diff() == 1) & shows(rows[1:], at[1:]) & shows(rows[1:], at[:-1])
+    sees_ahead = shows(rows[:-1], at[1:])
+    is_real = shows(rows[:-1], at[:-1])
+    return (are_neighbours & sees_ahead).any() & (are_neighbours & is_real & ~sees_ahead).any()
+
+
 def _in_four_axes(mask: Tensor, sight: Sight) -> Tensor:
     """`[batch, heads, rows, keys]`. Two axes are a batch's padding, unless they are square."""
     if mask.dim() == 2:
@@ -152,10 +169,15 @@ def _changes_nothing(mask: Tensor, sight: Sight, padding: Tensor | None = None) 
     if padding is None and sight.is_self and (in_call is not None or sight.size == 1):
         padding = _seen_by_no_row(mask)
     verdict = _spares_real_rows(mask, bounds, padding)
-    is_a_share = rows > 1 and rows * sight.size == keys
-    if is_a_share and "causal" in sight.mask_type and not np.array_equal(bounds[0], alone[0]):
-        # Megatron cuts its mask as one sequence, however the tokens of a pack are dealt.
-        verdict = verdict | _is_plain_causal(mask, alone)
+    is_causal = "causal" in sight.mask_type and rows > 1
+    if is_causal and sight.is_self and keys in (rows, rows * sight.size):
+        verdict = verdict & ~_is_causal_in_part(mask, bounds)
+    if is_causal and rows * sight.size == keys:
+        # Megatron cuts its mask as one sequence, however the tokens of a pack are dealt. To warm
+        # up a CUDA graph, it gives every rank that sequence's first rows.
+        for others in alone, _bounds_alone(rows, rows, sight.window, 1, 0):
+            if not np.array_equal(bounds[0], others[0]):
+                verdict = verdict | _is_plain_causal(mask, others)
     if mask.dtype != torch.bool:  # A 1 may keep or hide, so only a constant says the same as none.
         return verdict | (mask.amin() == mask.amax())
     if pads_a_pack and in_call is None and sight.mask is not None:
@@ -180,7 +202,7 @@ def check_unread(masks: Sequence[Tensor], sight: Sight, reader: int) -> None:
     masks = [mask for mask in masks if mask.numel()]
     fault = (
         f"attention_mask hides keys that real tokens see under attn_mask_type={sight.mask_type!r}"
-        f"{'' if sight.batch else ' and cu_seqlens'}, where it is not applied."
+        f"{'' if sight.batch else ' and cu_seqlens'}, or is causal only in part. It is not applied."
     )
     if not masks or holds(masks, sight, lambda: _all_change_nothing(masks, sight), reader, fault):
         return

@@ -49,6 +49,7 @@ HARMLESS = {
     "the window's own": (CAUSAL | (KEY < ROW - 3), {"window_size": (3, 0)}),
     "causal, on a pack": (CAUSAL, packed(*PACK)),
     "the pack's own": (documents(4), packed(*PACK)),
+    "the pack's own, without the triangle": ((ROW < 4) != (KEY < 4), packed(*PACK)),
     "the padding that left the pack": (KEY[:12] >= ROW[[4, 12]], packed(*PACK, kind="padding")),
     "nothing hidden": (RIGHT & LEFT, NO_MASK),
     "a tokenizer's ones": (torch.ones(2, TOKENS, dtype=torch.long), {}),
@@ -71,6 +72,7 @@ HARMFUL = {
     "causal, on no mask": (CAUSAL, NO_MASK),
     "causal, on a pack that is not": (CAUSAL, packed(*PACK, kind="padding")),
     "no token sees itself": (KEY >= ROW, {}),
+    "a prefix that sees itself whole": (CAUSAL & (KEY >= 5), {}),
     "true keeps": (~CAUSAL, {}),
     "one head": (torch.cat([CAUSAL, CAUSAL | (KEY == 15)], 1), {}),
     "a bias": ((ROW - KEY + 0.5)[None, None], {}),
@@ -145,6 +147,16 @@ def test_all_ranks_learn_of_a_boundary_in_one_ranks_rows(ranks, target, name):
     assert ranks.run(2, outcome, target.device, CAUSAL, *CUTS[name]) == ["ran"] * 2
     for message in ranks.run(2, outcome, target.device, documents(15), *CUTS[name]):
         assert REFUSED in message
+
+
+def test_the_mask_with_which_megatron_warms_up_a_cuda_graph_runs(ranks, target):
+    first_rows = CAUSAL[:, :, : TOKENS // 2]
+    assert ranks.run(2, outcome, target.device, first_rows, *CUTS["all rows"]) == ["ran"] * 2
+
+
+def test_all_ranks_learn_of_a_prefix_that_sees_itself_whole(ranks, target):
+    for message in ranks.run(2, outcome, target.device, CAUSAL & (KEY >= 3), *CUTS["zigzag"]):
+        assert "is causal only in part" in message
 
 
 def with_its_own_keys_only(place, device):

@@ -8,6 +8,7 @@ from unittest import SkipTest
 
 import torch
 from megatron.core import __version__, utils
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 
@@ -96,6 +97,54 @@ def check_a_row_that_was_cut_without_its_offsets():
         packs.call(stage, *_without_its_offsets(documents_of(EVEN)))
 
 
+def check_a_copy_of_such_a_row_is_recognized():
+    def moved(documents, _):
+        batch, params = _without_its_offsets(documents)
+        return copy.deepcopy(batch), params
+
+    expected = packs.on_each_document(config_for(num_layers=1), [EVEN, ODD])
+    _assert_matches(expected, config_for(cp=2, num_layers=1), moved)
+
+
+def check_offsets_in_a_reused_buffer_describe_the_new_batch():
+    enable({})
+    model = gpt(small_config(cp=2, num_layers=1, init_method_std=0.3))
+    by_document, params = packs.cut_by_us(documents_of(EVEN), layout="zigzag")
+    expected = packs.call(model, by_document, params)
+    row, reused = _without_its_offsets(documents_of(EVEN))
+    packs.call(model, row, reused)
+    close(packs.call(model, copy.deepcopy(by_document), reused), expected)
+
+    expected = packs.call(model, *_as_the_script_does(documents_of([64])))
+    buffer = torch.zeros(1, 3).int()
+    for lengths, offsets in ([3, 61], [0, 3, 64]), ([64], [0, 64, 64]):
+        buffer.data.copy_(torch.tensor(offsets))  # as by a broadcast, which raises no version
+        batch = _loaded(documents_of(lengths)) | {"cu_seqlens": buffer}
+        batch = packs.cut_dense(batch, use_per_sequence_balancing=True)
+        found = packs.call(model, batch, _params(batch))
+    close(found, expected)
+
+
+def check_tensors_that_are_cut_apart_from_their_pack_are_refused():
+    def cut_loose():
+        packs.cut_dense({"teacher_logits": torch.zeros(1, packs.TOTAL, 4)})
+
+    def cut_pack():
+        _as_the_script_does(documents_of(EVEN))
+
+    for block in {}, {"layout": "balanced"}:
+        disable()
+        enable(block)
+        gpt(small_config(cp=2, num_layers=1))
+        cut_pack()
+        for first, second in (cut_pack, cut_loose), (cut_loose, cut_pack):
+            first()
+            with raises(SwitchError, "64 tokens were cut apart from their pack"):
+                second()
+        packs.cut_dense({"tokens": torch.zeros(1, packs.TOTAL)})
+        cut_loose()  # Beside a dense batch they are cut as it is.
+
+
 def check_rows_that_were_cut_and_then_joined():
     enable({})
     model = gpt(small_config(cp=2, num_layers=1))
@@ -135,6 +184,12 @@ def check_what_cannot_follow_is_refused():
         packs.call(model, batch, None)
     with raises(SwitchError, "input_ids are not the tokens that were cut"):
         packs.call(model, batch | {"tokens": batch["tokens"].flip(1)}, params)
+    with raises(SwitchError, "_apply_rotary_pos_emb_thd was called, which assumes zigzag"):
+        x, table = torch.zeros(32, 1, 8), torch.zeros(64, 1, 1, 8)
+        rope_utils._apply_rotary_pos_emb_thd(x, params.cu_seqlens_q, table)
+    with raises(ValueError, "attention_mask.*--no-create-attention-mask-in-dataloader"):
+        rows = {"attention_mask": torch.zeros(2, 1, 32, 32).bool()}
+        packs.cut_dense(_loaded(documents_of(ODD)) | rows, use_per_sequence_balancing=True)
     other = gpt(small_config(cp=2, num_layers=1))
     other.config.experimental_attention_variant = "gated_delta_net"
     with raises(SwitchError, "inter-document-masking, but experimental_attention_variant="):

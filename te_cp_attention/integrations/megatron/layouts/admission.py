@@ -11,13 +11,14 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
-from te_cp_attention.integrations.megatron.layouts import obstacles
+from te_cp_attention.integrations.megatron.layouts import obstacles, recent
 from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
     Receipt,
     cut_elsewhere,
     dense_cut,
+    drop_receipt,
     is_whole_row,
     leave_receipt,
     receipt_on,
@@ -29,6 +30,7 @@ from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 def admit(call: Call) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
+    _drop_inferred_cuts(call["packed_seq_params"])
     config, pack = call["self"].config, pack_of(call["packed_seq_params"])
     _require_one_row(call)
     if call.layout == ZIGZAG:
@@ -41,6 +43,14 @@ def admit(call: Call) -> Any:
     if has_positions or obstacles.is_imposed(call.layout, config):
         _check(call)
     return call.proceed()
+
+
+@torch._disable_dynamo
+def _drop_inferred_cuts(params: Any) -> None:
+    """They were worked out for an earlier batch, whose tensor of offsets this one reuses."""
+    for offsets in storage_offsets(params), storage_offsets(params, "kv"):
+        if offsets is not None and (receipt := receipt_on(offsets)) and not receipt.is_from_slicer:
+            drop_receipt(offsets)
 
 
 def _require_one_row(call: Call) -> None:
@@ -78,6 +88,9 @@ def _was_cut_as_a_whole_row(call: Call) -> bool:
     """In zigzag a caller may cut by itself, so only a receipt that says otherwise counts."""
     model, params = call["self"], call["packed_seq_params"]
     offsets, tensors = storage_offsets(params), _tokens_and_labels(call)
+    if offsets is not None and receipt_on(offsets) is None:
+        for x in tensors:
+            recent.recognize(x)
     cuts = [receipt.cut for receipt in map(receipt_on, tensors) if receipt]
     if any(cut.layout == CONTIGUOUS for cut in cuts):
         raise cannot_follow(ZIGZAG, "the batch was cut contiguously", "Write `layout: contiguous`")

@@ -179,6 +179,11 @@ def leave_receipt(x: Tensor, receipt: Receipt) -> None:
     receipts[x.storage_offset()] = _version(x), receipt
 
 
+def drop_receipt(x: Tensor) -> None:
+    """A collective can fill the same memory with the next batch, and leaves its version alone."""
+    vars(x.untyped_storage()).get("te_cp_receipts", {}).pop(x.storage_offset(), None)
+
+
 @torch._disable_dynamo
 def receipt_on(x: Tensor | None) -> Receipt | None:
     """None also if the tensor has been written to since."""

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 from torch.nn.modules import module as torch_hooks
 
 from te_cp_attention.integrations.imports import after_import
-from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import (
     admission,
     obstacles,
+    recent,
     rolling,
     rotary,
     slicers,
 )
 from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.cuts import is_whole_row
 from te_cp_attention.layout import ZIGZAG
 
 Function = Callable[..., Any]
@@ -118,7 +120,7 @@ _WHOLE_ROW_SLICERS = (
     "_get_batch_on_this_cp_rank_per_sequence_balancing",
 )
 
-# Nothing that we patch still calls these under CP, so whoever does has gone round us.
+# Whoever calls these on a batch that we have cut has gone round us.
 _ZIGZAG_ONLY = {
     f"megatron.core.{_ROPE}": ("_apply_rotary_pos_emb_thd", "fused_apply_rotary_pos_emb_thd"),
     "megatron.training.distillation.utils": ("slice_tensor_for_cp_rank", "reassemble_cp_sequence"),
@@ -167,10 +169,11 @@ def impose(layout: str, undo: ExitStack) -> None:
     _replace(functions, undo)
     _followed.append(layout)
     undo.callback(_followed.clear)
-    if layout == ZIGZAG:
-        return
+    undo.callback(recent.forget)
     for module, names in _ZIGZAG_ONLY.items():
         after_import(module, functools.partial(_forbid, module, names, layout, undo), undo)
+    if layout == ZIGZAG:
+        return
     refuse = functools.partial(obstacles.refuse_part, layout)
     undo.callback(torch_hooks.register_module_module_registration_hook(refuse).remove)
 
@@ -226,9 +229,13 @@ def _difference(target: _Target) -> str | None:
 
 def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -> None:
     def refuse(call: Call) -> Any:
+        offsets = call.get("cu_seqlens")
+        is_recut = recent.last_cut_a_pack() if offsets is None else is_whole_row(offsets)
+        if layout == ZIGZAG and not is_recut:
+            return call.proceed()
         if (call.get("cp_size") or size_and_rank(call.get("cp_group"))[0]) > 1:
             what = f"{module}.{call.original.__name__} was called, which assumes zigzag"
-            raise cannot_follow(layout, what)
+            raise cannot_follow(WHOLE_ROW if layout == ZIGZAG else layout, what)
         return call.proceed()
 
     found = [getattr(sys.modules[module], name, None) for name in names]  # Some need TE.

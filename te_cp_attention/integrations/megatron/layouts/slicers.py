@@ -13,11 +13,13 @@ from te_cp_attention.integrations.megatron.batches import (
     with_padding_marked,
 )
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
+from te_cp_attention.integrations.megatron.layouts import recent
 from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
     Receipt,
     dense_cut,
+    drop_receipt,
     leave_receipt,
     leave_receipts,
 )
@@ -51,8 +53,10 @@ def cut_batch(call: Call) -> dict[str, Any]:
         keys = [key for key in batch if key in _PER_TOKEN]
         if call.get("use_per_sequence_balancing"):  # which asks for every entry to be cut
             keys = _tensors_in(batch)
+        recent.note_pack(call.layout, cut.tokens)
         _cut_pack(batch, keys, cut, offsets)
         return batch
+    recent.note_dense(call.layout, batch)
     whole_mask = batch.get("attention_mask")
     for key in _tensors_in(batch):
         axis = 2 if key == "attention_mask" else 1
@@ -72,11 +76,15 @@ def cut_whole_row(call: Call) -> dict[str, Any]:
     assumes. Any others stay cut as a whole row, which nothing can mistake for that.
     """
     batch, (size, rank) = call["batch"], size_and_rank(call["cp_group"])
-    if size == 1 or batch.get("cu_seqlens") is None:
+    if size == 1:
+        return call.proceed()
+    if batch.get("cu_seqlens") is None:
+        recent.note_dense(WHOLE_ROW, batch)
         return call.proceed()
     offsets, cut = _offsets_and_cut(batch, ZIGZAG, size, rank)
     if len(cut.offsets) <= 2:
         return call.proceed()
+    recent.note_pack(WHOLE_ROW, cut.tokens)
     if not cut.divides_for_zigzag:
         cut = replace(cut, layout=WHOLE_ROW)
     _cut_pack(batch, _tensors_in(batch), cut, offsets)
@@ -86,6 +94,9 @@ def cut_whole_row(call: Call) -> dict[str, Any]:
 def note_cut(call: Call) -> dict[str, Any]:
     """`get_batch_on_this_cp_rank` in zigzag. The caller may yet add offsets that it did not see."""
     whole_mask = call["batch"].get("attention_mask")
+    for name in "cu_seqlens", "cu_seqlens_padded":
+        if isinstance(offsets := call["batch"].get(name), Tensor):
+            drop_receipt(offsets)
     batch = call.proceed()
     is_contiguous = call.get("use_contiguous_cp")
     is_dynamic = call.get("dynamic_cp") or call.get("is_hybrid_cp")
@@ -97,7 +108,7 @@ def note_cut(call: Call) -> dict[str, Any]:
     for x in batch.get("tokens"), batch.get("input_ids"), batch.get("labels"):
         if isinstance(x, Tensor) and size > 1:
             layout = CONTIGUOUS if is_contiguous else WHOLE_ROW
-            leave_receipt(x, Receipt(dense_cut(layout, x.size(1) * size, size, rank)))
+            recent.note_row(x, Receipt(dense_cut(layout, x.size(1) * size, size, rank)))
     return batch
 
 
@@ -111,6 +122,7 @@ def _offsets_and_cut(
     batch: dict[str, Any], layout: str, size: int, rank: int
 ) -> tuple[Tensor, Cut]:
     name = "cu_seqlens" if batch.get("cu_seqlens_padded") is None else "cu_seqlens_padded"
+    drop_receipt(batch[name])
     return batch[name], Cut.of(layout, offsets_on_host(name, batch[name]).numpy(), size, rank)
 
 
@@ -171,6 +183,12 @@ def _cut_pack(batch: dict[str, Any], keys: list[str], cut: Cut, offsets: Tensor)
     whole = {key: batch[key] for key in keys if batch[key] is not None}
     mask = whole.pop("attention_mask") if "attention_mask" in whole else None
     if mask is not None:
+        if mask.shape[2:3] != (cut.tokens,):
+            raise ValueError(
+                f"batch['attention_mask'] has shape {list(mask.shape)}, but the pack has "
+                f"{cut.tokens} tokens in one row. Leave it out, as with "
+                "--no-create-attention-mask-in-dataloader: the offsets keep documents apart."
+            )
         batch["attention_mask"] = cut.share_of(mask, 2)
     for key, x in whole.items():
         if x.shape[:2] != (1, cut.tokens):
