@@ -13,20 +13,18 @@ import numpy as np
 
 from . import cost
 from .cost import Estimate
-from .heads import SECOND_WAVE_SHARE, Trade, Wave, cuts_by_heads, deal_heads, longest_first
+from .heads import SECOND_WAVE_SHARE, Trade, Wave, cuts_by_heads, deal_heads
 from .keys import Route, Schedule, Stage, most_saved_keys
 from .passes import write_program
 from .problem import Placement, Problem, Strategy, Tensors
-from .runs import Ints, Rows
+from .runs import Rows
 from .slices import Slices
 from .survey import KERNEL_BLOCK, Survey, work_of
-from .teams import halved
 from .tile import Shape, Tile
 from .tiling import Call
 
 STAGE_BYTES = 1 << 30  # of fetched keys, their gradients and the kernel's workspace
-WAVES = (1, 2, 4)
-LONGEST_IN_A_TEAM = 1.1  # One document's work over an even share, beyond which no deal is sought.
+WAVES = (1, 2)
 BLOCK_SECONDS = 7e-6  # One block of pairs on one SM. A row of blocks cannot be shared out.
 # cuDNN's windowed backward skips no block when a sequence has more keys than queries.
 SLOW_WINDOW_FACTOR = 2.0
@@ -40,7 +38,6 @@ _SKETCHED_STAGES = 8
 class Candidate(NamedTuple):
     strategy: Strategy
     estimate: Estimate
-    teams: list[Ints] | None = None
 
 
 class _Sizes(NamedTuple):
@@ -101,15 +98,13 @@ def _fetching(of: _Sizes, fetch: _Fetch) -> Estimate:
 
 @lru_cache(maxsize=1024)
 def _trading(of: _Sizes, strategy: Strategy, work: float) -> Estimate:
-    ranks, _, count, teams, _ = strategy
-    deals = deal_heads(of.tensors.heads, of.tensors.kv_heads, ranks // teams)
+    ranks, count = strategy.head_ranks, strategy.waves
+    deals = deal_heads(of.tensors.heads, of.tensors.kv_heads, ranks)
     by_heads = count if cuts_by_heads(of.tensors, deals[1], count) else 1
     routes = {}
     for tokens in of.rows, of.keys:
-        each = max(1, tokens * by_heads // count // teams)
-        routes[tokens] = Route(
-            Rows(each * teams), [each] * ranks, [each] * ranks, Rows(each * ranks)
-        )
+        each = max(1, tokens * by_heads // count)
+        routes[tokens] = Route(Rows(each), [each] * ranks, [each] * ranks, Rows(each * ranks))
     queries, keys = routes[of.rows], routes[of.keys]
     call = _call(sum(queries.sent), sum(keys.sent), work * by_heads / count)
     trades = [
@@ -150,7 +145,7 @@ def _moving_keys(problem: Problem, of: _Sizes, survey: Survey) -> Iterator[Candi
             return
 
 
-def _longest_of_later_waves(x: Slices) -> int:
+def _longest_of_second_wave(x: Slices) -> int:
     """The first wave of documents takes the long ones."""
     rows = np.sort(x.q1 - x.q0)
     totals = rows.cumsum()
@@ -168,35 +163,10 @@ def moving_heads(problem: Problem, placement: Placement, ranks: int) -> Iterator
             layout = problem.queries.layout
             if not layout.is_zigzag or ranks < of.size or len(layout.first) < waves:
                 continue
-            tails = (waves - 1) * _longest_of_later_waves(x) / KERNEL_BLOCK * BLOCK_SECONDS
+            tails = _longest_of_second_wave(x) / KERNEL_BLOCK * BLOCK_SECONDS
         strategy = Strategy(ranks, 1, waves)
         found = _trading(of, strategy, _rounded(work))
         yield Candidate(strategy, _exactly(found, tensors, q_deal.slots, work, tails))
-
-
-def _moving_documents(problem: Problem, of: _Sizes, to_beat: float) -> Iterator[Candidate]:
-    """Halve the teams while heads must be repeated or padded, and no document is too long."""
-    tensors, offsets, x = of.tensors, problem.queries.offsets, problem.slices
-    deals = deal_heads(tensors.heads, tensors.kv_heads, of.size)
-    if problem.keys is not problem.queries or all(deal.is_exact for deal in deals):
-        return
-    rooms, work = np.diff(offsets), np.bincount(x.document, work_of(x), len(offsets) - 1)
-    # Dealing documents is slow, so first see whether teams of one, perfectly even, could win.
-    even = float(work.sum()) / of.size
-    found = _trading(of, Strategy(of.size, 1, 1, of.size), _rounded(even))
-    if _exactly(found, tensors, tensors.heads, even).seconds > to_beat:
-        return
-    teams: list[Ints] | None = [longest_first(offsets)]
-    while teams and not all(deal.is_exact for deal in deals):
-        count = 2 * len(teams)
-        if of.size % count or not 0 < work.max() * count <= LONGEST_IN_A_TEAM * work.sum():
-            return
-        deals = deal_heads(tensors.heads, tensors.kv_heads, of.size // count)
-        strategy = Strategy(of.size, 1, 1, count)
-        if teams := halved(teams, rooms, work):
-            most = max(work[t].sum() for t in teams)
-            found = _trading(of, strategy, _rounded(most))
-            yield Candidate(strategy, _exactly(found, tensors, deals[0].slots, most), teams)
 
 
 def _sizes(problem: Problem, placement: Placement) -> _Sizes:
@@ -210,5 +180,4 @@ def candidates(problem: Problem, placement: Placement, survey: Survey) -> list[C
     """Cheapest first."""
     of = _sizes(problem, placement)
     found = [*_moving_keys(problem, of, survey), *moving_heads(problem, placement, problem.size)]
-    found += _moving_documents(problem, of, min(x.estimate.seconds for x in found))
     return sorted(found, key=lambda candidate: candidate.estimate.seconds)

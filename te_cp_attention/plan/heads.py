@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .keys import Route, Schedule, Stage, schedule_for, shape_on_any_rank
+from .keys import Route, Schedule, Stage, schedule_for
 from .problem import Problem, Side, Strategy, Tensors
 from .program import Deal
 from .runs import Ints, Rows, Strided, exclusive_sum, expand_runs
@@ -60,23 +60,20 @@ def longest_first(offsets: Ints) -> Ints:
 
 
 def document_waves(offsets: Ints, waves: int) -> list[Ints]:
+    """One or two lists of documents. Lengths of [2, 10, 4] make the two waves [1] and [2, 0]."""
     order = longest_first(offsets)
     if waves == 1:
         return [order]
     totals = exclusive_sum(np.diff(offsets)[order])
-    shares = [1 - SECOND_WAVE_SHARE] if waves == 2 else np.arange(1, waves) / waves
-    nearest = {int(np.abs(totals - share * totals[-1]).argmin()) for share in shares}
-    cuts = sorted(cut for cut in nearest if 0 < totals[cut] < totals[-1])
-    return [order[first:stop] for first, stop in pairwise([0, *cuts, None])]
+    cut = int(np.abs(totals - (1 - SECOND_WAVE_SHARE) * totals[-1]).argmin())
+    return [order[:cut], order[cut:]] if 0 < totals[cut] < totals[-1] else [order]
 
 
-def _route(side: Side, teams: list[Ints], rank: int, ranks: int) -> Route:
-    """Among `ranks` neighbours, who are in `teams` in turn. Each gets its team's documents."""
+def _route(side: Side, chosen: Ints, rank: int, ranks: int) -> Route:
+    """Among `ranks` neighbours. Each gets all their rows of the `chosen` documents."""
     layout, own, lead = side.layout, side.layout.runs(rank), rank - rank % ranks
     edges = own.before(side.offsets)
-    start, length = edges[:-1], edges[1:] - edges[:-1]
-    everything, chosen = np.concatenate(teams), teams[rank % len(teams)]
-    sent = [int(length[team].sum()) for team in teams] * (ranks // len(teams))
+    rows = Rows.of(edges[chosen], edges[chosen + 1] - edges[chosen])
 
     together = layout.merged(ranks).runs(rank // ranks) if ranks < layout.size else None
     bounds = side.offsets if together is None else together.before(side.offsets)
@@ -96,8 +93,7 @@ def _route(side: Side, teams: list[Ints], rank: int, ranks: int) -> Route:
         copy = np.arange(len(alike))[:, None]
         order.append(Strided(shift[which] + first, lengths, following - first, copy))
         received += [int(lengths.sum())] * len(alike)
-    rows = Rows.of(start[everything], length[everything])
-    return Route(rows, sent, received, Rows(sum(received), runs=tuple(order)))
+    return Route(rows, [rows.count] * ranks, received, Rows(sum(received), runs=tuple(order)))
 
 
 def _laid_out(offsets: Ints, chosen: Ints) -> tuple[int, Ints, Locate]:
@@ -134,25 +130,19 @@ def _after_trade(problem: Problem, ranks: int) -> Problem:
     )
 
 
-def trading_waves(
-    problem: Problem, rank: int, strategy: Strategy, teams: list[Ints] | None
-) -> list[Wave]:
+def trading_waves(problem: Problem, rank: int, strategy: Strategy) -> list[Wave]:
     ranks, tensors, offsets = strategy.head_ranks, problem.tensors, problem.queries.offsets
-    q_deal, kv_deal = deal_heads(tensors.heads, tensors.kv_heads, ranks // strategy.teams)
+    q_deal, kv_deal = deal_heads(tensors.heads, tensors.kv_heads, ranks)
     by_heads = strategy.waves if cuts_by_heads(tensors, kv_deal, strategy.waves) else 1
-    unit, first_head = q_deal.slots // kv_deal.slots, rank % ranks // strategy.teams * q_deal.slots
-    parts: list[tuple[list[Ints], Schedule]]
+    unit, first_head = q_deal.slots // kv_deal.slots, rank % ranks * q_deal.slots
+    parts: list[tuple[Ints, Schedule]]
     if ranks < problem.size:  # A ring follows, for which the tokens keep their order.
         merged = _after_trade(problem, ranks)
         ring = schedule_for(merged, rank // ranks, strategy, Survey(merged))
-        parts = [([np.arange(len(offsets) - 1)], ring)]
-    elif teams is not None:
-        stages, _ = whole_documents(problem, teams[rank % len(teams)])
-        shape = shape_on_any_rank(_after_trade(problem, ranks), 1, natural=True)
-        parts = [(teams, Schedule(stages, [shape]))]
+        parts = [(np.arange(len(offsets) - 1), ring)]
     else:
         groups = document_waves(offsets, strategy.waves // by_heads)
-        parts = [([chosen], whole_documents(problem, chosen)) for chosen in groups]
+        parts = [(chosen, whole_documents(problem, chosen)) for chosen in groups]
     waves = []
     for documents, schedule in parts:
         q_route = k_route = _route(problem.queries, documents, rank, ranks)

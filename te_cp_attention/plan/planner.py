@@ -8,39 +8,37 @@ from .keys import schedule_for
 from .passes import write_program
 from .problem import Placement, Problem, Strategy
 from .program import Program
-from .runs import Ints
 from .survey import Survey
 
-Choice = tuple[Strategy, list[Ints] | None]  # with each team's documents
 LIKELY_WITHIN = 3  # times the cheapest candidate's estimate
 
 
-def choose(problem: Problem, placement: Placement, survey: Survey) -> Choice:
+def choose(problem: Problem, placement: Placement, survey: Survey) -> Strategy:
     """It reads only the global problem and the link speed, so every rank chooses alike."""
     size, comm_type = problem.size, placement.comm_type
     ranks = placement.a2a_size if comm_type == "a2a+p2p" else size
     if ranks == 1 or comm_type == "p2p":
-        return Strategy(1, 1), None
+        return Strategy(1, 1)
     if comm_type == "all_gather":
-        return Strategy(1, size - 1), None
+        return Strategy(1, size - 1)
     if comm_type != "auto":
         best = min(moving_heads(problem, placement, ranks), key=lambda x: x.estimate.seconds)
     elif survey.share.fetched or survey.distances:
         best = candidates(problem, placement, survey)[0]
     else:  # Every rank has all that it needs.
-        return Strategy(1, 1), None
-    return best.strategy, best.teams
+        return Strategy(1, 1)
+    return best.strategy
 
 
-def plan(problem: Problem, placement: Placement, choice: Choice | None = None) -> Program:
+def plan(problem: Problem, placement: Placement, strategy: Strategy | None = None) -> Program:
     survey = Survey(problem)
-    strategy, teams = choice or choose(problem, placement, survey)
+    strategy = strategy or choose(problem, placement, survey)
     if problem.size == 1:
         waves = [Wave(whole_documents(problem))]
     elif strategy.head_ranks == 1:
         waves = [Wave(schedule_for(problem, placement.rank, strategy, survey))]
     else:
-        waves = trading_waves(problem, placement.rank, strategy, teams)
+        waves = trading_waves(problem, placement.rank, strategy)
     shares = problem.queries.share, problem.keys.share
     return write_program(strategy, problem.tensors, waves, *shares, problem.size)
 
@@ -50,6 +48,6 @@ def likely_programs(problem: Problem, placement: Placement) -> Iterator[Program]
     survey = Survey(problem)
     found = candidates(problem, placement, survey) if survey.share.fetched else []
     rank = int(survey.fetched.argmax()) if survey.is_listed else placement.rank
-    for strategy, estimate, teams in found:
+    for strategy, estimate in found:
         if estimate.seconds <= LIKELY_WITHIN * found[0].estimate.seconds:
-            yield plan(problem, placement._replace(rank=rank), (strategy, teams))
+            yield plan(problem, placement._replace(rank=rank), strategy)

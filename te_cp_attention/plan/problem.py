@@ -97,5 +97,4 @@ class Strategy(NamedTuple):
     head_ranks: int  # ranks that trade tokens for heads; 1 is no trade
     peers_per_stage: int  # ranks whose keys are held at one time
     waves: int = 1  # parts of the trade, so that one travels while another is computed
-    teams: int = 1  # of the head ranks; each takes whole documents, and deals only their heads
     together: bool = False  # A rank's own keys wait for the fetched ones, and share their calls.

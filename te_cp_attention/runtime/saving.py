@@ -20,7 +20,7 @@ from .jobs import Job, Options, Order
 from .views import Slots
 
 _ALIGNMENT = 256
-_MOST_BUFFERS = 32  # five for each wave
+_MOST_BUFFERS = 16  # five for each wave
 
 
 def new_rows(like: Tensor, shape: Sequence[int], batch_major: bool) -> Tensor:

@@ -11,11 +11,15 @@ import torch.distributed as dist
 from te_cp_attention.plan import keys, planner
 from te_cp_attention.plan.problem import Strategy
 from te_cp_attention.runtime import rehearsal
-from tests.distributed.test_teams import PACKED
 from tests.support.cases import check_on, fresh_plans, run_again, run_on_rank
 from tests.support.features import FEATURES
 
 PACK = (0, 83, 83), (0, 1, 1), (0, 0, 2), (0, 5, 9), (0, 30, 30), (0, 12, 12), (0, 7, 7)
+PACKED = [
+    name
+    for name, feature in FEATURES.items()
+    if "thd" in feature.layouts and not {"keys", "shards"} & set(feature.options)
+]
 WAYS = list(product([False, True], [0, 10]))
 
 
@@ -26,7 +30,7 @@ def balanced(name):
 def fetching(together, saved_share, place, *arguments):
     strategy = Strategy(1, 3, together=together)
     with (
-        mock.patch.object(planner, "choose", lambda *_: (strategy, None)),
+        mock.patch.object(planner, "choose", lambda *_: strategy),
         mock.patch.object(keys, "SAVED_SHARE_IF_WHOLE", saved_share),
         fresh_plans(),
     ):

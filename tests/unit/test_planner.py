@@ -10,11 +10,10 @@ from te_cp_attention import Layout, Mask
 from te_cp_attention.encoding import content_of
 from te_cp_attention.mask import Documents, banded
 from te_cp_attention.plan import survey
-from te_cp_attention.plan.heads import deal_heads, document_waves, longest_first
+from te_cp_attention.plan.heads import deal_heads, document_waves
 from te_cp_attention.plan.planner import plan
 from te_cp_attention.plan.problem import Placement, Strategy, Tensors
 from te_cp_attention.plan.program import Attend, Copy, K, New, Post, Q, Spread
-from te_cp_attention.plan.teams import halved
 from te_cp_attention.runtime.jobs import problem_of
 from tests.support import oracle
 from tests.support.patterns import PATTERNS
@@ -108,7 +107,7 @@ def follow_positions(programs, held_q, held_k, shape):
 def assert_exact(found, held_q, held_k, visible):
     """With one query head, all ranks that trade heads go through the same pairs."""
     strategy = found[0].strategy
-    copies = strategy.head_ranks // strategy.teams
+    copies = strategy.head_ranks
     assert (follow_positions(found, held_q, held_k, visible.shape) == copies * visible).all()
     for program, rows, keys in zip(found, held_q, held_k, strict=True):
         if strategy.head_ranks == 1 and survey.MOST_CHUNKS > 0:  # Only seen keys travel, once.
@@ -127,7 +126,7 @@ def assert_band_is_exact(queries, keys, window, bottom_right, packed, size, peer
         for side in (queries, keys)
     )
     tokens = oracle.tokens_of([queries]), oracle.tokens_of([keys])
-    found = programs(mask, layout, size, choice=(Strategy(1, peers), None))
+    found = programs(mask, layout, size, choice=Strategy(1, peers))
     assert_exact(found, held_q, held_k, oracle.visible(*tokens, window, bottom_right)[0].numpy())
 
 
@@ -251,7 +250,7 @@ def test_a_plan_for_512_ranks_is_no_larger_than_its_documents(padding):
         assert sum(runs.values()) <= 10 * 100
 
 
-@pytest.mark.parametrize("waves", [1, 2, 4])
+@pytest.mark.parametrize("waves", [1, 2])
 def test_waves_hold_each_document_once_and_longest_first(waves):
     for seed in range(200):
         rng = random.Random(seed)
@@ -262,37 +261,6 @@ def test_waves_hold_each_document_once_and_longest_first(waves):
         assert sorted(np.concatenate(groups)) == list(range(len(rooms))) and len(groups) <= waves
         for group in groups:
             assert (np.diff(rooms[group]) <= 0).all() and (rooms[group].sum() or not rooms.sum())
-
-
-def test_teams_get_each_document_once_with_equal_tokens_and_about_equal_work():
-    for seed, median in itertools.product(range(10), [40, 150]):
-        drawn = np.random.default_rng(seed).lognormal(np.log(median / 16), 1.2, 100_000 // median)
-        lengths = 16 * np.clip(drawn.astype(int), 1, 64)
-        lengths = np.append(lengths, -lengths.sum() % 128)
-        teams = [longest_first(np.append(0, lengths.cumsum()))]
-        for count in 2, 4, 8:
-            teams = halved(teams, lengths, lengths**2)
-            assert (
-                sorted(np.concatenate(teams)) == list(range(len(lengths))) and len(teams) == count
-            )
-            assert len({lengths[team].sum() for team in teams}) == 1
-            work = [(lengths[team] ** 2).sum() for team in teams]
-            assert max(work) < 1.1 * np.mean(work)
-
-
-@pytest.mark.parametrize(
-    ("lengths", "heads", "teams"),
-    [
-        ([1024] * 128, (8, 1), 8),
-        ([1024] * 128, (32, 8), 1),
-        ([65536] + [1024] * 64, (8, 1), 1),
-        ([1024] * 127, (8, 1), 1),
-    ],
-    ids=["short", "no head is repeated", "one is too long", "no equal halves"],
-)
-def test_auto_moves_whole_documents_only_where_that_saves_repeats(lengths, heads, teams):
-    mask = Mask.documents(np.cumsum([0, *lengths])).contents
-    assert programs(mask, "zigzag", 8, heads=heads, ranks=[3])[0].strategy.teams == teams
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (6000, 0), (-1, -1)], ids=str)
