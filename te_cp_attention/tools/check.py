@@ -22,9 +22,9 @@ from tabulate import tabulate
 from ..attention import DotProductAttention
 from ..backends.selection import record_kernels
 from ..choices import BACKENDS, CP_COMM_TYPES
+from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from ..config import Config
 from ..layout import BALANCED
-from .comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from .layers import layer_for, pack_arguments, random_inputs
 from .options import (
     A2A_SIZE,

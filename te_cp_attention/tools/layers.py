@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ..attention import DotProductAttention
+from ..comparison import Inputs, length_arguments
 from ..host_values import uploaded
 from ..layout import ZIGZAG
 from ..te.settings import STRATEGIES
-from .comparison import Inputs, length_arguments
 from .workload import Workload
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...comparison import Comparison, Inputs, compare_shards, results_of
 from ...sharding import shard
-from ..comparison import Comparison, Inputs, compare_shards, results_of
 from ..layers import layer_for, pack_arguments, random_inputs
 from ..workload import Workload
 
