@@ -5,12 +5,14 @@ from .config import load_config
 from .functional import attend
 from .layout import Layout
 from .mask import Mask, tree_position_ids
+from .partition import Partition
 from .sharding import gather, pad_packed, shard, unshard
 
 __all__ = [
     "DotProductAttention",
     "Layout",
     "Mask",
+    "Partition",
     "attend",
     "gather",
     "load_config",

@@ -14,6 +14,7 @@ from .backends.selection import switches_now
 from .choices import BACKENDS, BIAS_TYPES, QKV_FORMATS, SOFTMAX_TYPES
 from .functional import attend_rows, deterministic_default, is_deterministic, lasting_layer_number
 from .mask import Mask
+from .partition import Partition
 from .runtime import trackers
 from .runtime.agreement import checks_ranks, sharing_refusals
 from .runtime.groups import check_group, comm_type_for, groups_in, ranks_of
@@ -198,17 +199,22 @@ class DotProductAttention(torch.nn.Module):
         thd_attention_policies: Any = None,
         thd_attention_policy_dispatch: str = "auto",
         *,
-        mask: Mask | None = None,
+        mask: Mask | Partition | None = None,
     ) -> Any:
         """The output with its heads flattened; with `return_max_logit`, also each head's top score.
 
         Under CP the tensors are this rank's shard, and `cu_seqlens` and padding masks are global.
         Padding is zeroed whichever way `fast_zero_fill` asks for it to be done.
         FP8 attention, KV caches and `score_mod` run on TransformerEngine's own module.
-        A `mask` replaces the module's mask type, and every argument that describes one.
+        A `mask` replaces the module's mask type, and every argument that describes one. A
+        `Partition` also replaces its layout, and brings a group if the module has none.
         """
         layers = query_layer, key_layer, value_layer, qkv_layer, kv_layer
-        ranks = ranks_of(self.cp_group)
+        group, placed = self.cp_group, None
+        if isinstance(mask, Partition):
+            group, placed = mask.checked_group("cp_group", group), mask.layout.encoded
+            mask = mask.mask
+        ranks = ranks_of(group)
         delegable = layers, inference_params, score_mod, fp8_output, bf16_backward
         feature = sharing_refusals(
             lambda: delegation.feature_of(*delegable), ranks, self.check_ranks
@@ -260,7 +266,8 @@ class DotProductAttention(torch.nn.Module):
                 hints = Hints(longest, check_hint("max_seqlen_kv", max_seqlen_kv), hints[2])
             arranged = arrange(arguments, settings, ranks)
             spelling = spelling_of(arranged, ranks.size)
-            options = self._options(settings, spelling.layout, softcap, checkpoint_core_attention)
+            name = spelling.layout if placed is None else ""
+            options = self._options(settings, group, name, softcap, checkpoint_core_attention)
             if mask is None:
                 sides, device = (arranged.queries, arranged.keys), arguments.q.device
                 unread = unread_masks(attention_mask, settings)
@@ -269,12 +276,13 @@ class DotProductAttention(torch.nn.Module):
                 )
             else:
                 encoded = mask.encoded
-            check_marks(arguments.q, arguments.k, arguments.v, encoded, spelling.layout, ranks)
+            assumed = name if placed is None else placed
+            check_marks(arguments.q, arguments.k, arguments.v, encoded, assumed, ranks)
             return arranged, encoded, options
 
         arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)
         out, _, max_logit = attend_rows(
-            arranged.operands, encoded, None, self._layer, ranks, options, self._tracker
+            arranged.operands, encoded, placed, self._layer, ranks, options, self._tracker
         )
         out = restore(out, arranged)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
@@ -310,7 +318,9 @@ class DotProductAttention(torch.nn.Module):
             layout=layout_of(self.load_balancing_strategy),
         )
 
-    def _options(self, settings: Settings, layout: str, softcap: Any, recompute: Any) -> Options:
+    def _options(
+        self, settings: Settings, group: CpGroup, layout: str, softcap: Any, recompute: Any
+    ) -> Options:
         return Options(
             scale=float(self.softmax_scale),
             softcap=self.softcap if softcap is None else check.softcap(softcap),
@@ -318,7 +328,7 @@ class DotProductAttention(torch.nn.Module):
             link_gb_per_s=self.link_gb_per_s,
             bias_type=settings.bias_type,
             layout=layout,
-            comm_type=comm_type_for(self.cp_group, self.cp_comm_type),
+            comm_type=comm_type_for(group, self.cp_comm_type),
             backend=self.backend,
             switches=switches_now(self.backend, self.follow_nvte),
             deterministic=bool(is_deterministic(self.deterministic)),

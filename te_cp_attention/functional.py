@@ -13,6 +13,7 @@ from .host_values import unwatched
 from .layout import NAMES, UNNAMED, Layout
 from .mask import Mask
 from .operands import Operands, by_row, checked_qkv, per_head, slopes_of
+from .partition import Partition
 from .randomness import SEEDS, draw_seed
 from .runtime import operator
 from .runtime.agreement import checks_ranks, sharing_refusals
@@ -31,7 +32,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask,
+    mask: Mask | Partition,
     *,
     group: Any = None,
     layout: Layout | str | None = None,
@@ -57,10 +58,16 @@ def attend(
     """Attention of this rank's rows, `[tokens, heads, dim]` or `[batch, tokens, heads, dim]`.
 
     Returns that shape with V's width; then, if asked for, a differentiable LSE of `q.shape[:-1]`
-    and each head's greatest score. `docs/attend.md` explains the keywords.
+    and each head's greatest score. A `Partition` brings its group and layout along with its mask.
+    `docs/attend.md` explains the keywords.
     """
     group = group_of("group", group)
     check_group("group", group)
+    if isinstance(mask, Partition):
+        if layout is not None:
+            raise check.refusal("layout", layout, "None, since a Partition has its own")
+        group, layout = mask.checked_group("group", group), mask.layout
+        mask = mask.mask
     ranks, compares = ranks_of(group), checks_ranks(check_ranks)
 
     def arranged() -> tuple[Operands, Options, Tensor | None]:
@@ -69,7 +76,7 @@ def attend(
         if q.dim() not in _AXES:
             raise check.refusal("q", q, "[tokens, heads, size] or [batch, tokens, heads, size]")
         x = checked_qkv(("q", "k", "v"), q, k, v, _AXES[q.dim()], ranks.size)
-        check.instance("mask", mask, Mask, "a Mask, such as Mask.documents([0, tokens])")
+        check.instance("mask", mask, Mask, "a Partition, or a Mask such as Mask.documents([0, 64])")
         rows, keys, values = (t.unsqueeze(1) if t.dim() == 3 else t.transpose(0, 1) for t in x)
         if bias is not None and alibi_slopes is not None:
             raise ValueError("bias and alibi_slopes are both given. Add the slopes into the bias.")

@@ -12,8 +12,10 @@ from .encoding import Encoded, content_of, decode, encode, of_any_length
 from .mask import Contents, Mask
 from .offsets import MOST_RANKS
 from .plan.balance import balanced
+from .plan.problem import Paths
 from .plan.runs import Ints
 from .plan.stripes import Stripes
+from .plan.weighing import balanced_by_work
 
 ZIGZAG = "zigzag"  # each document in 2 * size chunks; rank r holds r and 2 * size - 1 - r
 CONTIGUOUS = "contiguous"  # the whole pack in `size` slices
@@ -55,15 +57,22 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _dealt(layout: str, content: bytes, size: int, weights: bytes = b"") -> Stripes:
+def _dealt(layout: str, content: bytes, size: int) -> Stripes:
     """Sharding, positions and attention all ask for a pack's layout."""
     offsets = np.frombuffer(content, np.int64)
     if layout.endswith(OF_A_BATCH):
         one = _dealt(layout.removesuffix(OF_A_BATCH), offsets[:2].tobytes(), size)
-        return one.repeated(len(offsets) - 1)
+        return Stripes.end_to_end([one] * (len(offsets) - 1))
     if layout == BALANCED:
-        return balanced(offsets, size, np.frombuffer(weights, np.int64) if weights else None)
+        return balanced(offsets, size)
     return Stripes.over_all(offsets, size, 1 + (layout == ZIGZAG))
+
+
+@lru_cache(maxsize=64)
+def _dealt_trees(offsets: bytes, paths: bytes, size: int) -> Stripes:
+    """By their paths, whatever the window, so that one name serves all of a model's layers."""
+    bounds, columns = np.frombuffer(offsets, np.int64), np.frombuffer(paths, np.int64)
+    return balanced_by_work(Paths(*columns.reshape(3, -1)).as_causal(bounds[-1]), bounds, size)
 
 
 def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
@@ -74,28 +83,33 @@ def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
     return _dealt(layout, offsets.astype(np.int64).tobytes(), size)
 
 
-def stripes_for(layout: str, mask: Contents, offsets: Ints, size: int) -> Stripes:
-    """Of one side of a mask. Only the balanced layout looks into trees."""
+def stripes_for(layout: bytes | str, mask: Contents, offsets: Ints, size: int) -> Stripes:
+    """Of one side of a mask, from a `Layout`'s content or a name."""
+    if isinstance(layout, bytes):
+        return check_fit(stripes_in(layout), size, int(offsets[-1]))
     if layout == UNNAMED and mask.packed and size > 1:
         raise ValueError(
             "layout is None, but under context parallelism any mask other than one plain document "
-            "needs it, since attention cannot see how its rows were cut. Build layout="
+            "needs it, since attention cannot see how its rows were cut. Cut them with a "
+            "Partition(mask, group), and pass that as the mask. Or build layout="
             f"Layout.balanced(mask, {size}) or Layout.zigzag(mask, {size}), and pass it to both "
             "shard and attend. Rows cut by shard(..., cu_seqlens_padded=...) take layout='zigzag'."
         )
     layout = ZIGZAG if layout == UNNAMED else layout
-    if not len(mask.weights):
+    if mask.paths is None:
         return stripes_named(layout, "mask", offsets, size)
     if layout != BALANCED or size == 1:
         return stripes_named(layout, "mask", offsets[[0, -1]], size)
     check_divisible("mask", offsets, size, layout)
-    return _dealt(layout, offsets.tobytes(), size, mask.weights.tobytes())
+    return _dealt_trees(offsets.tobytes(), np.array(mask.paths).tobytes(), size)
 
 
 def forget_layouts() -> None:
-    _dealt.cache_clear()
+    for cached in _dealt, _dealt_trees, stripes_in:
+        cached.cache_clear()
 
 
+@lru_cache(maxsize=64)
 def stripes_in(content: bytes) -> Stripes:
     (size,), *arrays = decode(content)
     return Stripes(int(size), *arrays)
@@ -144,7 +158,7 @@ class Layout(Encoded):
     def indices(self, cp_rank: int) -> Tensor:
         """The global position of each of that rank's rows, as int64 on the CPU."""
         stripes = self.stripes
-        positions = stripes.runs(rank_of(cp_rank, stripes.size)).expanded()
+        positions = stripes.indices(rank_of(cp_rank, stripes.size))
         return torch.from_numpy(positions.astype(np.int64))
 
     def __repr__(self) -> str:
@@ -167,3 +181,13 @@ def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:
 def layout_named(layout: str, mask: Mask, cp_size: int) -> Layout:
     contents = instance("mask", mask, Mask, "a Mask").contents
     return Layout.of(stripes_for(layout, contents, contents.query_offsets, size_of(cp_size)))
+
+
+@torch._disable_dynamo
+def layout_by_work(mask: Mask, size: int) -> Layout:
+    """Only a `Partition` deals so, as no name beside offsets could say it."""
+    if size == 1:
+        return layout_named(CONTIGUOUS, mask, size)
+    contents = mask.contents
+    check_divisible("mask", contents.query_offsets, size, BALANCED)
+    return Layout.of(balanced_by_work(contents.slices, contents.query_offsets, size))

@@ -14,7 +14,7 @@ from .patterns import intervals, trees
 from .patterns.documents import Documents, checked_spans, reach, slices_of_documents
 from .patterns.limits import within_limits
 from .plan.problem import Paths
-from .plan.runs import Ints
+from .plan.runs import Ints, Runs
 from .plan.slices import Slices
 
 Table = Tensor | Ints | Sequence[Sequence[int]]
@@ -28,13 +28,25 @@ class Contents(NamedTuple):
     key_offsets: Ints
     diagonals: Ints  # per document, the `key - query` from which bands and ALiBi measure
     packed: bool  # The lengths change from step to step, so kernels take them as data.
-    # Only for trees: what a row of each document weighs. Their offsets are not the caller's.
-    weights: Ints = np.zeros(0, np.int64)
-    paths: Paths | None = None
+    paths: Paths | None = None  # only for trees, whose offsets are not the caller's
 
     def encoded(self, note: int = 0) -> Tensor:
-        documents = self.query_offsets, self.key_offsets, self.diagonals, self.weights
+        documents = self.query_offsets, self.key_offsets, self.diagonals
         return encode([*self.slices, *documents, *(self.paths or ()), [int(self.packed)]], note)
+
+    @property
+    def real_tokens(self) -> Runs:
+        """Of each document. Padding is what follows its last token that sees or is seen."""
+        x, start = self.slices, self.query_offsets[:-1]
+        stop = start.copy()
+        np.maximum.at(stop, x.document, np.maximum(x.q1, x.k1))
+        return Runs(start, stop)
+
+    def position_of(self, tokens: Ints) -> Ints:
+        """In its document, where padding counts on; or on its path from the root of its tree."""
+        if self.paths is not None:
+            return self.paths.position_of(tokens)
+        return tokens - self.query_offsets[self.query_offsets.searchsorted(tokens, "right") - 1]
 
     @staticmethod
     def is_packed(content: bytes) -> bool:
@@ -44,9 +56,9 @@ class Contents(NamedTuple):
     @staticmethod
     def of(content: bytes) -> "Contents":
         arrays, count = decode(content), len(Slices._fields)
-        queries, keys, diagonals, weights, *columns, (packed,) = arrays[count:]
+        queries, keys, diagonals, *columns, (packed,) = arrays[count:]
         slices, paths = Slices(*arrays[:count]), Paths(*columns) if columns else None
-        return Contents(slices, queries, keys, diagonals, bool(packed), weights, paths)
+        return Contents(slices, queries, keys, diagonals, bool(packed), paths)
 
 
 def banded(
@@ -130,7 +142,7 @@ class Mask(Encoded):
         forest = trees.Forest.of(lengths, parents)
         slices = forest.slices(reach(_sides(window_size, causal=True)[0]))
         contents = _self_attention(trees.NAMES, slices, forest.offsets)
-        return Mask.of(contents._replace(weights=forest.weights, paths=forest.paths))
+        return Mask.of(contents._replace(paths=forest.paths))
 
     @staticmethod
     @torch._disable_dynamo
@@ -156,7 +168,7 @@ class Mask(Encoded):
 
     @property
     def is_tree(self) -> bool:
-        return len(self.contents.weights) > 0
+        return self.contents.paths is not None
 
     def __repr__(self) -> str:
         return f"Mask({len(self.contents.diagonals)} documents in {self.tokens} tokens)"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .encoding import content_of
-from .layout import check_fit, stripes_for, stripes_in
+from .layout import stripes_for
 from .mask import Contents
 from .plan.stripes import Stripes
 from .runtime.agreement import ShardError
@@ -59,10 +59,8 @@ def check_marks(
         offsets = contents.query_offsets if name == "queries" else contents.key_offsets
         if (mark.tokens, mark.size) != (offsets[-1], ranks.size):
             continue  # It was cut along another axis, or its size is refused with the reason.
-        if isinstance(layout, str):
-            stripes = stripes_for(layout, contents, offsets, ranks.size)
-        else:
-            stripes = check_fit(stripes_in(content_of(layout)), ranks.size, mark.tokens)
+        assumed = layout if isinstance(layout, str) else content_of(layout)
+        stripes = stripes_for(assumed, contents, offsets, ranks.size)
         if mark.edges != (edges := _edges(stripes, ranks.rank)):
             raise ShardError(
                 f"shard() gave the {name} the tokens {_in_words(mark.edges)}, but in this call's "

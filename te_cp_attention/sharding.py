@@ -27,6 +27,7 @@ from .rowops import sum_dtype
 from .runtime.groups import group_of
 from .runtime.tracing import refuse_second_derivative
 from .shard_marks import leave_mark
+from .uploads import taken
 
 
 def _covering(name: str, offsets: Offsets, tokens: int) -> Ints:
@@ -39,6 +40,7 @@ def _covering(name: str, offsets: Offsets, tokens: int) -> Ints:
     return values
 
 
+@torch._disable_dynamo
 def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | str) -> Stripes:
     if isinstance(layout, Layout):
         if offsets is not None:
@@ -63,20 +65,16 @@ def _shard(
     x: Tensor, seq_dim: int, size: int, rank: int, offsets: Offsets | None, layout: Layout | str
 ) -> Tensor:
     stripes = _stripes(x.size(seq_dim), size, offsets, layout)
-    part = _taken(x, seq_dim, torch.from_numpy(stripes.runs(rank).expanded()))
+    part = taken(x, seq_dim, stripes.indices(rank))
     if layout != CONTIGUOUS:  # That is also how to cut a tensor that is already in rank order.
         leave_mark(part, stripes, rank)
     return part
 
 
 @torch._disable_dynamo
-def _natural_order(*how: Any) -> Tensor:
-    """Of every rank's rows, end to end."""
-    return torch.from_numpy(_stripes(*how).order().argsort(kind="stable"))
-
-
-def _taken(x: Tensor, seq_dim: int, index: Tensor) -> Tensor:
-    return x.index_select(seq_dim, index.to(x.device, torch.long))
+def _in_order(joined: Tensor, seq_dim: int, stripes: Stripes) -> Tensor:
+    """From every rank's rows, end to end."""
+    return taken(joined, seq_dim, stripes.places())
 
 
 def shard(
@@ -109,8 +107,8 @@ def unshard(
         raise ValueError(f"parts have shapes {shapes}. Pass one shard per rank, all of one shape.")
     seq_dim = axis("seq_dim", seq_dim, parts[0])
     size = size_of(len(parts))
-    order = _natural_order(parts[0].size(seq_dim) * size, size, cu_seqlens_padded, layout)
-    return _taken(torch.cat(list(parts), seq_dim), seq_dim, order)
+    stripes = _stripes(parts[0].size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    return _in_order(torch.cat(list(parts), seq_dim), seq_dim, stripes)
 
 
 class _AllGather(torch.autograd.Function):
@@ -147,11 +145,11 @@ def gather(
     seq_dim = axis("seq_dim", seq_dim, tensor("x", x))
     cp_group = optional_group("cp_group", group_of("cp_group", cp_group))
     size = 1 if cp_group is None else dist.get_world_size(cp_group)
-    order = _natural_order(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    stripes = _stripes(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
     if size == 1:
         return x
     joined = torch.cat(_AllGather.apply(x, cp_group).unbind(0), seq_dim)
-    return _taken(joined, seq_dim, order)
+    return _in_order(joined, seq_dim, stripes)
 
 
 def pad_packed(

@@ -8,9 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .capture import require_warm_up
+from .capture import is_capturing, keep_for_replay, require_warm_up
+from .host_values import unwatched
 from .plan.runs import Ints
-from .streams import share_tables
+from .streams import share_tables, wait_for_tables
 
 _DTYPES = {4: torch.int32, 8: torch.int64}
 _copies: dict[tuple[int, torch.device], tuple[Tensor, Tensor, object]] = {}
@@ -42,3 +43,17 @@ def on_device(array: Ints, device: torch.device) -> Tensor:
     if (id(array), device) not in _copies:
         upload([array], device)
     return _copies[id(array), device][0]
+
+
+def beside(x: Tensor, array: Ints) -> Tensor:
+    """`on_device`, for torch's own operators: under any mode, on any stream, and in a capture."""
+    with torch.inference_mode(False), unwatched():  # Training may save this copy later.
+        copy = on_device(array, x.device)
+    wait_for_tables(x.device)
+    if is_capturing():
+        keep_for_replay(array)
+    return copy
+
+
+def taken(x: Tensor, axis: int, index: Ints) -> Tensor:
+    return x.index_select(axis, beside(x, index))

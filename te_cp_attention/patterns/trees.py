@@ -74,14 +74,6 @@ class Forest:
         """Of its documents: single trees, or trees whose nodes are mixed."""
         return np.append(self.bounds[self._groups], self.bounds[-1])
 
-    @property
-    def weights(self) -> Ints:
-        """For each document, the length of a causal one whose rows see as many keys."""
-        twice = np.add.reduceat(
-            self.lengths * (2 * self.first_positions + self.lengths), self._groups
-        )
-        return twice // np.maximum(np.diff(self.offsets), 1)
-
     @cached_property
     def _trees(self) -> Ints:
         """Of each node, numbered in the order of the roots."""

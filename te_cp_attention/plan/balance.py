@@ -5,21 +5,38 @@ many they are. So a row *weighs* its document's length, and any rank can be made
 mean, from some rows of the longest document and the rest from the shortest ones. Ranks are filled
 in turn, and take whole documents wherever those come close enough.
 
+Take documents of 12, 2 and 2 tokens on two ranks. Each rank is due 8 rows and a weight of 76, which
+is 6 rows of the long document and one short one. Rank 0 takes the long one's tokens 0:3 and 9:12.
+
 Only integers decide, so every machine finds the same layout.
 """
 
 from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
-from .runs import Ints, Runs
+from .runs import Ints
 from .stripes import Stripes
 
-# In percent of the mean: the most that a rank may weigh to keep its documents whole, and the most
-# that it may leave to each later rank.
-HEAVIEST_RANK, HEAVIEST_REST = 106, 103
+
+class Tolerance(NamedTuple):
+    """In percent of a fair share."""
+
+    heaviest_rank: int  # the most that a rank may weigh to keep its documents whole
+    heaviest_rest: int  # the most that it may leave to the later ranks
+
+
+class Dealt(NamedTuple):
+    """Runs in any order, each of which ends where another starts."""
+
+    start: Ints
+    taker: Ints
+
+
+BETWEEN_DOCUMENTS = Tolerance(heaviest_rank=106, heaviest_rest=103)
 _SEARCHED = 24  # documents on each side of the last one that fits, to fill a rank exactly
 
 
@@ -128,7 +145,7 @@ def _fill_with_short_ones(pool: _Pool, limit: int) -> None:
         pool.take(0, min(pool.free, pool.left[0]))
 
 
-def _as_stripes(offsets: Ints, pool: _Pool, size: int) -> Stripes:
+def _as_runs(offsets: Ints, pool: _Pool) -> Dealt:
     """Each cut takes the outermost rows that are left, and the last owner has the middle."""
     starts, owners = offsets[:-1].tolist(), pool.owners
     stops = offsets[1:].tolist()
@@ -137,28 +154,35 @@ def _as_stripes(offsets: Ints, pool: _Pool, size: int) -> Stripes:
         starts += [starts[document], stops[document]][: 1 + (rows > 1)]
         owners += [rank] * (1 + (rows > 1))
         starts[document] += rows - rows // 2
-    order = np.argsort(starts)
-    start, owner = np.array(starts)[order], np.array(owners)[order]
-    (first,) = np.diff(owner, prepend=-1).nonzero()
-    bounds = np.append(start[first], offsets[-1])
-    return Stripes.of_runs(Runs(bounds[:-1], bounds[1:]), owner[first], size)
+    return Dealt(np.array(starts), np.array(owners))
+
+
+def deal(offsets: Ints, weights: Ints, quotas: list[int], tolerance: Tolerance) -> Dealt:
+    """Give each taker its quota of rows, and a like share of the weight. No document is empty."""
+    counts = np.diff(offsets)
+    pool, all_rows, all_weight = _Pool(counts, weights), sum(quotas), int(counts @ weights)
+
+    def fair_share(rows: int, percent: int) -> int:
+        return all_weight * rows * percent // (100 * all_rows)
+
+    rows_left, weight_left = all_rows, all_weight
+    for taker, rows in enumerate(quotas[:-1]):
+        least = weight_left - fair_share(rows_left - rows, tolerance.heaviest_rest)
+        limit = fair_share(rows, tolerance.heaviest_rank)
+        pool.start(taker, rows)
+        _take_long_ones(pool, weight_left * rows // rows_left, least, limit)
+        _fill_with_short_ones(pool, limit)
+        rows_left, weight_left = rows_left - rows, weight_left - pool.weight
+    for number in pool.numbers:
+        pool.owners[number] = len(quotas) - 1
+    return _as_runs(offsets, pool)
 
 
 def balanced(offsets: Ints, size: int, weights: Ints | None = None) -> Stripes:
-    """The total divides by `size`. `weights` stand for the lengths of documents that are trees."""
-    counts = offsets[1:] - offsets[:-1]
-    lengths = (counts if weights is None else weights)[counts > 0]
-    offsets, counts = np.unique(offsets), counts[counts > 0]
-    if len(lengths) < 2 and offsets[-1] % (2 * size) == 0:
+    """The total divides by `size`. `weights` stand for the lengths of the documents with rows."""
+    offsets, tokens = np.unique(offsets), int(offsets[-1])
+    if len(offsets) <= 2 and tokens % (2 * size) == 0:
         return Stripes.over_all(offsets, size, 2)
-    pool, rows, rest = _Pool(counts, lengths), int(offsets[-1]) // size, int(counts @ lengths)
-    limit, most_for_later = (rest * x // (100 * size) for x in (HEAVIEST_RANK, HEAVIEST_REST))
-    for rank in range(size - 1):
-        later = size - 1 - rank
-        pool.start(rank, rows)
-        _take_long_ones(pool, rest // (later + 1), rest - later * most_for_later, limit)
-        _fill_with_short_ones(pool, limit)
-        rest -= pool.weight
-    for number in pool.numbers:
-        pool.owners[number] = size - 1
-    return _as_stripes(offsets, pool, size)
+    weights = np.diff(offsets) if weights is None else weights
+    dealt = deal(offsets, weights, [tokens // size] * size, BETWEEN_DOCUMENTS)
+    return Stripes.of_starts(dealt.start, dealt.taker, tokens, size)

@@ -14,9 +14,10 @@ import numpy as np
 from . import cost
 from .cost import Estimate
 from .heads import SECOND_WAVE_SHARE, Trade, Wave, cuts_by_heads, deal_heads
-from .keys import Route, Schedule, Stage, most_saved_keys
+from .keys import Schedule, Stage, most_saved_keys
 from .passes import write_program
 from .problem import Placement, Problem, Strategy, Tensors
+from .routes import Route
 from .runs import Rows
 from .slices import Slices
 from .survey import KERNEL_BLOCK, Survey, work_of

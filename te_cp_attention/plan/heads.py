@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .keys import Route, Schedule, Stage, schedule_for
+from .keys import Schedule, Stage, schedule_for
 from .problem import Problem, Side, Strategy, Tensors
 from .program import Deal
+from .routes import Route
 from .runs import Ints, Rows, Strided, exclusive_sum, expand_runs
 from .survey import Survey
 from .tiling import Keys, Locate, Tiler

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .problem import Problem, Strategy, Tensors
+from .routes import Route, route_of, transfers_for
 from .runs import Ints, Rows, Runs, Strided, exclusive_sum, expand_runs
 from .slices import Slices
 from .stripes import Stripes
@@ -18,15 +19,6 @@ from .tiling import Call, Keys, Locate, Tiler
 # Fetched keys are saved for backward if they add no more than this to Q, K, V and the output. A
 # pack of mostly whole documents has too little work to hide a second fetch, so it may save more.
 SAVED_SHARE, SAVED_SHARE_IF_WHOLE = 1 / 16, 1 / 3
-
-
-class Route(NamedTuple):
-    """This rank's part in one all-to-all. Gradients return along its transpose."""
-
-    rows: Rows  # the local ones that go, grouped by destination
-    sent: list[int]  # by rank
-    received: list[int]
-    order: Rows | None = None  # where the arrived rows belong, if they are sorted
 
 
 class Stage(NamedTuple):
@@ -134,21 +126,16 @@ class _Listed(_Rank):
 
     def __init__(self, problem: Problem, rank: int, survey: Survey) -> None:
         super().__init__(problem, rank)
-        (taker, start, stop), (chunks, owners) = survey.needs, problem.keys.layout.chunks
-        which, _, first, last = self.own_keys.meeting(start, stop)
-        self.going = np.array([taker[which], self.own_keys.before(first), last - first])
-        _, run, first, last = chunks.meeting(start[taker == rank], stop[taker == rank])
-        coming = np.array([owners[run], first, last - first])
-        self.coming = coming[:, coming[0].argsort(kind="stable")]
+        self.going, self.coming = transfers_for(survey.needs, problem.keys.layout, rank)
 
     def stage(self, distances: list[int]) -> Stage:
-        size, is_near = self.problem.size, np.zeros(self.problem.size, bool)
+        size, ranks = self.problem.size, np.arange(self.problem.size)
+        is_near = np.zeros(size, bool)
         is_near[distances] = True
-        going = self.going[:, is_near[self.going[0] - self.rank]]
-        coming = self.coming[:, is_near[self.rank - self.coming[0]]]
-        counts = [np.bincount(x[0], x[2], size).astype(int).tolist() for x in (going, coming)]
-        calls = self.calls_on(coming[1], coming[2]) if coming.size else []
-        return Stage(Route(Rows.of(going[1], going[2]), *counts), calls, uses_all=True)
+        going = self.going.among(is_near[ranks - self.rank])
+        coming = self.coming.among(is_near[self.rank - ranks])
+        calls = self.calls_on(coming.start, coming.length) if len(coming.start) else []
+        return Stage(route_of(going, coming, size), calls, uses_all=True)
 
 
 class _Ring(_Rank):

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .runs import Ints
-from .slices import Slices
+from .slices import UNBOUNDED, Slices
 from .stripes import Stripes
 
 
@@ -62,6 +64,11 @@ class Paths(NamedTuple):
 
     def position_of(self, tokens: Ints) -> Ints:
         return (tokens - self.skipped[self._run_of(tokens)]).astype(tokens.dtype)
+
+    def as_causal(self, tokens: int) -> Slices:
+        """Slices in which each row has as many keys as its path has tokens, though other ones."""
+        stop = np.append(self.start[1:], tokens)
+        return Slices.of(self.start, stop, self.skipped, stop, -UNBOUNDED, 0, self.tree)
 
     def tree_of(self, tokens: Ints) -> Ints:
         return self.tree[self._run_of(tokens)]

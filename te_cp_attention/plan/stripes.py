@@ -1,7 +1,8 @@
 """Who holds what: the integers behind a `Layout`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -15,6 +16,9 @@ class Stripes:
 
     A stretch has one pass over its ranks, or two, of which the second goes back. With one rank it
     is a plain run, so any layout can be written. A rank keeps its tokens in ascending order.
+
+    The tokens 0:8 in two passes over the ranks 1 and 2 give rank 1 the runs 0:2 and 6:8, and rank 2
+    the runs 2:4 and 4:6.
     """
 
     size: int
@@ -34,10 +38,20 @@ class Stripes:
         """`runs` cover every token."""
         return Stripes(size, runs.row, owners, np.ones_like(owners), np.ones_like(owners))
 
-    def repeated(self, times: int) -> "Stripes":
-        bounds = exclusive_sum(np.tile(np.diff(self.bounds), times))
-        columns = self.first, self.ranks, self.passes
-        return Stripes(self.size, bounds, *(np.tile(column, times) for column in columns))
+    @staticmethod
+    def of_starts(starts: Ints, owners: Ints, tokens: int, size: int) -> "Stripes":
+        """Of runs in any order, each of which ends where another starts, or at `tokens`."""
+        order = starts.argsort()
+        (first,) = np.diff(owners[order], prepend=-1).nonzero()
+        bounds = np.append(starts[order][first], tokens)
+        return Stripes.of_runs(Runs(bounds[:-1], bounds[1:]), owners[order][first], size)
+
+    @staticmethod
+    def end_to_end(parts: Sequence["Stripes"]) -> "Stripes":
+        """The rows of a batch, each with a layout of its own, as one pack."""
+        columns = [(np.diff(x.bounds), x.first, x.ranks, x.passes) for x in parts]
+        lengths, first, ranks, passes = map(np.concatenate, zip(*columns, strict=True))
+        return Stripes(parts[0].size, exclusive_sum(lengths), first, ranks, passes)
 
     @property
     def tokens(self) -> int:
@@ -62,6 +76,10 @@ class Stripes:
             starts, lengths = starts[held], lengths[held]
         return Runs(starts, starts + lengths)
 
+    def indices(self, rank: int) -> Ints:
+        """The position of each of its rows. The same array comes back, to be uploaded only once."""
+        return _indices(self, rank)
+
     @cached_property
     def chunks(self) -> tuple[Runs, Ints]:
         """All ranks' runs, and the owner of each."""
@@ -77,6 +95,12 @@ class Stripes:
         runs, owners = self.chunks
         by_rank = owners.argsort(kind="stable")
         return expand_runs(runs.start[by_rank], runs.length[by_rank])
+
+    def places(self) -> Ints:
+        """For each position, where it lies among all ranks' rows, end to end."""
+        places = np.empty(self.tokens, np.int32)
+        places[self.order()] = np.arange(self.tokens)
+        return places
 
     def owners(self, start: Ints, stop: Ints) -> tuple[Ints, Ints, Ints]:
         """For each interval's part in each stretch: which interval, its least and greatest rank."""
@@ -120,3 +144,8 @@ class Stripes:
         edges = (pieces.k0, first), (pieces.k1, stop)
         points = [x for outer, inner in edges for x in (outer, inner)[: 1 + (outer != inner).any()]]
         return self.kinds(np.array(points), at)
+
+
+@lru_cache(maxsize=16)
+def _indices(stripes: Stripes, rank: int) -> Ints:
+    return stripes.runs(rank).expanded()

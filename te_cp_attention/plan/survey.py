@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .problem import Problem
+from .routes import Needs
 from .runs import Bools, Ints, Runs
 from .slices import Slices
 from .stripes import Stripes
@@ -87,10 +88,10 @@ class Survey:
         return self.is_listed and not self.problem.keys.layout.is_zigzag
 
     @cached_property
-    def needs(self) -> tuple[Ints, Ints, Ints]:
-        """Every rank's runs of keys, its own too: the rank, the start and the stop, ascending."""
+    def needs(self) -> Needs:
+        """Of keys, a rank's own too."""
         rank, start = np.divmod(self._all.needs.start, _SPAN)
-        return rank, start, start + self._all.needs.length
+        return Needs(rank, start, start + self._all.needs.length)
 
     @cached_property
     def fetched(self) -> np.ndarray:
@@ -99,7 +100,7 @@ class Survey:
         order, shift = owners.argsort(kind="stable"), owners * _SPAN
         held = Runs((runs.start + shift)[order], (runs.stop + shift)[order])
         foreign = needs.length - held.before(needs.stop) + held.before(needs.start)
-        return np.bincount(self.needs[0], foreign, self.problem.size)
+        return np.bincount(self.needs.rank, foreign, self.problem.size)
 
     @cached_property
     def share(self) -> Share:

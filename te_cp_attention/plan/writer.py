@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from .keys import Route
 from .program import GIVEN, Copy, Fill, Merge, New, Place, Post, Step, Wait
+from .routes import Route
 from .runs import Rows
 
 Item = TypeVar("Item")
@@ -55,7 +55,8 @@ class Exchange:
 
     def __init__(self, w: Writer, route: Route, likes: Sequence[Place], back: bool = False) -> None:
         self.w, self.route, self.likes = w, route, likes
-        self.sent, self.received = route[2:0:-1] if back else route[1:3]
+        self.sent = route.received if back else route.sent
+        self.received = route.sent if back else route.received
         self.message, self.parts = self._allocate(sum(self.sent))
 
     def _allocate(self, tokens: int) -> tuple[Place, list[Place]]:

@@ -126,6 +126,21 @@ def ranks_named(names: Any) -> Ranks:
     return ranks_of(groups if len(groups) == 2 else next(iter(groups), None))
 
 
+Address = tuple[str, list[int]]  # torch's name for a group, and its global ranks
+
+
+def address_of(group: dist.ProcessGroup | None) -> Address | None:
+    """What a pickle can hold of it."""
+    names: dict[Any, Any] = dist.distributed_c10d._world.pg_names
+    return (names[group], dist.get_process_group_ranks(group)) if group in names else None
+
+
+def group_at(address: Address | None) -> dist.ProcessGroup | None:
+    """None in a process that has no such group."""
+    groups = dist.distributed_c10d._world.pg_names
+    return next((group for group in groups if address_of(group) == address), None)
+
+
 def link_between(ranks: Ranks) -> float:
     """A guess, in GB/s."""
     group, outer = ranks.groups

@@ -19,7 +19,7 @@ from ..backends.selection import (
     require_kernel,
     takes_irregular_tiles,
 )
-from ..layout import check_fit, forget_layouts, stripes_for, stripes_in
+from ..layout import forget_layouts, stripes_for
 from ..mask import Contents
 from ..plan.planner import plan
 from ..plan.problem import Placement, Problem, Side, Tensors
@@ -99,12 +99,12 @@ class Job:
 
 def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors) -> Problem:
     def side(offsets: np.ndarray) -> Side:
-        if isinstance(layout, str):
-            return Side(offsets, stripes_for(layout, mask, offsets, size))
-        return Side(offsets, check_fit(stripes_in(layout), size, int(offsets[-1])))
+        return Side(offsets, stripes_for(layout, mask, offsets, size))
 
     queries = side(mask.query_offsets)
-    keys = queries if np.array_equal(*mask[1:3]) else side(mask.key_offsets)
+    keys = (
+        queries if np.array_equal(mask.query_offsets, mask.key_offsets) else side(mask.key_offsets)
+    )
     return Problem(mask.slices, queries, keys, mask.diagonals, mask.packed, tensors, mask.paths)
 
 

@@ -70,7 +70,7 @@ def settings_under(
     mask: Any, settings: Settings, window_size: Any, descriptions: dict[str, Any]
 ) -> Settings:
     """With `mask=`, which says everything about who sees whom."""
-    instance("mask", mask, Mask, "a Mask, or None. A tensor goes to attention_mask")
+    instance("mask", mask, Mask, "a Mask, a Partition, or None. A tensor goes to attention_mask")
     for name, value in descriptions.items():
         if value is not None:
             raise refusal(name, value, "None, since mask= already says who sees whom")

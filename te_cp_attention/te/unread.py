@@ -16,14 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..capture import is_capturing, keep_for_replay
 from ..host_values import holds
 from ..layout import ZIGZAG, stripes_for, stripes_named
 from ..mask import Contents
 from ..patterns.documents import reach
 from ..plan.runs import Ints
 from ..runtime.agreement import ShardError
-from ..uploads import on_device
+from ..uploads import beside
 
 BLOCK = 1 << 25  # entries of a mask that are compared at one time; each takes up to 3 bytes
 _HIDES_FROM = -1e4  # in an additive mask; BERT's is the least that is in use
@@ -37,7 +36,7 @@ class Sight(NamedTuple):
     window: tuple[int, int]
     is_self: bool  # A query and the key at its position are one token.
     batch: int  # 0 for thd
-    layout: str
+    layout: bytes | str  # a `Layout`'s content, or a name
     size: int
     rank: int
     device: torch.device  # of the queries
@@ -81,15 +80,9 @@ def _lengths(content: bytes) -> Ints:
     return x.q1 - x.q0
 
 
-def _beside(mask: Tensor, values: Ints) -> Tensor:
-    if is_capturing():
-        keep_for_replay(values)
-    return on_device(values, mask.device)
-
-
 def _rows_that_lose_a_key(mask: Tensor, bounds: Ints) -> Tensor:
     """`[batch or 1, rows]`."""
-    _, first, stop = _beside(mask, bounds)
+    _, first, stop = beside(mask, bounds)
     if mask.size(2) == 1:
         hidden_before = torch.nn.functional.pad(mask.bool().any(1)[:, 0].cumsum(1), (1, 0))
         return hidden_before.index_select(1, stop) > hidden_before.index_select(1, first)
@@ -107,13 +100,13 @@ def _spares_real_rows(mask: Tensor, bounds: Ints, padding: Tensor | None) -> Ten
     """`padding` is `[batch or 1, all queries]`."""
     loses = _rows_that_lose_a_key(mask, bounds)
     if padding is not None:
-        loses = loses & ~padding.index_select(1, _beside(mask, bounds)[0])
+        loses = loses & ~padding.index_select(1, beside(mask, bounds)[0])
     return ~loses.any()
 
 
 def _is_plain_causal(mask: Tensor, bounds: Ints) -> Tensor:
     """Whether each row shows its own position and not the next, so that `bounds` are its own."""
-    at = _beside(mask, bounds)[0].long()
+    at = beside(mask, bounds)[0].long()
     rows, last = torch.arange(len(at), device=mask.device), mask.size(3) - 1
     hides_next = mask[:, :, rows, (at + 1).clamp(max=last)].bool() | (at == last)
     return hides_next.all() & _spares_real_rows(mask, bounds, None)
@@ -124,7 +117,7 @@ def _is_causal_in_part(mask: Tensor, bounds: Ints) -> Tensor:
 
     Such a mask is meant to replace the causal one. One of only padding or documents is symmetric.
     """
-    at = _beside(mask, bounds)[0].long()
+    at = beside(mask, bounds)[0].long()
     rows = torch.arange(len(at), device=mask.device)
 
     def shows(row: Tensor, key: Tensor) -> Tensor:
@@ -183,7 +176,7 @@ def _changes_nothing(mask: Tensor, sight: Sight, padding: Tensor | None = None) 
     if pads_a_pack and in_call is None and sight.mask is not None:
         lengths = _lengths(sight.mask)  # The pack was made by taking this padding out.
         if len(lengths) == sequences:
-            verdict = verdict | ((~mask).sum((1, 2, 3)) == _beside(mask, lengths)).all()
+            verdict = verdict | ((~mask).sum((1, 2, 3)) == beside(mask, lengths)).all()
     return verdict
 
 

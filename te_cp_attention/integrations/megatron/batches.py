@@ -111,7 +111,7 @@ def shares_of(
     """With the `PackedSeqParams` that say how they were cut."""
     from te_cp_attention.integrations.megatron.packed_params import ShardedSeqParams
 
-    local = {name: cut.share_of(tensor, 1) for name, tensor in tensors.items()}
+    local = {name: cut.partition.shard(tensor, 1) for name, tensor in tensors.items()}
     device = next(iter(tensors.values())).device
     real, padded = uploaded(real.clone(), device), uploaded(padded, device)
     # Before 0.21, multi-token prediction and MLA locate documents by `cu_seqlens_q`. So Megatron

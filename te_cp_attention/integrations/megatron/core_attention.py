@@ -162,7 +162,6 @@ class CoreAttention(DotProductAttention):
             layer = Layer(
                 self.attn_mask_type if attn_mask_type is None else _name_of(attn_mask_type),
                 None if self.window_size in ((-1, -1), (-1, 0)) else self.window_size,
-                layout_of(self.load_balancing_strategy),
                 ranks_of(group),
                 tensor("query", query).device,
                 options.count_stages(self.config),

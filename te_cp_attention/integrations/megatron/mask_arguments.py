@@ -13,9 +13,10 @@ from te_cp_attention.integrations.megatron import mask_tensors
 from te_cp_attention.integrations.megatron.batches import offsets_on_host
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW
 from te_cp_attention.integrations.megatron.layouts import cuts
-from te_cp_attention.integrations.megatron.masks import Window, as_one_row
+from te_cp_attention.integrations.megatron.masks import Window
 from te_cp_attention.mask import Mask
 from te_cp_attention.offsets import MOST_TOKENS
+from te_cp_attention.partition import Partition
 from te_cp_attention.runtime.groups import Ranks
 from te_cp_attention.te.settings import window_of
 from te_cp_attention.te.unread import Sight, check_unread
@@ -42,7 +43,6 @@ class Layer:
 
     mask_type: str
     window: Window
-    layout: str
     ranks: Ranks
     device: torch.device
     stages: int  # of the pipeline, with the virtual ones
@@ -64,7 +64,7 @@ def mask_arguments(
         mask = mask_tensors.in_megatrons_form(mask)
     arguments: dict[str, Any] = {"attention_mask": mask, "qkv_format": qkv_format}
     if qkv_format == "thd":
-        if (own := _own_mask(layer, mask, params, pack)) is not None:
+        if (own := _partition(layer, mask, params, pack)) is not None:
             return {"mask": own, "qkv_format": qkv_format, "window_size": (-1, -1)}
         mask_type = _PACKED_MASK_TYPE.get(mask_type, mask_type)
     elif mask_type == "padding" and mask_tensors.has_a_row_per_query(mask):
@@ -91,24 +91,28 @@ def _require_a_mask_on_every_stage(stages: int) -> None:
 
 
 @torch._disable_dynamo
-def _own_mask(layer: Layer, given: Any, params: Any, pack: cuts.Receipt | None) -> Mask | None:
+def _partition(
+    layer: Layer, given: Any, params: Any, pack: cuts.Receipt | None
+) -> Partition | None:
     """For a pack that TransformerEngine's arguments cannot describe."""
     stored = cuts.storage_offsets(params)
+    receipt = cuts.receipt_on(stored)
     with unwatched():
         if pack is not None and pack.cut.masks is not None:
-            mask = pack.cut.masks.for_window(layer.window)
-        elif stored is not None and cuts.is_whole_row(stored):
-            mask = _whole_row_mask(layer, params.cu_seqlens_q, stored)
+            cut, mask = pack.cut, pack.cut.masks.for_window(layer.window)
+        elif stored is not None and receipt is not None and receipt.cut.layout == WHOLE_ROW:
+            cut, mask = receipt.cut, _whole_row_mask(layer, params.cu_seqlens_q, stored)
         else:
             return None
+        part = cut.partition.with_mask(mask)
         if given is not None:
-            _require_no_effect(layer, tensor("attention_mask", given), mask)
-    return mask
+            _require_no_effect(layer, tensor("attention_mask", given), part)
+    return part
 
 
-def _require_no_effect(layer: Layer, attention_mask: Tensor, mask: Mask) -> None:
-    """Where a row of `mask` sees several ranges, the tensor may hide nothing between them."""
-    slices = mask.contents.slices
+def _require_no_effect(layer: Layer, attention_mask: Tensor, part: Partition) -> None:
+    """Where a row of its mask sees several ranges, the tensor may hide nothing between them."""
+    mask, slices = part.mask, part.mask.contents.slices
     is_causal, has_one_range = (slices.hi <= 0).all(), (slices.q0[1:] >= slices.q1[:-1]).all()
     sight = Sight(
         mask=content_of(mask.encoded) if has_one_range else None,
@@ -116,7 +120,7 @@ def _require_no_effect(layer: Layer, attention_mask: Tensor, mask: Mask) -> None
         window=(-1, 0 if is_causal else -1),
         is_self=True,
         batch=0,
-        layout=layer.layout,
+        layout=content_of(part.layout.encoded),
         size=layer.ranks.size,
         rank=layer.ranks.rank,
         device=layer.device,
@@ -126,13 +130,12 @@ def _require_no_effect(layer: Layer, attention_mask: Tensor, mask: Mask) -> None
 
 def _whole_row_mask(layer: Layer, real: Tensor, stored: Tensor) -> Mask:
     def built() -> Mask:
-        documents = Mask.documents(
+        return Mask.documents(
             offsets_on_host("cu_seqlens_q", real),
             cu_seqlens_padded=offsets_on_host("cu_seqlens_q_padded", stored),
             causal="causal" in layer.mask_type,
             window_size=window_of(layer.window, layer.mask_type),
         )
-        return as_one_row(documents)
 
     context = WHOLE_ROW, layer.mask_type, layer.window
     return read_once([real, stored], context, built, layer.identity)

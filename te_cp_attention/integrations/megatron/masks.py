@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from te_cp_attention.arguments import instance
-from te_cp_attention.mask import Contents, Mask
+from te_cp_attention.mask import Mask
 
 Window = tuple[int, int] | None
 
@@ -32,17 +32,9 @@ class LayerMasks:
         mask = instance(name, self._given(window_size=window), Mask, "a function that gives a Mask")
         found, first = mask.contents, self._known.get(None, mask).contents
         is_alike = np.array_equal(found.query_offsets, first.query_offsets)
-        if not is_alike or not np.array_equal(found.weights, first.weights):
+        if not is_alike or not np.array_equal(found.paths or (), first.paths or ()):
             raise ValueError(
                 f"{name} has other documents than mask(window_size=None), by which the batch was "
                 "cut. Let only the window differ."
             )
         return mask
-
-
-def as_one_row(mask: Mask) -> Mask:
-    """The same pairs within one document, so that zigzag means zigzag over the whole pack."""
-    contents = mask.contents
-    slices = contents.slices._replace(document=0 * contents.slices.document)
-    whole = contents.query_offsets[[0, -1]]
-    return Mask.of(Contents(slices, whole, whole, 0 * whole[1:], packed=True))

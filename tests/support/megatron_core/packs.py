@@ -125,7 +125,7 @@ def cut_by_megatron(documents, total=TOTAL):
 
 def wrong_positions():
     """As a RoPE would see them that knows nothing of the layout."""
-    in_order = property(lambda cut: np.arange(len(cut.indices)) % cut.longest)
+    in_order = property(lambda cut: np.arange(cut.tokens // cut.size) % cut.longest)
     return mock.patch.object(Cut, "positions", in_order)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,25 +10,17 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.masks import LayerMasks
-from te_cp_attention.layout import ZIGZAG, layout_named
+from te_cp_attention.layout import ZIGZAG, Layout, layout_named, stripes_named
+from te_cp_attention.mask import Mask
+from te_cp_attention.partition import Partition
 from te_cp_attention.plan.runs import Ints
-from te_cp_attention.sharding import shard, unshard
-from te_cp_attention.uploads import on_device
-
-
-class Shift(NamedTuple):
-    """How each row gets the next token of its document, which another rank may hold."""
-
-    sent_rows: Ints  # in the order of their receivers
-    sent_counts: list[int]
-    received_counts: list[int]
-    sources: Ints  # for each row, among: this rank's rows, those it receives, and one of zeros
-    is_local: bool  # on every rank
+from te_cp_attention.plan.stripes import Stripes
+from te_cp_attention.uploads import taken
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One rank's share of a pack. A dense sequence is a pack of one document."""
+    """What a slicer did, in terms that compare. A dense sequence is a pack of one document."""
 
     layout: str
     offsets: tuple[int, ...]  # where documents are stored, without empty ones
@@ -63,63 +55,36 @@ class Cut:
             return int(self.own_positions.max(initial=0)) + 1
         return int(np.diff(self._bounds).max())
 
-    @property
-    def _dealing(self) -> dict[str, Any]:
-        if self.layout == WHOLE_ROW:
-            return {"layout": ZIGZAG}
-        if self.masks is None:
-            return {"cu_seqlens_padded": self._bounds, "layout": self.layout}
-        return {"layout": layout_named(self.layout, self.masks.for_window(None), self.size)}
-
     @cached_property
-    def indices(self) -> Ints:
-        """Each row's place in the pack."""
-        places = torch.arange(self.tokens, device="cpu")
-        return shard(places, self.size, self.rank, **self._dealing).numpy()
+    def partition(self) -> Partition:
+        """It has no group, since a batch may be cut in a data loader's worker.
+
+        A middle pipeline stage has only the offsets, so the layout is the one that they name.
+        """
+        mask = Mask.documents(self._bounds) if self.masks is None else self.masks.for_window(None)
+        if self.masks is not None:
+            layout = layout_named(self.layout, mask, self.size)
+        else:
+            layout = Layout.of(self._stripes(self.layout))
+        return Partition.of_rank(mask, self.size, self.rank, layout)
+
+    def _stripes(self, layout: str) -> Stripes:
+        if layout == WHOLE_ROW:
+            return stripes_named(ZIGZAG, "x", self._bounds[[0, -1]], self.size)
+        return stripes_named(layout, "cu_seqlens_padded", self._bounds, self.size)
 
     @cached_property
     def positions(self) -> Ints:
         """Each row's place in its document, or the position that the batch gave it."""
         if self.own_positions is not None:
-            return self.own_positions[self.indices]
-        rows_of_each = np.diff(self.indices.searchsorted(self._bounds))
-        return self.indices - self._bounds[:-1].repeat(rows_of_each)
-
-    @cached_property
-    def owners(self) -> Ints:
-        """The rank that holds each token of the pack."""
-        ranks = torch.arange(self.size, device="cpu")[:, None].expand(-1, len(self.indices))
-        return unshard(list(ranks), **self._dealing).numpy()
+            return self.own_positions[self.partition.indices.numpy()]
+        return self.partition.positions.numpy()
 
     @cached_property
     def is_zigzag(self) -> bool:
         if not self.divides_for_zigzag:
             return False
-        return np.array_equal(self.owners, Cut(ZIGZAG, self.offsets, self.size, 0).owners)
-
-    @cached_property
-    def shift(self) -> Shift:
-        owners, mine, rows = self.owners, self.indices, len(self.indices)
-        is_last = np.zeros(self.tokens, bool)
-        is_last[self._bounds[1:] - 1] = True
-        (before,) = ((owners[:-1] != owners[1:]) & ~is_last[:-1]).nonzero()
-        # Both ends of a message list its tokens in the pack's order.
-        givers, takers = owners[before + 1], owners[before]
-        gives, takes = givers == self.rank, takers == self.rank
-        sent = before[gives][takers[gives].argsort(kind="stable")] + 1
-        served = before[takes][givers[takes].argsort(kind="stable")]
-        sources = np.where(is_last[mine], rows + len(served), np.arange(1, rows + 1))
-        sources[mine.searchsorted(served)] = rows + np.arange(len(served))
-        return Shift(
-            mine.searchsorted(sent),
-            np.bincount(takers[gives], minlength=self.size).tolist(),
-            np.bincount(givers[takes], minlength=self.size).tolist(),
-            sources,
-            is_local=not len(before),
-        )
-
-    def share_of(self, whole: Tensor, axis: int) -> Tensor:
-        return whole.index_select(axis, on_device(self.indices, whole.device))
+        return np.array_equal(self.partition.layout.stripes.order(), self._stripes(ZIGZAG).order())
 
     def looked_up(self, table: Tensor) -> Tensor:
         """For each of this rank's rows, the row of a RoPE table at its position."""
@@ -128,7 +93,7 @@ class Cut:
         if len(table) < self.longest:
             what = f"the RoPE table has {len(table)} rows for a document of {self.longest} tokens"
             raise cannot_follow(self.layout, what, "Count padding in max_seqlen_q")
-        rows = table.index_select(0, on_device(self.positions, table.device))
+        rows = taken(table, 0, self.positions)
         if not table.requires_grad and not rows.is_inference():
             self._last_lookup[:] = table, rows
         return rows

@@ -23,7 +23,7 @@ def cut_table(call: Call) -> Tensor:
     """`get_pos_emb_on_this_cp_rank`, for dense input."""
     table, axis = call["pos_emb"], call["seq_dim"]
     cut = dense_cut(call.layout, table.size(axis), *size_and_rank(call["cp_group"]))
-    return cut.share_of(table, axis)
+    return cut.partition.shard(table, axis)
 
 
 def _is_megatrons(call: Call, offsets: Tensor | None, cp_size: int) -> bool:

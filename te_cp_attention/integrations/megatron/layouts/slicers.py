@@ -61,7 +61,7 @@ def cut_batch(call: Call) -> dict[str, Any]:
     for key in _tensors_in(batch):
         axis = 2 if key == "attention_mask" else 1
         cut = dense_cut(call.layout, batch[key].size(axis), size, rank)
-        batch[key] = cut.share_of(batch[key], axis)
+        batch[key] = cut.partition.shard(batch[key], axis)
         leave_receipt(batch[key], Receipt(cut))
     note_documents(batch.get("attention_mask"), whole_mask)
     return batch
@@ -189,7 +189,7 @@ def _cut_pack(batch: dict[str, Any], keys: list[str], cut: Cut, offsets: Tensor)
                 f"{cut.tokens} tokens in one row. Leave it out, as with "
                 "--no-create-attention-mask-in-dataloader: the offsets keep documents apart."
             )
-        batch["attention_mask"] = cut.share_of(mask, 2)
+        batch["attention_mask"] = cut.partition.shard(mask, 2)
     for key, x in whole.items():
         if x.shape[:2] != (1, cut.tokens):
             raise ValueError(
@@ -199,7 +199,7 @@ def _cut_pack(batch: dict[str, Any], keys: list[str], cut: Cut, offsets: Tensor)
             )
     if not whole:  # a middle pipeline stage
         return
-    batch.update({key: cut.share_of(x, 1) for key, x in whole.items()})
+    batch.update({key: cut.partition.shard(x, 1) for key, x in whole.items()})
     if _asks_for_indices(whole):
         leave_receipt(offsets, Receipt(cut))
     else:

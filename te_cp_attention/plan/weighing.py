@@ -1,0 +1,83 @@
+"""The balanced layout by a mask's real work, which is the pairs that each row sees.
+
+Whole documents are dealt by their mean work, as in `balance.py`. That file also assumes that the
+outermost rows of a document weigh its mean, which fails for padding and for trees. Take 100 causal
+tokens and 100 of padding on two ranks: the outer half sees 1,275 pairs, and the inner half 3,775.
+Such a document is dealt again among the same ranks, in *stretches* over which the work rises
+evenly. Here those are the text and the padding, and each rank gets half of both.
+"""
+
+import numpy as np
+
+from .balance import Tolerance, balanced, deal
+from .runs import Ints, Runs
+from .slices import Slices
+from .stripes import Stripes
+
+EVEN_ENOUGH = 107  # the busiest rank, in percent of the mean
+# It comes on top of what dealing the documents tolerates.
+_WITHIN_A_DOCUMENT = Tolerance(heaviest_rank=102, heaviest_rest=101)
+# Shorter stretches are joined, or a rank's rows would be scattered, and need keys from everywhere.
+_STRETCHES_PER_RANK = 32
+
+
+def _pairs_in(slices: Slices, runs: Runs) -> Ints:
+    pieces, run = slices.of_queries(runs)
+    pairs = np.zeros(len(runs.start), np.int64)
+    np.add.at(pairs, run, pieces.pairs)
+    return pairs
+
+
+def _weights(slices: Slices, bounds: Ints) -> Ints:
+    """Between each two bounds: the length of a causal document whose rows see as many keys."""
+    runs = Runs(bounds[:-1], bounds[1:])
+    return np.maximum(2 * _pairs_in(slices, runs) // runs.length - 1, 0)
+
+
+def _stretches(slices: Slices, offsets: Ints, shortest: int) -> Ints:
+    """Their bounds. The work bends where a slice begins or ends, and where a window fills up."""
+    x = slices
+    corners = np.clip([x.k0 - x.lo, x.k1 - x.hi - 1], x.q0, x.q1 - 1)
+    is_inside = (corners > x.q0) & (corners < x.q1 - 1)
+    bends = np.unique(np.concatenate([offsets, x.q0, x.q1, corners[is_inside]]))
+    is_long = np.diff(bends) >= shortest
+    is_far_enough = np.diff(bends // shortest, prepend=-1) > 0
+    is_kept = is_far_enough | np.append(is_long, True) | np.append(True, is_long)
+    return np.union1d(bends[is_kept], offsets)
+
+
+def _is_even(slices: Slices, layout: Stripes) -> bool:
+    chunks, owners = layout.chunks
+    work = np.zeros(layout.size, np.int64)
+    np.add.at(work, owners, _pairs_in(slices, chunks))
+    return 100 * layout.size * int(work.max()) <= EVEN_ENOUGH * int(work.sum())
+
+
+def _dealt_by_stretch(slices: Slices, offsets: Ints, layout: Stripes) -> Stripes:
+    """Every rank keeps its number of rows in each document."""
+    chunks, owners = layout.chunks
+    document, chunk, start, stop = chunks.meeting(offsets[:-1], offsets[1:])
+    owner, rows = owners[chunk], stop - start
+    is_whole = np.bincount(document)[document] == 1
+    starts, takers = [start[is_whole]], [owner[is_whole]]
+
+    shortest = max(1, layout.tokens // layout.size // _STRETCHES_PER_RANK)
+    bounds = _stretches(slices, offsets, shortest)
+    weights = _weights(slices, bounds)
+    for number in np.unique(document[~is_whole]):
+        parts = slice(*document.searchsorted([number, number + 1]))
+        ranks, place = np.unique(owner[parts], return_inverse=True)
+        quotas = np.bincount(place, rows[parts]).astype(int).tolist()
+        first, last = bounds.searchsorted(offsets[number : number + 2])
+        found = deal(bounds[first : last + 1], weights[first:last], quotas, _WITHIN_A_DOCUMENT)
+        starts.append(found.start)
+        takers.append(ranks[found.taker])
+    start, taker = np.concatenate(starts), np.concatenate(takers)
+    return Stripes.of_starts(start, taker, layout.tokens, layout.size)
+
+
+def balanced_by_work(slices: Slices, offsets: Ints, size: int) -> Stripes:
+    """The total divides by `size`."""
+    offsets = np.unique(offsets)
+    layout = balanced(offsets, size, _weights(slices, offsets))
+    return layout if _is_even(slices, layout) else _dealt_by_stretch(slices, offsets, layout)
