@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from te_cp_attention import functional, pad_packed, shard
 from te_cp_attention.integrations.transformers import (
-    batches,
+    reading,
     register,
     set_context_parallel_group,
     shift_labels,
@@ -153,7 +153,7 @@ def checkpointed(place, device, reentrant):
     model = small_model("gemma2").to(device).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with (
-        patch.object(batches, "gather", wraps=batches.gather) as gather,
+        patch.object(reading, "gather", wraps=reading.gather) as gather,
         patch.object(functional, "attend_rows", wraps=functional.attend_rows) as attend,
     ):
         assert_matches(model, INPUTS["padded packs by row"], place.group)

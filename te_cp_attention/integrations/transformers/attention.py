@@ -105,14 +105,12 @@ def attend(
         q = (q * correction[..., None, None]).to(q.dtype)
     if given < queries:
         q = torch.nn.functional.pad(q, (0, 0, 0, 0, queries - given, 0))
-    mask, layout, is_flat = binding.translation
+    mask, is_flat = binding.translation
     out_shape = *q.shape[:3], v.size(3)
     if is_flat:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     out = functional.attend(
         *(q, k, v, mask),
-        group=group,
-        layout=layout,
         cp_comm_type=comm_type,
         scale=scaling,
         softcap=softcap or 0.0,

@@ -15,9 +15,20 @@ from ...adapters.transformers import (
 from ...arguments import refusal
 from ...runtime.groups import ranks_of
 from . import losses, pictures
-from .batches import Batch, gather_batch
+from .batches import Batch
 from .callers import unseen_head_arguments, unseen_wrapper_labels
-from .forwards import NAME, SEAM, Forward, Mark, Role, comparing, entering, mark_of, noting_losses
+from .forwards import (
+    NAME,
+    SEAM,
+    Forward,
+    Mark,
+    Role,
+    comparing,
+    entering,
+    known_batch,
+    mark_of,
+    noting_losses,
+)
 from .heads import has_stock_forward
 from .inputs import Call, by_name, known_to, shape_of, tokens_of
 from .keys import refuse_unread, without_options
@@ -29,6 +40,7 @@ from .obstacles import (
     refuse_on_shards,
     refuse_unused,
 )
+from .reading import gather_batch
 from .shards import Shards, shards_of
 from .targets import IGNORED, unshifted
 from .whole_rows import decode_whole_rows, with_plain_padding
@@ -155,7 +167,7 @@ def _gathered(model: Any, mark: Mark, forward: Forward) -> Batch:
         for name, x in ("the input", shards.tokens), ("position_ids", shards.position_ids):
             facts[f"shape of {name}"] = None if x is None else tuple(x.shape)
         facts["layout"] = mark.layout
-    return gather_batch(shards, mark.layout, ranks_of(mark.group))
+    return known_batch() or gather_batch(shards, mark.layout, ranks_of(mark.group))
 
 
 def _checked_shards(model: Any, mark: Mark, forward: Forward) -> Shards:

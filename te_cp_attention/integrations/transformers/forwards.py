@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,11 +19,9 @@ from ...runtime.agreement import (
     sharing_errors,
 )
 from ...runtime.groups import ranks_of
+from .batches import Batch
 from .graphs import Edge
-
-if TYPE_CHECKING:
-    from .batches import Batch
-    from .markers import Documents
+from .markers import Documents
 
 NAME = "te_cp"
 MARK = "_te_cp_group"  # on the decoder's modules and the models around it, while CP is on
@@ -85,9 +83,9 @@ class Forward:
     given: dict[str, Any]  # the arguments by name
     outer: "Forward | None"
     tally: Tally
-    batch: "Batch | None" = None  # under CP, from the gather of a model around the decoder
+    batch: Batch | None = None  # under CP, from the gather of a model around the decoder
     is_whole: bool = False  # That model runs on whole rows.
-    source: "Batch | Documents | None" = None  # of the masks, once the decoder has been called
+    source: Batch | Documents | None = None  # of the masks, once the decoder has been called
     mask: Tensor | None = None  # without CP: the 2-D one that it got, which may number documents
     has_known_keys: bool = False  # Its arguments, or an outer call's, have been checked.
 
@@ -113,6 +111,7 @@ class _Thread(threading.local):
         self.defers_routers = False
         self.losses: list[Noted] | None = None
         self.pack: tuple[int, int] | None = None
+        self.batch: Batch | None = None
 
 
 _thread = _Thread()
@@ -164,6 +163,20 @@ def expecting_pack(shape: tuple[int, int] | None) -> Iterator[None]:
         yield
     finally:
         _thread.pack = outer
+
+
+def known_batch() -> Batch | None:
+    return _thread.batch
+
+
+@contextmanager
+def knowing(batch: Batch) -> Iterator[None]:
+    """For a trainer's call on shards that it has just cut, so that no rank needs to read them."""
+    outer, _thread.batch = _thread.batch, batch
+    try:
+        yield
+    finally:
+        _thread.batch = outer
 
 
 @contextmanager

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor
 
 from ...adapters.transformers import tunes_temperature
-from .batches import Batch, whole_batch
+from .batches import Batch
 from .documents import counted_by_number
 from .forwards import NAME, Forward, Tally, current
 from .markers import Documents
 from .predicates import Rule, rule_of
+from .reading import whole_batch
 from .shards import check_shapes
 from .translation import Translation, places_in_documents, translate
 

@@ -4,15 +4,16 @@ A reading counts only if it puts every position in order. Zigzag cuts either the
 padded document on its own, and both are tried. The balanced layout cannot be told from positions.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ...layout import BALANCED, ZIGZAG, stripes_named
+from ...mask import Mask
 from ...offsets import preview
-from ...plan.runs import Ints, expand_runs
+from ...plan.runs import Ints, exclusive_sum, expand_runs
 from ...plan.stripes import Stripes
 from .documents import counted
 from .markers import check_numbers, marked_starts
@@ -31,6 +32,14 @@ class Marks(NamedTuple):
 
     whole: Ints  # [markers, tokens]
     shards: Ints  # [markers, ranks, local tokens]. The first is the attention mask.
+
+
+def mask_of(starts: Ints, lengths: Ints, tokens: int, **options: Any) -> Mask:
+    """Of a row's documents. `options` are those of `Mask.documents`."""
+    if not len(starts) or starts[0]:  # An empty document holds the padding before the first.
+        starts, lengths = np.append(0, starts), np.append(0, lengths)
+    stored = np.append(starts, tokens)
+    return Mask.documents(exclusive_sum(lengths), cu_seqlens_padded=stored, **options)
 
 
 def _in_order(shards: Ints, stripes: Stripes) -> Ints:
@@ -100,7 +109,7 @@ def _read_by_document(
 def _predecessors(row: Row) -> Ints:
     """For each stored token, where the one before it in its document is stored, or -1."""
     order = row.stripes.order()
-    stored, before = np.argsort(order), np.full(len(order), -1)
+    stored, before = row.stripes.places(), np.full(len(order), -1)
     later = expand_runs(row.starts + 1, row.lengths - 1)
     before[later] = stored[later - 1]
     return before[order]

@@ -9,16 +9,16 @@ from torch import Tensor
 from ...encoding import Opaque
 from ...layout import Layout
 from ...mask import Contents, Mask
-from ...plan.runs import Ints, exclusive_sum, expand_runs
+from ...partition import Partition
+from ...plan.runs import Ints, expand_runs
 from .batches import Batch, held_tokens, joined, pack_in
 from .host import host_function, on_host
 from .predicates import Rule
-from .rows import Row
+from .rows import Row, mask_of
 
 
 class Translation(NamedTuple):
-    mask: Mask
-    layout: Layout | str
+    mask: Mask | Partition  # the latter under CP
     is_flat: bool  # The rows differ, so they run end to end as one pack.
 
 
@@ -38,9 +38,10 @@ def translate(rule: Rule, batch: Batch, queries: int, keys: int) -> Translation:
     flags = rule.window_cuts_blocks, is_sharded
     mask = on_host(_mask, 64 + 20 * total, batch.encoded, *tables, *sizes, *flags)
     if batch.ranks.size == 1:
-        return Translation(Mask(Opaque(mask)), "contiguous", is_flat)
+        return Translation(Mask(Opaque(mask)), is_flat)
     layout = on_host(_layout, 16 + 4 * total, batch.encoded, total)
-    return Translation(Mask(Opaque(mask)), Layout(Opaque(layout)), is_flat)
+    part = Partition(Mask(Opaque(mask)), batch.ranks.groups.keys, Layout(Opaque(layout)))
+    return Translation(part, is_flat)
 
 
 @host_function
@@ -72,7 +73,10 @@ def _mask(
     if spans is not None and window and not window_cuts_blocks and np.diff(spans).max() > window:
         mask = _window_or_span(pack, window, spans)
     else:
-        mask = _documents(pack, window, chunk, spans)
+        band = None if window is None else (window - 1, 0)
+        mask = mask_of(
+            pack.starts, pack.lengths, rows * tokens, window_size=band, spans=spans, chunk=chunk
+        )
     if queries == tokens:
         return mask.encoded
     return _last_rows(mask.contents, rows, tokens, queries, keys).encoded()
@@ -107,19 +111,6 @@ def _spans(pack: Row, blocks: Tensor, is_sharded: bool) -> Ints | None:
             "each document one such block, or use attn_implementation='sdpa'."
         )
     return np.stack([start, stop], 1)
-
-
-def _documents(pack: Row, window: int | None, chunk: int | None, spans: Ints | None) -> Mask:
-    starts, lengths = pack.starts, pack.lengths
-    if not len(starts) or starts[0]:  # An empty document holds the padding before the first.
-        starts, lengths = np.append(0, starts), np.append(0, lengths)
-    return Mask.documents(
-        exclusive_sum(lengths),
-        cu_seqlens_padded=np.append(starts, pack.stripes.tokens),
-        window_size=None if window is None else (window - 1, 0),
-        spans=spans,
-        chunk=chunk,
-    )
 
 
 def _window_or_span(pack: Row, window: int, spans: Ints) -> Mask:

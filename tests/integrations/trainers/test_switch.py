@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from te_cp_attention import functional
+from te_cp_attention import Partition, functional
 from te_cp_attention.config import ConfigError
 from te_cp_attention.integrations.transformers import SwitchError, disable, enable, register
 from te_cp_attention.integrations.transformers.trainers import admission, calls
@@ -165,11 +165,9 @@ def test_a_release_that_has_changed_a_hook_is_refused_as_the_trainer_is_built(mo
 
 
 def layouts_of(place, script):
-    with mock.patch.object(
-        calls, "set_context_parallel_group", wraps=calls.set_context_parallel_group
-    ) as spy:
+    with mock.patch.object(Partition, "of_rank", wraps=Partition.of_rank) as spy:
         run(place, replace(script, actions=("train",)))
-    return {call.kwargs["layout"] for call in spy.call_args_list if call.kwargs}
+    return {call.args[-1] for call in spy.call_args_list}
 
 
 @pytest.mark.parametrize(
@@ -187,12 +185,12 @@ def test_packs_are_balanced_unless_the_block_says_otherwise(two, script, layout)
 def attention_calls(place, script, switched=True):
     with mock.patch.object(functional, "attend", wraps=functional.attend) as spy:
         run(place, replace(script, actions=("train",)), switched=switched)
-    return [(call.kwargs["group"] is not None, call.kwargs["backend"]) for call in spy.mock_calls]
+    return [(call.args[3].cp_size, call.kwargs["backend"]) for call in spy.mock_calls]
 
 
 def test_every_layer_of_every_step_runs_on_shards_with_the_blocks_settings(two):
     script = Script(block={"backend": "sdpa"})
-    assert two.run(2, attention_calls, script) == [[(True, "sdpa")] * 4] * 2
+    assert two.run(2, attention_calls, script) == [[(2, "sdpa")] * 4] * 2
     assert attention_calls(None, script, switched=False) == []
 
 

@@ -1,15 +1,13 @@
-"""Pad a trainer's whole batch, cut this rank's shard from it, and rejoin the results."""
+"""Turn a trainer's whole batch into this rank's arguments for the model."""
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ....adapters.transformers import (
     LENGTH_BOUNDS,
@@ -20,22 +18,19 @@ from ....adapters.transformers import (
     PER_TOKEN_OF_PICTURES,
 )
 from ....arguments import optional_tensor, refusal
-from ....layout import BALANCED, CONTIGUOUS, ZIGZAG
 from ....runtime.fingerprints import RankMismatchError
-from ....sharding import gather, shard
-from ..batches import pack_in, whole_batch
+from ..batches import pack_in
 from ..caches import check_cache_position
 from ..markers import Documents, documents_in
 from ..packs import refuse_dropped_pack
-from ..rows import Row
+from ..reading import whole_batch
 from ..squares import is_square, numbered_mask
 from ..targets import (
     ignored_in,
-    padding_after_text,
-    real_tokens,
     refuse_targets_in_padding,
     targets_of,
 )
+from .cuts import Cut, cut_of
 from .positions import default_positions
 
 _UNCUT = "logits_to_keep", "support_ids", "score_ids"
@@ -67,60 +62,6 @@ def refuse_different_batches(batch: Mapping[str, Any], group: dist.ProcessGroup)
                     f"CP rank 0, and {other.get(name)} on CP rank {rank}. Seed the data and the "
                     "collator alike on all ranks, with dataloader_num_workers=0 if they are random."
                 )
-
-
-@dataclass(frozen=True)
-class Cut:
-    """How one batch is dealt to the ranks of a group."""
-
-    group: dist.ProcessGroup
-    layout: str
-    tokens: int  # in a row, before padding
-    held: Tensor  # [rows, ranks, local tokens]: places in the padded row
-    offsets: Tensor  # of the documents, with the padded rows end to end
-    padding: Tensor  # [rows, tokens]: True on the batch's own padding, where it follows a text
-
-    def padded(self, x: Tensor, filler: int) -> Tensor:
-        """`x` is `[rows, tokens, ...]`."""
-        missing = self.held[0].numel() - self.tokens
-        return pad(x, (0, 0) * (x.dim() - 2) + (0, missing), value=filler)
-
-    def own(self, x: Tensor, filler: int) -> Tensor:
-        return _taken(self.padded(x, filler), self.held[:, self.group.rank()])
-
-    def is_shard(self, x: Tensor) -> bool:
-        return x.shape[:2] == self.held[:, 0].shape
-
-    def whole(self, x: Tensor) -> Tensor:
-        """Undoes `own`, on every rank. The gradient of `x` is the sum of all ranks' uses."""
-        joined = gather(x, self.group, seq_dim=1, layout=CONTIGUOUS)
-        return _taken(joined, self.held.flatten(1).argsort(1)[:, : self.tokens])
-
-
-def _taken(x: Tensor, index: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device)[:, None], index.to(x.device)]
-
-
-def _cut(
-    pack: Row, shape: tuple[int, int], group: dist.ProcessGroup, layout: str | None, counts: bool
-) -> Cut:
-    """Without positions that `counts` tokens, a model cannot be told of a cut by documents."""
-    size, (rows, tokens) = group.size(), shape
-    is_pack = bool((np.diff(pack.starts // tokens) == 0).any())
-    layout = layout or (BALANCED if is_pack and counts else ZIGZAG)
-    padded = tokens + -tokens % (2 * size)
-    edges = torch.zeros(rows * tokens + 1, dtype=torch.bool)  # where a document or padding begins
-    edges[np.concatenate([pack.starts, pack.starts + pack.lengths])] = True
-    bounds = pad(edges[:-1].view(shape), (0, padded - tokens + 1))
-    bounds[:, [0, tokens, padded]] = True
-    places, held = torch.arange(padded), []
-    for row in bounds:
-        offsets = row.nonzero()[:, 0] if layout == BALANCED and counts else [0, padded]
-        how: Any = {"cu_seqlens_padded": offsets, "layout": layout}
-        held.append(torch.stack([shard(places, size, rank, **how) for rank in range(size)]))
-    end_to_end = pad(bounds[:, :-1].flatten(), (0, 1), value=True).nonzero()[:, 0]
-    padding = torch.from_numpy(padding_after_text(real_tokens(pack).reshape(shape)))
-    return Cut(group, layout, tokens, torch.stack(held), end_to_end.int(), padding)
 
 
 def _padding_token(config: Any) -> int:
@@ -196,13 +137,13 @@ def sharded(
     read = whole_batch(documents, whole.get("attention_mask"), shape, history=0)
     positions = documents.position_ids
     pack = pack_in(read.encoded, shape[0] * shape[1])
-    cut = _cut(pack, shape, group, layout, counts=positions is not None)
+    cut = cut_of(pack, shape, group, layout)
     if (targets := targets_of(whole)) is not None:
         whole["shift_labels"] = targets
-    # The cut's offsets say all that the collator's markers did, and count the padding too.
+    # The cut says all that the collator's markers did.
     for name in "labels", "cache_position", *MARKERS, *LENGTH_BOUNDS:
         whole.pop(name, None)
-    if cut.held[0].numel() > cut.tokens:
+    if cut.added_tokens:
         whole.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=text.device))
     own = {name: cut.own(x, fillers[name]) if name in fillers else x for name, x in whole.items()}
     for name in PER_MARKED_TOKEN.keys() & whole.keys():
@@ -214,5 +155,4 @@ def sharded(
     if positions is not None:
         axes = [cut.own(x.expand(shape), 0) for x in positions.reshape(-1, *positions.shape[-2:])]
         own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
-        own["cu_seq_lens_q"] = cut.offsets
     return own, cut

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ....layout import CONTIGUOUS
 from ....sharding import gather
-from ..forwards import noting_losses
+from ..forwards import knowing, noting_losses
 from ..heads import is_known, wrappers_around
 from ..keys import refuse_unread
 from ..losses import check_changes, wants_routers
@@ -105,9 +105,10 @@ class WholeBatchModel:
             own["num_items_in_batch"] = self._sum((own["shift_labels"] != ignored_in(own)).sum())
         if has_loss and not is_fused:  # TRL's fused head needs none, and returns no loss of ours.
             own["labels"] = own["shift_labels"]
-        set_context_parallel_group(head, self._group, layout=cut.layout)
+        set_context_parallel_group(head, self._group)
         has_routers = wants_routers(head, batch)
         with ExitStack() as stack, noting_losses() as noted, self.gradient_watch.on_shards():
+            stack.enter_context(knowing(cut.batch))
             if has_routers:
                 deferred = stack.enter_context(routers.deferred_router_loss(head))
             output = self._model(**own | {"use_cache": False})

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs import Edge, edge_of, edges_behind, operation_of, tensors_in
-from .batches import Cut
+from .cuts import Cut
 from .results import whole_fields
 
 

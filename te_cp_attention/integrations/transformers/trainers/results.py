@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ....adapters.transformers import OF_TOWERS
-from .batches import Cut
+from .cuts import Cut
 from .routers import whole_routers
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ....adapters.transformers import ROUTER_FLAG, ROUTER_LOSS, ROUTER_WEIGHTS
 from ..forwards import deferring_routers
 from ..obstacles import decoder_of
-from .batches import Cut
+from .cuts import Cut
 
 
 class Deferred(NamedTuple):
@@ -59,7 +59,7 @@ def deferred_router_loss(head: Any) -> Iterator[list[Deferred]]:
 
 def whole_routers(shards: tuple[Tensor, ...], cut: Cut) -> tuple[Tensor, ...]:
     """Each is `[rows * tokens, experts]`."""
-    rows = len(cut.held)
+    rows = cut.batch.rows
     return tuple(cut.whole(x.reshape(rows, -1, x.size(-1))).flatten(0, 1) for x in shards)
 
 

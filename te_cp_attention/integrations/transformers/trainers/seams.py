@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ....adapters.transformers import MARKERS
-from ..forwards import SEAM, apart, running
+from ..forwards import SEAM, apart, knowing, running
 from ..heads import has_stock_forward
 from ..model import embedder_of, set_context_parallel_group
 from ..obstacles import decoder_of, refuse_on_shards
@@ -60,10 +60,10 @@ class Seam:
             refuse_on_shards(self.model, ["it takes labels, and holds no decoder to shard instead"])
         inputs = {name: x for name, x in batch.items() if name not in _OF_THE_LOSS}
         own, cut = sharded(inputs, self.model, self.group, self.layout)
-        set_context_parallel_group(self.model, self.group, layout=cut.layout)
+        set_context_parallel_group(self.model, self.group)
         vars(self.model)[SEAM] = None
         try:
-            with apart(), self.watch.on_shards():
+            with apart(), knowing(cut.batch), self.watch.on_shards():
                 output = self.model(**own | {"use_cache": False, "return_dict": True})
         finally:
             vars(self.model)[SEAM] = self
