@@ -86,7 +86,7 @@ def _pairs(row: Row, planes: Planes) -> Any:
     and whether the successor lies elsewhere.
     """
     ids, targets, local = planes.ids.ravel(), planes.targets.ravel(), planes.ids.shape[1]
-    stored = row.stripes.order().argsort()
+    stored = row.stripes.places()
     earlier = expand_runs(row.starts, row.lengths - 1)
     here, after = stored[earlier], stored[earlier + 1]
     is_seam = here // local != after // local
@@ -101,7 +101,7 @@ def real_tokens(row: Row) -> Flags:
 
 
 def _has_target(row: Row, planes: Planes) -> Flags:
-    return planes.targets.ravel()[row.stripes.order().argsort()] >= 0
+    return planes.targets.ravel()[row.stripes.places()] >= 0
 
 
 def check_targets_of_shards(rows: list[Row], planes: list[Planes]) -> None:
