@@ -69,6 +69,12 @@ def test_run_reaches_the_trainer_of_a_child(tmp_path, start):
     assert done.returncode == 0 and SWAPPED in done.stderr, done.stderr
 
 
+def test_a_child_may_import_trls_trainer_before_anything_else(tmp_path):
+    pytest.importorskip("trl")
+    child = "from trl import SFTTrainer; print(SFTTrainer.__init__.__code__.co_filename)"
+    assert "te_cp_attention" in python(tmp_path, "-c", LAUNCHER, child).stdout
+
+
 @pytest.mark.long
 def test_enable_reaches_the_trainer_of_a_child_with_its_settings(tmp_path):
     done = python(tmp_path, "-c", LAUNCHER, TRAINER)

@@ -11,10 +11,12 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _MEGATRON = "te_cp_attention.integrations.megatron.switch"
 _TRAINERS = "te_cp_attention.integrations.transformers.trainers.switch"
+# Every module that a switch patches is listed, since it cannot patch one that is half imported.
 _SWITCH_FOR_IMPORT = {
     "megatron": _MEGATRON,
     "transformers.modeling_utils": _TRAINERS,
     "transformers.trainer": _TRAINERS,
+    "trl.trainer.sft_trainer": _TRAINERS,
 }
 
 
