@@ -11,7 +11,7 @@ from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, options
 from te_cp_attention.integrations.megatron.batches import pack_of
-from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
 from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
 from te_cp_attention.integrations.megatron.layouts.patching import (
     followed_layout,
@@ -203,10 +203,7 @@ class CoreAttention(DotProductAttention):
             )
         is_followed = self.has_checked_batches and followed_layout() == layout
         if given and given.own_positions is not None and not is_followed:
-            raise SwitchError(
-                "The batch has a tree or positions of its own, which Megatron's RoPE would not "
-                "read. Use a GPTModel, and set cp_attention.layout to balanced."
-            )
+            raise unread_positions()
         ranks = ranks_of(group)
         if ranks.size == 1:
             return

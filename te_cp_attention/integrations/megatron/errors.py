@@ -19,3 +19,10 @@ def cannot_follow(layout: str, what: str, fix: str = "") -> SwitchError:
         return SwitchError(f"The layout is zigzag, but {what}. {fix}.")
     advice = f"{fix}, or remove" if fix else "Remove"
     return SwitchError(f"cp_attention.layout is {layout}, but {what}. {advice} the layout key.")
+
+
+def unread_positions() -> SwitchError:
+    return SwitchError(
+        "The batch has a tree or positions of its own, which Megatron's RoPE would not read. Use a "
+        "GPTModel, and set cp_attention.layout to balanced."
+    )

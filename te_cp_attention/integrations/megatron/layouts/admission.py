@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
-from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
 from te_cp_attention.integrations.megatron.layouts import obstacles, recent
 from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
@@ -33,11 +33,13 @@ def admit(call: Call) -> Any:
     _drop_inferred_cuts(call["packed_seq_params"])
     config, pack = call["self"].config, pack_of(call["packed_seq_params"])
     _require_one_row(call)
+    has_positions = pack is not None and pack.cut.own_positions is not None
     if call.layout == ZIGZAG:
+        if has_positions:
+            raise unread_positions()
         if config.context_parallel_size > 1 and _was_cut_as_a_whole_row(call):
             _check(replace(call, layout=WHOLE_ROW))
         return call.proceed()
-    has_positions = pack is not None and pack.cut.own_positions is not None
     if has_positions:
         obstacles.refuse_own_positions(config)
     if has_positions or obstacles.is_imposed(call.layout, config):
