@@ -6,6 +6,7 @@ import torch
 
 from te_cp_attention import Mask, gather, shard
 from te_cp_attention.integrations.transformers import set_context_parallel_group, shift_labels
+from te_cp_attention.integrations.transformers.shards import shards_of
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
 from tests.support.hugging_face import refused, small_model
 
@@ -262,3 +263,14 @@ def test_a_label_that_follows_padding_is_named_as_the_cause():
         model(IDS[:1, :8], attention_mask=mask, labels=labels)
     labels[0, 4] = -100
     assert model(IDS[:1, :8], attention_mask=mask, labels=labels).loss.isfinite()
+
+
+@pytest.mark.fullgraph
+def test_markers_of_a_fixed_shape_fit_an_input_whose_length_is_symbolic():
+    def checked(ids, position_ids, attention_mask, seq_idx):
+        given = {"position_ids": position_ids, "attention_mask": attention_mask, "seq_idx": seq_idx}
+        return shards_of(ids, given, given, {}, 2).tokens + 1
+
+    ids, *markers = (torch.ones(2, 8, dtype=torch.long) for _ in range(4))
+    torch._dynamo.maybe_mark_dynamic(ids, 1)
+    assert torch.compile(checked, fullgraph=True, backend="eager")(ids, *markers).equal(ids + 1)

@@ -59,6 +59,12 @@ def _integers(name: str, value: Any, dims: int, wanted: str) -> Tensor | None:
     return x
 
 
+def is_among(shape: Sequence[int], shapes: Sequence[Sequence[int]]) -> bool:
+    """In torch 2.13, a compiled `in` misses a fixed shape among equal ones that are symbolic."""
+    alike = [other for other in shapes if len(other) == len(shape)]
+    return any(all(a == b for a, b in zip(shape, other, strict=True)) for other in alike)
+
+
 def documents_in(
     given: Mapping[str, Any], shapes: Sequence[tuple[int, int]], masks: Sequence[Tensor] = ()
 ) -> Documents:
@@ -66,7 +72,7 @@ def documents_in(
     q, k = (_integers(name, given.get(name), 1, "one row of integer offsets") for name in OFFSETS)
     wanted = f"an integer for each token, of shape {shapes[0]}"
     seq_idx = _integers("seq_idx", given.get("seq_idx"), 2, wanted)
-    if seq_idx is not None and tuple(seq_idx.shape) not in shapes:
+    if seq_idx is not None and not is_among(seq_idx.shape, shapes):
         raise refusal("seq_idx", seq_idx, wanted)
     position_ids = optional_tensor("position_ids", given.get("position_ids"))
     return Documents(position_ids, q, k, seq_idx, tuple(masks))

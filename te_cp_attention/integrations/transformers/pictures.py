@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...adapters.transformers import BYSTANDERS, PER_MARKED_TOKEN, PER_TOKEN, TOKEN_TYPES
 from .batches import Batch, held_tokens, joined
+from .markers import is_among
 
 TEXT = "input_ids", "inputs_embeds", "position_ids", "attention_mask", *BYSTANDERS
 _INTEGERS = "input_ids", "position_ids", "attention_mask", *TOKEN_TYPES
@@ -31,7 +32,7 @@ def check_joinable(given: dict[str, Any], shape: tuple[int, int], size: int) -> 
         )
     for name in TOKEN_TYPES:
         x = given.get(name)
-        if x is not None and tuple(x.shape) not in (shape, (shape[0], shape[1] * size)):
+        if x is not None and not is_among(x.shape, [shape, (shape[0], shape[1] * size)]):
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}, but the input is {shape}. Shard it as "
                 "input_ids is."

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...adapters.transformers import MARKERS, TOKEN_TYPES
 from ...arguments import optional_tensor
 from ...plan.runs import Ints
-from .markers import Documents, documents_in, whole_numbers
+from .markers import Documents, documents_in, is_among, whole_numbers
 
 _MARKERS = "attention_mask", *MARKERS
 EVIDENCE = *_MARKERS, "input_ids", "shift_labels", "num_items_in_batch"
@@ -49,12 +49,12 @@ def check_shapes(
     """`shape` is this rank's `(batch, tokens)`."""
     batch, tokens = shape
     given = shape if position_ids is None else tuple(position_ids.shape)
-    if len(given) > 3 or given[-2:] not in (shape, (1, tokens)):
+    if len(given) > 3 or not is_among(given[-2:], [shape, (1, tokens)]):
         raise ValueError(
             f"position_ids has shape {given}, but the input is {shape}. Pass one position for "
             "each token, after any axes, and sharded as the input is."
         )
-    if mask is not None and tuple(mask.shape) not in (shape, (batch, tokens * size)):
+    if mask is not None and not is_among(mask.shape, [shape, (batch, tokens * size)]):
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}, but the input is {shape}. Pass a "
             "mask of that shape, with 0 for padding, and 1 or the document's number elsewhere."
