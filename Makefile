@@ -29,7 +29,7 @@ test-oldest-torch: .cache/oldest-torch
 
 OLDEST_TORCH_TESTS := $(addprefix unit/test_,kernels old_torch sharding trial) \
 	$(addprefix distributed/test_,bad_input context_parallel dropout extreme_values features \
-		lifetimes no_hangs properties)
+		lifetimes no_hangs partition properties)
 
 .cache/oldest-torch:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 \

@@ -11,8 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
 
 from te_cp_attention import DotProductAttention, Layout, Mask, Partition, attend, shard
@@ -177,6 +175,9 @@ def test_one_compiled_graph_serves_new_partitions(ranks):
 
 
 def survives_checkpoints_and_fsdp(place):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
     layer = Layer()
 
     def shifting(x, part):
@@ -195,6 +196,7 @@ def survives_checkpoints_and_fsdp(place):
 
 
 @pytest.mark.cpu
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
 def test_checkpointing_and_fsdp2_change_nothing(ranks):
     ranks.run(2, survives_checkpoints_and_fsdp)
 
