@@ -83,7 +83,7 @@ def shift_for(documents: Runs, by: int, layout: Stripes, rank: int) -> Shift:
     need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
     is_local = (needs.rank[need] == owners[chunk]).all()
 
-    own, is_mine = layout.runs(rank).expanded(), needs.rank == rank
+    own, is_mine = layout.indices(rank), needs.rank == rank
     at_hand = np.concatenate([own, expand_runs(coming.start, coming.length)])
     wanted = expand_runs(needs.start[is_mine], (needs.stop - needs.start)[is_mine])
     in_order = at_hand.argsort(kind="stable")

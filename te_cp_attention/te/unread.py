@@ -54,7 +54,7 @@ def _bounds_in_call(sight: Sight, rows: int, keys: int) -> Ints | None:
     at = np.arange(tokens)
     if rows not in (1, tokens):
         layout = stripes_for(sight.layout, mask, mask.query_offsets, sight.size)
-        at = layout.runs(sight.rank).expanded().astype(np.int64)
+        at = layout.indices(sight.rank).astype(np.int64)
     bounds = np.stack([at, 0 * at, 0 * at])
     which = x.q1.searchsorted(at, "right")
     sees = np.append(x.q0, tokens)[which] <= at
@@ -69,7 +69,7 @@ def _bounds_alone(rows: int, keys: int, window: tuple[int, int], size: int, rank
     at = np.arange(0 if rows == 1 else keys - rows, keys)
     if rows * size == keys and rows % 2 == 0:
         zigzag = stripes_named(ZIGZAG, "attention_mask", np.array([0, keys]), size)
-        at = zigzag.runs(rank).expanded().astype(np.int64)
+        at = zigzag.indices(rank).astype(np.int64)
     left, right = map(reach, window)
     return np.stack([at, at - left, at + right + 1]).clip(0, keys).astype(np.int32)
 

@@ -8,8 +8,8 @@ import torch
 
 from ..choices import CP_COMM_TYPES
 from ..config import Config, ConfigError, load_config
-from ..layout import MOST_RANKS, NAMES, ZIGZAG
-from ..offsets import MOST_DOCUMENTS, MOST_TOKENS, MOST_TOKENS_PER_RANK
+from ..layout import NAMES, ZIGZAG
+from ..offsets import MOST_DOCUMENTS, MOST_RANKS, MOST_TOKENS, MOST_TOKENS_PER_RANK
 from .workload import Workload
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -32,7 +32,7 @@ def refuse_cached_pack(cache: Any, history: int) -> None:
 @host_function
 def _refuse_cached_pack(
     history: int, padding: Tensor | None, rows: int, tokens: int, *markers: Any
-) -> Tensor:
+) -> None:
     kept = (torch.arange(tokens, device="cpu") < history)[None]  # It may have been cropped.
     if padding is not None:
         kept = kept & (padding[:, -tokens:] != 0).cpu()
@@ -41,7 +41,6 @@ def _refuse_cached_pack(
             "past_key_values was filled from packed documents, and a cache does not keep documents "
             "apart. Give each document a row of its own."
         )
-    return torch.zeros(0, dtype=torch.long, device="cpu")
 
 
 def check_cache_position(model: Any, given: Mapping[str, Any], history: int, tokens: int) -> None:
@@ -52,10 +51,9 @@ def check_cache_position(model: Any, given: Mapping[str, Any], history: int, tok
 
 
 @host_function
-def _check_cache_position(places: Tensor, history: int, tokens: int) -> Tensor:
+def _check_cache_position(places: Tensor, history: int, tokens: int) -> None:
     if places.flatten().tolist() != list(range(history, history + tokens)):
         raise ValueError(
             f"cache_position={places} would be ignored: the input's {tokens} tokens follow the "
             f"cache's {history}. Leave it out, and pass position_ids."
         )
-    return torch.zeros(0, dtype=torch.long, device="cpu")

@@ -10,17 +10,20 @@ from torch import Tensor
 from ...host_values import unwatched
 from ...runtime.operator import TAGS, library
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
-_functions: dict[str, Callable[..., Tensor]] = {}
+Function = TypeVar("Function", bound=Callable[..., Tensor | None])
+_functions: dict[str, Callable[..., Tensor | None]] = {}
 
 
 def host_function(function: Function) -> Function:
-    """It takes tensors, None, integers and literals, and returns a new flat CPU int64 tensor."""
+    """It takes tensors, None, integers and literals, and returns a new flat CPU int64 tensor.
+
+    One that only checks returns None, and needs no room.
+    """
     _functions[function.__name__] = function
     return function
 
 
-def on_host(function: Callable[..., Tensor], room: int, *arguments: Any) -> Tensor:
+def on_host(function: Callable[..., Tensor | None], room: int, *arguments: Any) -> Any:
     """`function(*arguments)`. A graph must know sizes first, so it gets zeros up to `room`."""
     if not torch.compiler.is_compiling():
         with unwatched():
@@ -45,7 +48,8 @@ def _run(name: str, tensors: list[Tensor], numbers: list[int], spelled: str, roo
     lists: dict[str, Any] = {"tensors": tensors, "numbers": numbers}
     found = _functions[name](*[lists[at][x] if at else x for at, x in ast.literal_eval(spelled)])
     result = torch.zeros(room, dtype=torch.int64, device="cpu")
-    result[: len(found)] = found
+    if found is not None:
+        result[: len(found)] = found
     return result
 
 

@@ -132,15 +132,11 @@ def offsets_in(documents: Documents, rows: int, tokens: int) -> Ints | None:
     return next(iter(found.values()), None)
 
 
-def numbers_by_offsets(offsets: Ints, rows: int, tokens: int) -> Ints:
-    return offsets.searchsorted(np.arange(rows * tokens), "right").reshape(rows, tokens)
-
-
 def numbers_in(documents: Documents, rows: int, tokens: int) -> Ints:
     """`[rows, markers, tokens]`, from the markers of a whole batch."""
     tables = [] if documents.seq_idx is None else [documents.seq_idx.cpu().numpy()]
     if (offsets := offsets_in(documents, rows, tokens)) is not None:
-        tables.append(numbers_by_offsets(offsets, rows, tokens))
+        tables.append(numbered(torch.from_numpy(offsets), rows, tokens).numpy())
     for mask in documents.masks:
         numbers = whole_numbers(mask).cpu().numpy()
         if ((numbers == 0) | (numbers == 1)).all():

@@ -200,7 +200,7 @@ def _refuse_pack(
     rows: int,
     tokens: int,
     *markers: Any,
-) -> Tensor:
+) -> None:
     if len(lengths := packed_lengths(unflattened(markers), padding, (rows, tokens))):
         shortest, longest = min(lengths), max(lengths)
         for kind, limit in limits:
@@ -215,7 +215,6 @@ def _refuse_pack(
                 f"{model} cannot run the documents that position_ids, seq_idx, cu_seq_lens_q or "
                 f"attention_mask pack: {reasons}. Give each document a row of its own."
             )
-    return torch.zeros(0, dtype=torch.long, device="cpu")
 
 
 def other_layers(decoder: Any, tally: Tally, before: int, sharded: bool) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .forwards import expected_pack
@@ -29,7 +28,7 @@ def refuse_dropped_pack(documents: Documents, padding: Tensor | None, shape: Any
 
 
 @host_function
-def _refuse_dropped_pack(padding: Tensor | None, rows: int, tokens: int, *markers: Any) -> Tensor:
+def _refuse_dropped_pack(padding: Tensor | None, rows: int, tokens: int, *markers: Any) -> None:
     shape = rows, tokens  # A wrapper that gives each document a row has changed it.
     if shape == expected_pack() and not len(packed_lengths(unflattened(markers), padding, shape)):
         raise ValueError(
@@ -37,4 +36,3 @@ def _refuse_dropped_pack(padding: Tensor | None, rows: int, tokens: int, *marker
             "nothing that marks them, so they would attend to each other. Pass the batch's "
             "position_ids, seq_idx, cu_seq_lens_q and attention_mask to the model."
         )
-    return torch.zeros(0, dtype=torch.long, device="cpu")

@@ -74,9 +74,8 @@ def refuse_targets_in_padding(given: Mapping[str, Any]) -> None:
 
 
 @host_function
-def _refuse_targets_in_padding(mask: Tensor, targets: Tensor, ignored: int) -> Tensor:
+def _refuse_targets_in_padding(mask: Tensor, targets: Tensor, ignored: int) -> None:
     _refuse_padding((mask != 0).cpu().numpy(), (targets != ignored).cpu().numpy())
-    return torch.zeros(0, dtype=torch.long, device="cpu")
 
 
 def _pairs(row: Row, planes: Planes) -> Any:

@@ -61,11 +61,11 @@ class Cut:
 
         A middle pipeline stage has only the offsets, so the layout is the one that they name.
         """
-        mask = Mask.documents(self._bounds) if self.masks is None else self.masks.for_window(None)
-        if self.masks is not None:
-            layout = layout_named(self.layout, mask, self.size)
+        if self.masks is None:
+            mask, layout = Mask.documents(self._bounds), Layout.of(self._stripes(self.layout))
         else:
-            layout = Layout.of(self._stripes(self.layout))
+            mask = self.masks.for_window(None)
+            layout = layout_named(self.layout, mask, self.size)
         return Partition.of_rank(mask, self.size, self.rank, layout)
 
     def _stripes(self, layout: str) -> Stripes:
