@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import import_module
@@ -187,7 +186,7 @@ def _keep_hoppers_engine(graph: Any) -> None:
 def build_on_library_engines(graph: Any, heuristics: list[Any]) -> None:
     """From 1.30 the frontend has Python engines too, which rank first on Blackwell.
 
-    They compile at run time, and refuse the bare addresses that `launcher` passes.
+    They compile at run time, and refuse the bare addresses that `execute` passes.
     """
     _keep_hoppers_engine(graph)
     graph.validate()
@@ -211,15 +210,9 @@ def graph_for(spec: Spec) -> Graph:
         return Graph(builder.graph, builder.graph.get_workspace_size())
 
 
-def launcher(graph: Graph, names: Iterable[str], device: int) -> Callable[..., None]:
-    """A function of the address of the workspace, and then those of the tensors `names`."""
-    uids, handle, set_stream = [_UIDS[n] for n in names], _handle(device), _frontend().set_stream
-
-    def execute(workspace: int, *addresses: int) -> None:
-        with _handle_lock:
-            set_stream(handle, torch._C._cuda_getCurrentRawStream(device))
-            graph.compiled.execute(
-                dict(zip(uids, addresses, strict=True)), workspace, handle=handle
-            )
-
-    return execute
+def execute(graph: Graph, addresses: dict[str, int], workspace: int, device: int) -> None:
+    """On the current stream. `addresses` are those of the graph's tensors, by name."""
+    by_uid, handle = {_UIDS[name]: at for name, at in addresses.items()}, _handle(device)
+    with _handle_lock:
+        _frontend().set_stream(handle, torch._C._cuda_getCurrentRawStream(device))
+        graph.compiled.execute(by_uid, workspace, handle=handle)

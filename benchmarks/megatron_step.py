@@ -20,7 +20,7 @@ from megatron.core.transformer import TransformerConfig
 
 from te_cp_attention.integrations.megatron import disable, enable, shard_packed_batch
 from te_cp_attention.layout import BALANCED, ZIGZAG
-from te_cp_attention.runtime.jobs import forget_plans
+from te_cp_attention.runtime.plans import forget_plans
 from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.steps import PACKS
 from te_cp_attention.tools.bench.timing import milliseconds

@@ -29,9 +29,8 @@ from te_cp_attention.backends.protocol import Call, Kernel, Request, Traits
 from te_cp_attention.backends.torch_ops import TORCH_FLASH
 from te_cp_attention.plan.planner import plan
 from te_cp_attention.plan.problem import Placement, Tensors
-from te_cp_attention.plan.program import Attend
 from te_cp_attention.plan.tile import Tile
-from te_cp_attention.runtime.jobs import problem_of
+from te_cp_attention.runtime.plans import problem_of
 from te_cp_attention.tools.bench.tables import REAL_PACKS
 from te_cp_attention.tools.workload import Workload
 
@@ -55,8 +54,7 @@ def tiles_of(case: Workload, seed: int) -> list[Tile]:
     """Of one rank, which changes with the seed. The largest comes first."""
     mask, tensors = Mask.documents(case.offsets(seed)), Tensors(1, *case.heads, *case.dims)
     problem = problem_of(mask.contents, case.layout, case.cp_size, tensors)
-    steps = plan(problem, Placement(seed % case.cp_size, "all_gather")).forward
-    tiles = [step.call.tile for step in steps if isinstance(step, Attend)]
+    tiles = [x.tile for x in plan(problem, Placement(seed % case.cp_size, "all_gather")).calls]
     return sorted(tiles, key=lambda tile: -tile.slices.pairs.sum())
 
 

@@ -1,4 +1,4 @@
-"""Host time to plan one rank's share of a new pack, and then to build its indices. Needs no GPU.
+"""Host time to plan one rank's share of a new pack, with its tables of runs. Needs no GPU.
 
 python -m benchmarks.planning
 """
@@ -15,14 +15,13 @@ import numpy as np
 
 from te_cp_attention import Mask
 from te_cp_attention.mask import Contents
-from te_cp_attention.plan.planner import plan
+from te_cp_attention.plan.planner import Plan, plan
 from te_cp_attention.plan.problem import Placement, Tensors
-from te_cp_attention.plan.program import Place, Program
 from te_cp_attention.plan.runs import exclusive_sum
-from te_cp_attention.runtime.jobs import problem_of
+from te_cp_attention.runtime.plans import problem_of
 
 # Documents, tokens, the CP size, and the packs to time.
-SIZES = (1000, 1 << 17, 8, 50), (10_000, 1 << 24, 512, 7)
+SIZES = (1000, 1 << 17, 8, 50), (1000, 1 << 20, 64, 15)
 
 
 def pack(documents: int, tokens: int, size: int, seed: int, padded: bool) -> Contents:
@@ -35,22 +34,15 @@ def pack(documents: int, tokens: int, size: int, seed: int, padded: bool) -> Con
 
 def planned(
     mask: Contents, size: int, heads: tuple[int, int], comm_type: str, layout: str = "zigzag"
-) -> Program:
+) -> Plan:
     problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128))
-    program = plan(problem, Placement(size // 2, comm_type, 2))
-    assert program.backward  # It is written when it is first read.
-    return program
-
-
-def build_indices(program: Program) -> None:
-    for step in program.forward:
-        for x in step:
-            if isinstance(x, Place) and x.rows is not None and x.rows.runs:
-                _ = x.rows.index
+    found = plan(problem, Placement(size // 2, comm_type, 2))
+    assert all(call.rows.table.size and call.keys.table.size for call in found.calls)
+    return found
 
 
 def time_spans(tokens: int = 1 << 17, count: int = 1400, size: int = 8) -> None:
-    print(f"{count} spans of 64 in {tokens} tokens, CP={size}, from the arguments to the steps")
+    print(f"{count} spans of 64 in {tokens} tokens, CP={size}, from the arguments to the calls")
     starts = tokens // count * np.arange(count)
     for layout, comm_type in product(["zigzag", "balanced"], ["auto", "all_gather", "p2p"]):
         times = []
@@ -78,21 +70,19 @@ def main() -> None:
         types = ["auto", "a2a", "all_gather", "p2p", "a2a+p2p"]
         for heads, comm_type in [*product([(32, 8)], types), ((8, 1), "auto")]:
             gc.collect()
-            planning, indexing = [], []
+            planning = []
             for mask in (pack(documents, tokens, size, seed, padded) for seed in range(packs)):
                 start = time.perf_counter()
-                program = planned(mask, size, heads, comm_type)
+                planned(mask, size, heads, comm_type)
                 planning.append(time.perf_counter() - start)
-                build_indices(program)
-                indexing.append(time.perf_counter() - start - planning[-1])
             tracemalloc.start()
             planned(mask, size, heads, comm_type)
             peak = tracemalloc.get_traced_memory()[1] / (1 << 20)
             tracemalloc.stop()
-            plan_ms, index_ms = (1e3 * statistics.median(each) for each in (planning, indexing))
+            plan_ms = 1e3 * statistics.median(planning)
             print(
                 f"  {heads!s:8} {comm_type:10} median {plan_ms:7.2f} ms, longest "
-                f"{1e3 * max(planning):6.1f}, {peak:5.1f} MiB; indices {index_ms:6.2f} ms"
+                f"{1e3 * max(planning):6.1f}, {peak:5.1f} MiB"
             )
     time_spans()
 

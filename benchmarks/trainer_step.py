@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Trainer
 
 from te_cp_attention.integrations.transformers import register
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
-from te_cp_attention.runtime.jobs import forget_plans
+from te_cp_attention.runtime.plans import forget_plans
 from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.steps import PACKS
 from te_cp_attention.tools.bench.timing import milliseconds, peak_mib

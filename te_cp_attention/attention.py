@@ -17,8 +17,8 @@ from .mask import Mask
 from .partition import Partition
 from .runtime import trackers
 from .runtime.agreement import checks_ranks, sharing_refusals
+from .runtime.context import Options
 from .runtime.groups import check_group, comm_type_for, groups_in, ranks_of
-from .runtime.jobs import Options
 from .runtime.tracing import traced_where_possible
 from .shard_marks import check_marks
 from .te import delegation
@@ -36,7 +36,7 @@ from .te.settings import (
     settings_under,
     window_of,
 )
-from .te.tensors import Arguments, Arranged, arrange, restore, spelling_of, unpack_qkv, unread_masks
+from .te.tensors import Arguments, Arranged, arrange, frame_of, restore, unpack_qkv, unread_masks
 
 CpGroup = dist.ProcessGroup | Sequence[dist.ProcessGroup] | None
 
@@ -51,7 +51,7 @@ class DotProductAttention(torch.nn.Module):
     deterministic: bit-identical gradients. None follows torch and NVTE_ALLOW_NONDETERMINISTIC_ALGO.
     check_ranks: True compares calls between CP ranks in full, and False not at all. None follows
         TE_CP_CHECK_RANKS, and without it compares fingerprints.
-    link_gb_per_s: the speed between CP ranks, for cp_comm_type="auto". None guesses.
+    link_gb_per_s: the speed between CP ranks, for cp_comm_type="auto". None measures it.
     follow_nvte: whether NVTE_FUSED_ATTN and its like restrict backend="auto".
     """
 
@@ -265,14 +265,14 @@ class DotProductAttention(torch.nn.Module):
                 longest = check_hint("max_seqlen_q", max_seqlen_q)
                 hints = Hints(longest, check_hint("max_seqlen_kv", max_seqlen_kv), hints[2])
             arranged = arrange(arguments, settings, ranks)
-            spelling = spelling_of(arranged, ranks.size)
-            name = spelling.layout if placed is None else ""
+            frame = frame_of(arranged, ranks.size)
+            name = frame.layout if placed is None else ""
             options = self._options(settings, group, name, softcap, checkpoint_core_attention)
             if mask is None:
                 sides, device = (arranged.queries, arranged.keys), arguments.q.device
                 unread = unread_masks(attention_mask, settings)
                 encoded = mask_of(
-                    *sides, unread, device, spelling, hints, self, ranks, self.check_ranks
+                    *sides, unread, device, arranged.settings, frame, hints, self, ranks
                 )
             else:
                 encoded = mask.encoded

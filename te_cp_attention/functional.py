@@ -17,9 +17,9 @@ from .partition import Partition
 from .randomness import SEEDS, draw_seed
 from .runtime import operator
 from .runtime.agreement import checks_ranks, sharing_refusals
-from .runtime.groups import Ranks, check_group, comm_type_for, group_of, name_of, ranks_of
-from .runtime.jobs import Options
-from .runtime.saving import names_lse
+from .runtime.context import Inputs, Options
+from .runtime.groups import Ranks, check_group, comm_type_for, group_of, ranks_of
+from .runtime.passes import result_names
 from .runtime.tracing import traced_where_possible
 from .runtime.trackers import NO_TRACKER, Numbered
 from .shard_marks import check_marks
@@ -178,11 +178,19 @@ def attend_rows(
     elif options.dropout:
         seed = draw_seed(x.q.device, tracker.getter)
     wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in x[:5]]
-    context = name_of(ranks), tracker.number if is_traced else 0, any(wanted), wanted[3], is_traced
-    constants = operator.constants(options, *context)
-    out, *others = operator.attend(*x, seed, mask, layout, layer, *constants)
-    lse = None
-    if options.return_lse:
-        lse = others[0].view(out.size(1), out.size(2), out.size(0)).permute(2, 0, 1)
-    at = int(names_lse(options, ranks.size))
-    return out, lse, others[at] if options.max_logit else None
+    options = options._replace(
+        tracker=tracker.number if is_traced else 0,
+        needs_grad=any(wanted),
+        bias_needs_grad=wanted[3],
+        is_traced=is_traced,
+    )
+    inputs = Inputs(*x, seed, mask, layout, layer)
+    results = dict(
+        zip(
+            result_names(inputs, options, ranks),
+            operator.attend(inputs, options, ranks),
+            strict=False,
+        )
+    )
+    lse = results["lse"].permute(2, 0, 1) if options.return_lse else None
+    return results["out"], lse, results.get("max_logit")

@@ -1,5 +1,6 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
+from itertools import count
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from .cudnn_geometry import (
     with_heads_as_rows,
 )
 from .cudnn_limits import is_pairwise
-from .protocol import Call, Gradients, Needs, Partial, Request, Shortcut, Traits, hiding_bias
+from .protocol import Call, Gradients, Needs, Partial, Request, Traits, hiding_bias
 
 Matrices = dict[str, Tensor]  # by their names in a graph
 
@@ -49,10 +50,10 @@ def _spec(
     for name, x in matrices.items():
         token, batch, head = x.stride()[:3]
         if entries == 1:  # The stride of a lone entry is arbitrary, and must not split the cache.
-            count, longest = (
+            own, longest = (
                 (kv_heads, sizes.keys) if name in cudnn.ON_KEY_SIDE else (heads, sizes.rows)
             )
-            batch = max(token * longest, head * count)
+            batch = max(token * longest, head * own)
         strides.append((name, token, batch, head))
     if sizes.totals is not None and not backward:  # They size only the backward's workspace.
         sizes = sizes._replace(totals=(0, 0))
@@ -79,38 +80,32 @@ def _build_for_other_packs(spec: cudnn.Spec, sizes: Sizes, matrices: Matrices, c
             cudnn.graph_for(_spec(other, matrices, call, None, spec.device))
 
 
-def _run(tensors: dict[str, Tensor | None], call: Call) -> Shortcut:
+def _run(tensors: dict[str, Tensor | None], call: Call) -> None:
     given = {name: x for name, x in tensors.items() if x is not None}
     q, tile, traits, device = given["q"], call.tile, call.traits, given["q"].device
     matrices = {name: x for name, x in given.items() if name in cudnn.MATRICES}
     geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits)
     spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
-    graph, tables = cudnn.graph_for(spec), list[int]()
+    graph, addresses = cudnn.graph_for(spec), {name: x.data_ptr() for name, x in given.items()}
     if tile.usual_rows >= FORESEEN_FROM and not traits.deterministic_in_cudnn:
         _build_for_other_packs(spec, geometry.sizes, matrices, call)
-    names = [*given, *["seed", "position"] * bool(call.dropout)]
     if geometry.lengths is not None:
         ragged = matrices if tile.segments is not None else {}
         strides = tuple([(name, x.stride(0)) for name, x in ragged.items()])
         table = on_device(geometry.table(strides), device)
-        names += "q_len", "k_len", *[f"{name}_start" for name in ragged]
-        first, step = table.data_ptr(), 8 * table.stride(0)
-        tables += range(first, first + step * table.size(0), step)
-    execute = cudnn.launcher(graph, names, q.get_device())
-    allocate = rowops.allocator([max(graph.workspace_bytes, 1)], [1], torch.uint8, device)
-
-    def launch(call: Call, *addresses: int) -> None:
-        if call.dropout:
-            stream = torch.zeros(4, dtype=torch.int64, device=device)
-            addresses += stream[0].add_(call.seed).data_ptr(), stream[2].data_ptr()
-        workspace = allocate()
-        execute(workspace.data_ptr(), *addresses, *tables)
-
+        names = "q_len", "k_len", *[f"{name}_start" for name in ragged]
+        addresses |= zip(names, count(table.data_ptr(), 8 * table.stride(0)))
+    if call.dropout:
+        stream = torch.zeros(4, dtype=torch.int64, device=device)
+        addresses |= {
+            "seed": stream[0].add_(call.seed).data_ptr(),
+            "position": stream[2].data_ptr(),
+        }
     if is_capturing():
         keep_for_replay(graph)
         keep_for_replay(geometry)
-    launch(call, *[x.data_ptr() for x in given.values()])
-    return Shortcut(launch, tuple(given.values()))
+    workspace = torch.empty(max(graph.workspace_bytes, 1), dtype=torch.uint8, device=device)
+    cudnn.execute(graph, addresses, workspace.data_ptr(), spec.device)
 
 
 def _token_major(x: Tensor) -> Tensor:
@@ -179,7 +174,7 @@ class Fused:
             q, k, v = (rowops.end_to_end(x) for x in (q, k, v))
             part = self.forward(q, k, v, call._replace(tile=batch_as_pack(call.tile, batch)))
             out, lse = rowops.as_batch(part.out, batch), rowops.as_batch(part.lse, batch)
-            return part._replace(out=out, lse=lse, shortcut=None)
+            return part._replace(out=out, lse=lse)
         if call.tile.segments is not None:
             q, k, v = _token_major(q), _token_major(k), _token_major(v)
         out, lse = _output(q, v.size(3), call), _statistic(q, call)
@@ -188,8 +183,8 @@ class Fused:
             peak, mass = lse, torch.zeros_like(lse)
             _run(tensors | {"peak": peak, "mass": mass}, call)
             return Partial(out, peak + mass.log_(), max_logit=peak.amax((0, 1)))
-        shortcut = _run(tensors | {"lse": lse}, call)
-        return Partial(out, lse, shortcut=None if is_pairwise(traits) else shortcut)
+        _run(tensors | {"lse": lse}, call)
+        return Partial(out, lse)
 
     def backward(
         self,
@@ -230,10 +225,10 @@ class Fused:
             lse = lse.new_empty_strided(lse.shape, strides).copy_(lse)
         dq, dk, dv = (_output(x, x.size(3), call) for x in (q, k, v))
         inputs = {"dout": dout, "q": q, "k": k, "v": v, "out": out, "lse": lse, "bias": bias}
-        shortcut = _run(inputs | {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias}, call)
+        _run(inputs | {"dq": dq, "dk": dk, "dv": dv, "dbias": dbias}, call)
         if dbias is not None and call.bias is not None:
             dbias = dbias.permute(2, 0, 1, 3).sum_to_size(call.bias.shape)
-        return Gradients(dq, dk, dv, dbias, shortcut if bias is None else None)
+        return Gradients(dq, dk, dv, dbias)
 
 
 CUDNN = Fused()

@@ -1,7 +1,8 @@
 """cuDNN's experimental interval-mask kernel. A mask is data to it, so a new pack compiles nothing.
 
-A whole tile runs as one sequence. So documents share blocks, and an inf or NaN in one reaches its
-neighbours through their weights of 0. No other kernel allows that, so this one waits to be asked.
+A whole tile runs as one sequence, so each document is copied into blocks of its own, which keeps an
+inf or NaN inside it. That costs what the kernel gains on plain packs. So unless it is asked to take
+those too, it takes the tiles for which others need several calls, or skip no block.
 """
 
 import os
@@ -32,16 +33,17 @@ def is_fastest(request: Request) -> bool:
     """
     traits = request.traits
     is_measured = traits.hardware.capability == (9, 0) and traits.qk_dim == traits.v_dim == 128
-    return is_measured and request.shape.varlen and traits.needs_grad and not traits.deterministic
+    is_asked = request.shape.irregular or (request.shape.varlen and os.environ.get(SWITCH) == "1")
+    return is_measured and is_asked and traits.needs_grad and not traits.deterministic
 
 
 def interval_ends(tile: Tile, batch: int) -> Ints:
-    """int32 `[3, batch * rows]` for a tile without gaps: 0, and each row's first key and stop.
+    """int32 `[3, batch * rows]`: 0, and each row's first key and stop.
 
     The kernel's first interval always starts at key 0, so it is left empty.
     """
     ends = np.zeros((3, batch, tile.rows), np.int32)
-    ends[1:] = tile.row_ranges[:2, None]
+    ends[1:] = tile.row_ranges[:2, None].clip(max=tile.keys)
     return ends.reshape(3, -1)
 
 
@@ -62,8 +64,8 @@ def _plan_for(q: Tensor, k: Tensor, v: Tensor, call: Call) -> cudnn_intervals.Pl
 class Intervals:
     name = "cudnn-intervals"
     backend = "fused"
-    # It could skip gaps, but would read them, and padding may hold NaN.
-    needs = Needs(16, equal_dims=True, no_gaps=True, aligned=True, mask_is_data=True, band=False)
+    # Only at a head size of 128 do all its blocks divide 128 rows.
+    needs = Needs(128, own_blocks=True, aligned=True, mask_is_data=True, band=False)
 
     @property
     def version(self) -> str:
@@ -75,8 +77,10 @@ class Intervals:
             return [f"it needs an NVIDIA GPU of sm90, not {hardware}"]
         reasons = unless_16_bit(traits) + beyond_head_size(traits, 128)
         reasons += lacking(request, "varlen", "windowed", "offset")
-        if os.environ.get(SWITCH) != "1":
-            reasons.append(f"it is experimental, and runs only with {SWITCH}=1")
+        if os.environ.get(SWITCH) == "0":
+            reasons.append(f"it is switched off by {SWITCH}=0")
+        elif os.environ.get(SWITCH) != "1" and not request.shape.irregular:
+            reasons.append(f"it takes plain bands only with {SWITCH}=1")
         if reasons:
             return reasons
         missing = cudnn_intervals.why_unavailable()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import rowops
+from ..plan.runs import Rows
 from ..plan.tile import Tile
 from ..randomness import default_generator_at
 from . import splitting
@@ -37,22 +38,30 @@ def _trim(x: Tensor, dim: int) -> Tensor:
     return x if x.size(3) == dim else x[..., :dim].contiguous()
 
 
+def _rearranged(tile: Tile, needs: Needs) -> tuple[Tile, Rows, Rows] | None:
+    """Another tile for the kernel, with the rows and the keys that it is made of."""
+    if needs.own_blocks:
+        return tile.in_blocks
+    return tile.compacted if needs.no_gaps and tile.has_gaps else None
+
+
 def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
-    needs, tile = kernel.needs, call.tile
-    if needs.no_gaps and tile.has_gaps:
-        tight, rows, keys = tile.compacted
-        q, k, v = rowops.take(q, rows), rowops.take(k, keys), rowops.take(v, keys)
-        part = forward(kernel, q, k, v, call._replace(tile=tight))
-        out, lse = (
-            rowops.scattered(part.out, rows, tile.rows, 0),
-            rowops.scattered(part.lse, rows, tile.rows, -torch.inf),
-        )
-        return part._replace(out=out, lse=lse)
+    if (rearranged := _rearranged(call.tile, kernel.needs)) is None:
+        return _forward(kernel, q, k, v, call)
+    (tile, rows, keys), count = rearranged, call.tile.rows
+    q, k, v = rowops.take(q, rows), rowops.take(k, keys), rowops.take(v, keys)
+    part = _forward(kernel, q, k, v, call._replace(tile=tile))
+    lse = rowops.scattered(part.lse.unsqueeze(3), rows, count, -torch.inf).squeeze(3)
+    return part._replace(out=rowops.scattered(part.out, rows, count, 0), lse=lse)
+
+
+def _forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
+    needs = kernel.needs
     if halves := splitting.halves(q, v, call, needs):
         parts = [
-            forward(kernel, h.of_queries(q), h.of_keys(k), h.of_keys(v), h.call) for h in halves
+            _forward(kernel, h.of_queries(q), h.of_keys(k), h.of_keys(v), h.call) for h in halves
         ]
-        outs, lses, _, logits, _ = zip(*parts, strict=True)
+        outs, lses, _, logits = zip(*parts, strict=True)
         axis, greatest = halves[0].axis, None
         if call.traits.max_logit:
             greatest = torch.cat(logits) if axis == splitting.HEADS else torch.maximum(*logits)
@@ -97,24 +106,34 @@ def backward(
     lse: Tensor,
     call: Call,
 ) -> Gradients:
-    needs, tile = kernel.needs, call.tile
-    if needs.no_gaps and tile.has_gaps:
-        tight, rows, keys = tile.compacted
-        dout, q, out, lse = (rowops.take(x, rows) for x in (dout, q, out, lse))
-        k, v = rowops.take(k, keys), rowops.take(v, keys)
-        grads = backward(kernel, dout, q, k, v, out, lse, call._replace(tile=tight))
-        dk, dv = (
-            rowops.scattered(grads.dk, keys, tile.keys, 0),
-            rowops.scattered(grads.dv, keys, tile.keys, 0),
-        )
-        return Gradients(rowops.scattered(grads.dq, rows, tile.rows, 0), dk, dv)
+    if (rearranged := _rearranged(call.tile, kernel.needs)) is None:
+        return _backward(kernel, dout, q, k, v, out, lse, call)
+    (tile, rows, keys), whole = rearranged, call.tile
+    dout, q, out, lse = (rowops.take(x, rows) for x in (dout, q, out, lse.unsqueeze(3)))
+    k, v = rowops.take(k, keys), rowops.take(v, keys)
+    grads = _backward(kernel, dout, q, k, v, out, lse.squeeze(3), call._replace(tile=tile))
+    dk, dv = (rowops.scattered(x, keys, whole.keys, 0) for x in (grads.dk, grads.dv))
+    return Gradients(rowops.scattered(grads.dq, rows, whole.rows, 0), dk, dv)
+
+
+def _backward(
+    kernel: Kernel,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    call: Call,
+) -> Gradients:
+    needs = kernel.needs
     if halves := splitting.halves(q, v, call, needs):
         parts = []
         for half in halves:
             grad, rows_q, *merged = map(half.of_queries, (dout, q, out, lse))
             inputs = grad, rows_q, half.of_keys(k), half.of_keys(v), merged[0], merged[1]
-            parts.append(backward(kernel, *inputs, half.call))
-        dqs, dks, dvs, dbiases, _ = zip(*parts, strict=True)
+            parts.append(_backward(kernel, *inputs, half.call))
+        dqs, dks, dvs, dbiases = zip(*parts, strict=True)
         axis, dbias = halves[0].axis, None
         if call.bias is not None and call.traits.bias_needs_grad:
             dbias = _joined_gradient(call.bias, dbiases, axis)
@@ -125,4 +144,4 @@ def backward(
     fitted = _fit(dout, needs, v_dim), *qkv, _fit(out, needs, v_dim)
     found = kernel.backward(*fitted, lse, call, _dropout_state(kernel, *qkv, call))
     dq, dk, dv = (_trim(grad, x.size(3)) for grad, x in zip(found[:3], (q, k, v), strict=True))
-    return Gradients(dq, dk, dv, found.dbias, found.shortcut)
+    return Gradients(dq, dk, dv, found.dbias)

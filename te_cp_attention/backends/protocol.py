@@ -1,10 +1,9 @@
-"""What a step asks of a kernel, and what it gets back.
+"""What a call asks of a kernel, and what it gets back.
 
 Tensors are strided `[tokens, batch, heads, dim]` views. LSE is a strided `[tokens, batch, heads]`
 view in fp32 (fp64 for fp64 input), natural log, and `-inf` for a row that sees nothing.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -103,18 +102,6 @@ def hiding_bias(bias: Tensor) -> Tensor:
     return bias if bias.dtype == torch.float16 else torch.threshold(bias, -1e5, -torch.inf)
 
 
-class Shortcut(NamedTuple):
-    """How to repeat a call with little more than its launch, on tensors of the same layouts.
-
-    `run(call, *addresses)` takes those of tensors that lie like `tensors`: the inputs and then the
-    results, in their usual order. Each is the one that was given or returned, or a plain copy.
-    The caller fills the results' gaps.
-    """
-
-    run: Callable[..., None]
-    tensors: tuple[Tensor, ...]
-
-
 class Partial(NamedTuple):
     """Attention over the keys of one call. Rows in no segment hold 0 and `-inf`."""
 
@@ -122,7 +109,6 @@ class Partial(NamedTuple):
     lse: Tensor
     state: Any = None  # handed back to `backward`
     max_logit: Tensor | None = None  # [heads], if `traits.max_logit`
-    shortcut: Shortcut | None = None
 
 
 class Gradients(NamedTuple):
@@ -132,7 +118,6 @@ class Gradients(NamedTuple):
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None  # shaped like `Call.bias`, if `traits.bias_needs_grad`
-    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +127,7 @@ class Needs:
     dim_multiple: int = 1  # zero-pad head sizes to a multiple of this
     equal_dims: bool = False  # zero-pad the narrower of Q/K and V
     no_gaps: bool = False  # segments lie end to end and fill the tensors
+    own_blocks: bool = False  # no block has two documents, and gaps hold zeros
     aligned: bool = False  # unit last stride, 16-byte rows, no broadcast, offsets below 2**31
     stores_scores: bool = False  # its deterministic backward keeps a value for every pair
     default_generator: bool = False  # dropout draws from the device's generator, not `Call.seed`

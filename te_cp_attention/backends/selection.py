@@ -130,8 +130,9 @@ def require_kernel(request: Request, allowed: Allowed) -> Kernel:
     return kernel
 
 
+@lru_cache(maxsize=256)
 def takes_irregular_tiles(traits: Traits, heads: int, kv_heads: int, allowed: Allowed) -> bool:
-    """Whether packs go to the one fast kernel that does."""
+    """Whether the one fast kernel that does can serve these calls."""
     request = Request(traits, Shape(1, 1, varlen=True, irregular=True), 1, heads, kv_heads)
     kernel = intervals.CUDNN_INTERVALS
     return intervals.is_fastest(request) and not objections_under(allowed, kernel, request)
@@ -142,7 +143,7 @@ _announced: set[tuple[str, str]] = set()
 
 @lru_cache(maxsize=1024)
 def select(request: Request, allowed: Allowed) -> Kernel:
-    """The kernel for one call of a job that `require_kernel` has accepted.
+    """The kernel for one call of a plan that `require_kernel` has accepted.
 
     If only this rank's tile defeats the allowed kernels, raising would leave the other ranks
     waiting, so another exact kernel takes it, with a warning.
@@ -183,5 +184,6 @@ def note_use(name: str) -> None:
 def forget_choices() -> None:
     _first_willing.cache_clear()
     select.cache_clear()
+    takes_irregular_tiles.cache_clear()
     _announced.clear()
     trial.verdicts.clear()

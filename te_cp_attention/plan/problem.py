@@ -1,4 +1,8 @@
-"""What the planner is asked. Ranks differ only in `Placement.rank` and `Tensors.irregular`."""
+"""What the planner is asked. Ranks differ only in `Placement.rank` and `Tensors.irregular`.
+
+Two causal documents of 12 and 4 tokens on 2 ranks are two slices, the offsets [0, 12, 16], and a
+layout in which each rank has a share of 8 rows.
+"""
 
 from typing import NamedTuple
 
@@ -22,7 +26,7 @@ class Side(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """What the call's tensors and options mean for its steps."""
+    """What the call's tensors and options mean for its plan."""
 
     batch: int
     heads: int
@@ -30,18 +34,21 @@ class Tensors(NamedTuple):
     qk_dim: int
     v_dim: int
     element_size: int = 2
-    bias: tuple[int, int] | None = None  # its batch and its heads
-    hidden: tuple[int, int] | None = None  # the same of a dense mask
+    is_pairwise: bool = False  # It has a bias or a dense mask.
     bias_gradient: bool = False
-    alibi: bool = False
-    sinks: bool = False
+    slopes: int = 0  # their rows, for ALiBi
     dropout: bool = False
     return_lse: bool = False
     irregular: bool = False  # Its kernel takes any range of keys for each row. No message changes.
 
     @property
-    def is_pairwise(self) -> bool:
-        return self.bias is not None or self.hidden is not None
+    def flops_per_pair(self) -> int:
+        """Of one head: two matrix products in the forward, and five in the backward."""
+        return 2 * (4 * self.qk_dim + 3 * self.v_dim)
+
+    @property
+    def alibi(self) -> bool:
+        return self.slopes > 0
 
     @property
     def is_positional(self) -> bool:
@@ -101,7 +108,19 @@ class Placement(NamedTuple):
 
 
 class Strategy(NamedTuple):
-    head_ranks: int  # ranks that trade tokens for heads; 1 is no trade
-    peers_per_stage: int  # ranks whose keys are held at one time
-    waves: int = 1  # parts of the trade, so that one travels while another is computed
-    together: bool = False  # A rank's own keys wait for the fetched ones, and share their calls.
+    head_ranks: int  # that swap tokens for heads, as in Ulysses; 1 is the ring alone
+    peers_per_stage: int  # of the ring: the ranks whose keys are held at one time
+    waves: int = 1  # of Ulysses
+
+
+class HeadSplit(NamedTuple):
+    """Each of `heads`, `repeat` times, then zeros, given to `ranks` ranks in blocks of `slots`."""
+
+    heads: int
+    repeat: int
+    ranks: int
+    slots: int
+
+    @property
+    def is_exact(self) -> bool:
+        return self.heads == self.ranks * self.slots

@@ -4,21 +4,34 @@ Let rank 0 hold the tokens 0:2 and 6:8, and rank 1 hold 2:6. If rank 0 needs 2:3
 0:2 and 6:7, then rank 0 sends its rows 0, 1 and 2, and receives one row, which is token 2.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .runs import Bools, Ints, Rows, Runs, expand_runs
+from .runs import Ints, Rows, Runs, exclusive_sum, expand_runs
 from .stripes import Stripes
 
 
 class Route(NamedTuple):
-    """This rank's part in one all-to-all. Gradients return along its transpose."""
+    """This rank's part in one all-to-all. Gradients return along its transpose.
+
+    Rows that the rank has for itself are `kept` out of the transport, which copies slowly. They
+    come last among those that go, and first among those that arrive.
+    """
 
     rows: Rows  # the local ones that go, grouped by destination
-    sent: list[int]  # by rank
+    sent: list[int]  # by rank, with 0 for its own
     received: list[int]
-    order: Rows | None = None  # where the arrived rows belong, if they are sorted
+    kept: int = 0
+
+    @property
+    def leaving(self) -> int:
+        return sum(self.sent) + self.kept
+
+    @property
+    def arriving(self) -> int:
+        return self.kept + sum(self.received)
 
 
 class Needs(NamedTuple):
@@ -29,38 +42,58 @@ class Needs(NamedTuple):
     stop: Ints
 
 
-class Transfers(NamedTuple):
-    """Runs that go to other ranks, or come from them, in the order of the message."""
+def by_rank(ranks: Ints) -> Ints:
+    """The stable order. In 16 bits NumPy finds it by counting, which is several times as fast."""
+    return ranks.astype(np.int16).argsort(kind="stable")
 
-    peer: Ints
+
+class Shares(NamedTuple):
+    """Runs that go to each rank, or come from it, in the order of the ranks."""
+
+    first: Ints  # [ranks + 1]: where each rank's runs begin
     start: Ints  # a local row if it goes, and a global position if it comes
     length: Ints
+    rows: list[int]  # by rank
 
-    def among(self, is_peer: Bools) -> "Transfers":
-        kept = is_peer[self.peer]
-        return Transfers(self.peer[kept], self.start[kept], self.length[kept])
+    @staticmethod
+    def of(peer: Ints, start: Ints, length: Ints, size: int) -> "Shares":
+        first = peer.searchsorted(np.arange(size + 1))
+        totals = exclusive_sum(length)[first]
+        return Shares(first, start, length, (totals[1:] - totals[:-1]).tolist())
 
-    def rows_by_rank(self, size: int) -> list[int]:
-        return np.bincount(self.peer, self.length, size).astype(int).tolist()
+    def runs_of(self, peers: Sequence[int]) -> Rows:
+        at = np.array(peers, int)
+        runs = expand_runs(self.first[at], self.first[at + 1] - self.first[at])
+        return Rows(self.start[runs], self.length[runs])
+
+    def rows_of(self, peers: Sequence[int]) -> list[int]:
+        """By rank, with 0 for the others."""
+        counts = [0] * len(self.rows)
+        for peer in peers:
+            counts[peer] = self.rows[peer]
+        return counts
 
 
-def transfers_for(needs: Needs, layout: Stripes, rank: int) -> tuple[Transfers, Transfers]:
+def shares_for(needs: Needs, layout: Stripes, rank: int) -> tuple[Shares, Shares]:
     """What `rank` gives and what it gets. Both include what it needs of its own tokens."""
     own = layout.runs(rank)
-    need, _, start, stop = own.meeting(needs.start, needs.stop)
-    going = Transfers(needs.rank[need], own.before(start), stop - start)
+    need, run, start, stop = own.meeting(needs.start, needs.stop)
+    row = start + (own.row[:-1] - own.start)[run]
+    going = Shares.of(needs.rank[need], row, stop - start, layout.size)
 
     chunks, owners = layout.chunks
-    is_mine = needs.rank == rank
-    _, chunk, start, stop = chunks.meeting(needs.start[is_mine], needs.stop[is_mine])
-    by_sender = owners[chunk].argsort(kind="stable")
-    coming = Transfers(owners[chunk][by_sender], start[by_sender], (stop - start)[by_sender])
-    return going, coming
+    mine = slice(*needs.rank.searchsorted([rank, rank + 1]))
+    _, chunk, start, stop = chunks.meeting(needs.start[mine], needs.stop[mine])
+    order = by_rank(owners[chunk])
+    return going, Shares.of(owners[chunk][order], start[order], (stop - start)[order], layout.size)
 
 
-def route_of(going: Transfers, coming: Transfers, size: int) -> Route:
-    rows = Rows.of(going.start, going.length)
-    return Route(rows, going.rows_by_rank(size), coming.rows_by_rank(size))
+def route_between(
+    going: Shares, coming: Shares, takers: list[int], givers: list[int], own: Sequence[int] = ()
+) -> tuple[Route, Rows]:
+    """With the global positions of what arrives. `own` is this rank, if it serves itself too."""
+    counts = going.rows_of(takers), coming.rows_of(givers), sum(going.rows_of(own))
+    return Route(going.runs_of([*takers, *own]), *counts), coming.runs_of([*own, *givers])
 
 
 class Shift(NamedTuple):
@@ -72,21 +105,21 @@ class Shift(NamedTuple):
 
 def shift_for(documents: Runs, by: int, layout: Stripes, rank: int) -> Shift:
     """`documents` are the real tokens. With `by=1`, those in 0:5 give the rows 0:4 a successor."""
-    size, (chunks, owners) = layout.size, layout.chunks
+    chunks, owners = layout.chunks
     served = documents.start + max(-by, 0), documents.stop - max(by, 0)
     _, chunk, start, stop = chunks.meeting(served[0], np.maximum(*served))
-    by_rank = owners[chunk].argsort(kind="stable")
-    needs = Needs(owners[chunk][by_rank], start[by_rank] + by, stop[by_rank] + by)
+    order = by_rank(owners[chunk])
+    needs = Needs(owners[chunk][order], start[order] + by, stop[order] + by)
 
-    is_other = np.arange(size) != rank
-    going, coming = (each.among(is_other) for each in transfers_for(needs, layout, rank))
+    others = [peer for peer in range(layout.size) if peer != rank]
+    route, arriving = route_between(*shares_for(needs, layout, rank), others, others)
     need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
     is_local = (needs.rank[need] == owners[chunk]).all()
 
     own, is_mine = layout.indices(rank), needs.rank == rank
-    at_hand = np.concatenate([own, expand_runs(coming.start, coming.length)])
+    at_hand = np.concatenate([own, arriving.index])
     wanted = expand_runs(needs.start[is_mine], (needs.stop - needs.start)[is_mine])
     in_order = at_hand.argsort(kind="stable")
     sources = np.full(len(own), len(at_hand))
     sources[own.searchsorted(wanted - by)] = in_order[at_hand.searchsorted(wanted, sorter=in_order)]
-    return Shift(None if is_local else route_of(going, coming, size), sources)
+    return Shift(None if is_local else route, sources)

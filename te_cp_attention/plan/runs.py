@@ -1,8 +1,10 @@
-"""Sets of tokens as runs, so that planning costs time for each run and not for each token."""
+"""Sets of tokens as runs, so that planning costs time for each run and not for each token.
+
+A rank that holds the tokens 0, 1, 6 and 7 has the runs 0:2 and 6:8. Token 6 is its *row* 2.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ Bools = NDArray[np.bool_]
 
 # Kept, because fresh pages take longer than the arithmetic of planning a pack.
 _RAMP = np.arange(1 << 18, dtype=np.int32)
-_ABSENT = np.iinfo(np.int32).min  # stays negative, whichever row is added
+BLANK = -(1 << 31)  # No row. It stays negative, whichever row is added.
 
 
 def exclusive_sum(lengths: Ints) -> Ints:
@@ -75,113 +77,107 @@ class Runs:
         clipped = np.maximum(start[which], self.start[run]), np.minimum(stop[which], self.stop[run])
         return which, run, *clipped
 
-    def tokens_at(self, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
-        """The starts and lengths of the tokens behind ranges of rows."""
-        _, run, start, stop = Runs(self.row[:-1], self.row[1:]).meeting(start, stop)
-        return start + (self.start - self.row[:-1])[run], stop - start
-
     def expanded(self) -> Ints:
         return expand_runs(self.start, self.length)
 
 
-class Strided(NamedTuple):
-    """The runs at `start + step * copy`, in the C order of their broadcast shape.
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A selection of a tensor's rows: runs in any order, which may overlap.
 
-    Ranks that hold alike pieces differ only in `copy`, so a plan's size is free of their number.
+    The runs 6:8 and 0:3 select the rows [6, 7, 0, 1, 2], so row 0 is at *place* 2. A run that
+    starts at `BLANK` selects zeros.
     """
 
     start: Ints
     length: Ints
-    step: Ints | int = 0
-    copy: Ints | int = 0
-
-    def flat(self) -> tuple[Ints, Ints]:
-        if isinstance(self.copy, int):
-            return self.start, self.length
-        start = self.start + self.step * self.copy
-        length = np.empty_like(start)
-        length[...] = self.length
-        return start.ravel(), length.ravel()
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A selection along the token axis, in `copies` equal parts that a kernel takes as a batch.
-
-    Without `runs`, the parts are ranges from `start` on, `step` apart, and so a view.
-    """
-
-    count: int
-    start: int = 0
-    copies: int = 1
-    step: int = 0
-    runs: tuple[Strided, ...] = ()
-    backwards: bool = False
-    distinct: bool = True
+    copies: int = 1  # equal parts, which a kernel takes as a batch
+    backwards: bool = False  # The last row comes first.
+    is_copied: bool = False  # even if it could be a view
 
     @staticmethod
-    def of(start: Ints, length: Ints, copies: int = 1, backwards: bool = False) -> "Rows":
-        count, stop = int(length.sum()), start + length
-        if not backwards and copies == 1 and (start[1:] == stop[:-1]).all():
-            return Rows(count, int(start[0]) if count else 0)
-        distinct = ascend_apart(start, stop)
-        if not backwards and copies == len(start) and distinct:
-            steps = np.diff(start)
-            if (steps == steps[0]).all() and (length == length[0]).all():
-                return Rows(count, int(start[0]), copies, int(steps[0]))
-        distinct = distinct or ascend_apart(np.sort(start), np.sort(stop))
-        return Rows(count, 0, copies, 0, (Strided(start, length),), backwards, distinct)
+    def range(start: int, count: int) -> "Rows":
+        return Rows(np.array([start]), np.array([count]))
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.length.sum())
+
+    @cached_property
+    def view(self) -> tuple[int, int] | None:
+        """If each part is one range: the first row, and the step from a part to the next."""
+        start, length = self.start, self.length
+        if self.backwards or self.is_copied or not len(start) or start[0] < 0:
+            return None
+        steps = start[1:] - start[:-1]
+        if not np.count_nonzero(steps - length[:-1]):
+            return int(start[0]), self.count // self.copies
+        is_batch = self.copies == len(start) and (steps == steps[0]).all()
+        return (int(start[0]), int(steps[0])) if is_batch and steps[0] > length[0] else None
+
+    @property
+    def as_slice(self) -> slice | None:
+        if self.view is None or self.view[1] * self.copies != self.count:
+            return None
+        return slice(self.view[0], self.view[0] + self.count)
 
     def is_all_of(self, count: int) -> bool:
         """Of a tensor with `count` rows, in order."""
-        return not self.runs and self.count == count
-
-    def indexed(self) -> "Rows":
-        """The same rows, such that taking them makes a copy."""
-        return self if self.runs else Rows(self.count, 0, self.copies, 0, (Strided(*self.flat()),))
-
-    def flat(self) -> tuple[Ints, Ints]:
-        """The starts and lengths of all its runs."""
-        if not self.runs:
-            starts = self.start + self.step * np.arange(self.copies)
-            return starts, np.full(self.copies, self.count // self.copies)
-        parts = [each.flat() for each in self.runs]
-        return parts[0] if len(parts) == 1 else tuple(map(np.concatenate, zip(*parts, strict=True)))  # type: ignore[return-value]
+        return self.as_slice == slice(0, count)
 
     @cached_property
     def index(self) -> Ints:
-        index = expand_runs(*self.flat())
+        """The row at each place."""
+        index = expand_runs(self.start, self.length)
         return index[::-1].copy() if self.backwards else index
 
     @cached_property
-    def _stretches(self) -> tuple[Ints, Ints, Ints]:
-        """Rows that the same runs select: the start, the length, and `place - row` in each run."""
-        start, length = self.flat()
-        edges = np.unique(np.concatenate([start, start + length]))
-        first = edges.searchsorted(start)
-        counts = edges.searchsorted(start + length) - first
-        stretch, lead = expand_runs(first, counts), exclusive_sum(length)[:-1] - start
-        order, depth = stretch.argsort(kind="stable"), np.bincount(stretch)
-        (used,), width = depth.nonzero(), int(depth.max())
-        leads = np.full(len(used) * width, _ABSENT, np.int32)
-        leads[expand_runs(np.arange(len(used)) * width, depth[used])] = lead.repeat(counts)[order]
-        return edges[used], edges[used + 1] - edges[used], leads.reshape(-1, width)
+    def table(self) -> Ints:
+        """What a GPU gets: a column for each run, with its first place, its first row, and 0.
 
-    @property
-    def covered(self) -> int:
-        """How many distinct rows it selects."""
-        return self.count if self.distinct else int(self._stretches[1].sum())
+        The last entry says that its rows are at those very places. `backwards` comes on top.
+        """
+        table = np.zeros((3, len(self.start)), np.int32)
+        np.add.accumulate(self.length[:-1], out=table[0, 1:])
+        table[1] = self.start
+        return table
 
     @cached_property
-    def transposed(self) -> tuple[Ints, Ints]:
-        """The distinct rows, and for each the places where it is selected, padded with -1.
+    def has_blanks(self) -> bool:
+        return bool(self.start.min(initial=0) < 0)
 
-        Summing through this table needs no atomics, so the order of the sum is fixed.
+    @cached_property
+    def is_distinct(self) -> bool:
+        start, stop = np.maximum(self.start, 0), np.maximum(self.start + self.length, 0)
+        return ascend_apart(np.sort(start), np.sort(stop))
+
+    @cached_property
+    def distinct_table(self) -> tuple[Ints, int]:
+        """`table` for the distinct rows, and their number. Sums through it need no atomics.
+
+        The runs 0:3 and 2:4 have the columns [0, 0, 0, BLANK], [2, 2, 0, 1] and [3, 3, 1, BLANK].
+        The second says that distinct row 2 is row 2, and is selected at the places 2 + 0 and 2 + 1.
         """
-        start, length, leads = self._stretches
-        distinct, table = expand_runs(start, length), leads.repeat(length, 0)
-        for column in table.T:  # Numpy is slow to broadcast along a short axis.
-            column += distinct
-        if self.backwards:
-            np.subtract(self.count - 1, table, table, where=table >= 0)
-        return distinct, np.maximum(table, -1, out=table)
+        if self.is_distinct:
+            return self.table, self.count
+        edges = np.unique(np.concatenate([self.start, self.start + self.length]))
+        first = edges.searchsorted(self.start)
+        counts = edges.searchsorted(self.start + self.length) - first
+        piece = expand_runs(first, counts)  # of each run, the pieces between two edges
+        places = edges[piece] + (self.table[0] - self.start).repeat(counts)
+        order = piece.argsort(kind="stable")
+        used, column, depth = np.unique(piece[order], return_inverse=True, return_counts=True)
+        bounds = exclusive_sum(edges[used + 1] - edges[used])
+        table = np.full((2 + depth.max(), len(used)), BLANK, np.int32)
+        table[0], table[1] = bounds[:-1], edges[used]
+        table[2 + expand_runs(0 * depth, depth), column] = places[order] - bounds[column]
+        return table, int(bounds[-1])
+
+
+def overlap_deeply(terms: list[Rows]) -> bool:
+    """Whether some row is in more than two terms, so that a running sum must be kept in fp32."""
+    if len(terms) <= 2:
+        return False
+    start = np.concatenate([rows.start for rows in terms])
+    stop = start + np.concatenate([rows.length for rows in terms])
+    return bool((np.sort(start)[2:] < np.sort(stop)[:-2]).any())

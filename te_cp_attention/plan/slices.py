@@ -1,4 +1,8 @@
-"""Who sees whom, and how that looks from the rows of one rank."""
+"""Who sees whom, and how that looks from the rows of one rank.
+
+A causal document at 8:20 is the slice of the queries 8:20 and the keys 8:20, with `hi = 0`. For a
+rank that holds only 16:20, it is the rows 0:4 and the keys 8:20, with `hi = 16`.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -56,10 +60,6 @@ class Slices(NamedTuple):
     def with_rows(self, q0: Ints, q1: Ints) -> "Slices":
         return Slices(q0, q1, *self[2:]).trimmed()
 
-    def transposed(self) -> "Slices":
-        """Who is seen by whom."""
-        return Slices(self.k0, self.k1, self.q0, self.q1, -self.hi, -self.lo, self.document)
-
     def shifted(self, rows: Ints | int, keys: Ints | int) -> "Slices":
         q0, q1, k0, k1, lo, hi, document = self
         lead = keys - rows
@@ -76,11 +76,6 @@ class Slices(NamedTuple):
         left, right = first - self.k0, self.k1 - stop
         hidden = (left * (left + 1) + right * (right + 1)) // 2
         return (self.q1 - self.q0) * (self.k1 - self.k0) - hidden
-
-    @property
-    def is_unmasked(self) -> bool:
-        first, stop = self.shared_keys
-        return bool((first == self.k0).all() and (stop == self.k1).all())
 
     @property
     def has_window(self) -> bool:

@@ -7,7 +7,6 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from .runs import Ints, Runs, exclusive_sum, expand_runs
-from .slices import Slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,32 +117,6 @@ class Stripes:
             return Stripes(self.size // ranks, self.bounds, *fewer, self.passes)
         runs, owners = self.chunks
         return Stripes.of_runs(runs, owners // ranks, self.size // ranks)
-
-    def kinds(self, points: Ints, at: Ints | None = None) -> Ints:
-        """A number for each rank, equal for neighbours that hold as much before every point.
-
-        One of them can be planned for all. `at` is the stretch of each point, if it is known.
-        """
-        at = self.bounds[1:-1].searchsorted(points, "right") if at is None else at
-        differs = np.zeros(self.size + 1, bool)  # from the rank before
-        differs[self.first] = differs[self.first + self.ranks] = True
-        if len(self.first):
-            # In floats, which divide far faster, and here without any rounding that matters.
-            chunks = (points - self.bounds[at]) / self.chunk[at]
-            for edge in np.floor(chunks), np.ceil(chunks):
-                place = np.minimum(edge, 2.0 * self.ranks[at] - edge).astype(np.int64)
-                differs[self.first[at] + place] = True
-        return differs[:-1].cumsum()
-
-    def kinds_as_keys(self, pieces: Slices) -> Ints:
-        """`kinds`, for ranks of which `pieces` see the same rows in the same way."""
-        at, (first, stop) = self.bounds[1:-1].searchsorted(pieces.k0, "right"), pieces.shared_keys
-        fringe = np.maximum(first - pieces.k0, pieces.k1 - stop)
-        if (pieces.k1 > self.bounds[at + 1]).any() or (fringe > self.chunk[at]).any():
-            return np.arange(self.size)  # An edge may sweep over chunks that hold no point.
-        edges = (pieces.k0, first), (pieces.k1, stop)
-        points = [x for outer, inner in edges for x in (outer, inner)[: 1 + (outer != inner).any()]]
-        return self.kinds(np.array(points), at)
 
 
 @lru_cache(maxsize=16)

@@ -1,4 +1,7 @@
-"""The geometry of one kernel call: sequences of rows and keys, and the band between them."""
+"""The geometry of one kernel call: sequences of rows and keys, and the band between them.
+
+`Tile(2, 4, left=1, right=0)` is a window: row 0 sees the keys 1 and 2, and row 1 sees 2 and 3.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .runs import Ints, Rows, exclusive_sum
+from .runs import BLANK, Ints, Rows, exclusive_sum
 from .slices import UNBOUNDED, Slices
+
+KERNEL_BLOCK = 128  # Kernels work on blocks of this many rows and keys.
 
 
 class Shape(NamedTuple):
@@ -56,7 +61,20 @@ class Positions:
     def key_columns(self) -> Rows:
         """The columns of a dense bias or mask that belong to these keys."""
         stored = self.keys if self.stored_keys is None else self.stored_keys
-        return Rows.of(stored, np.ones_like(stored))
+        return Rows(stored, np.ones_like(stored))
+
+
+def _filling_blocks(start: Ints, stop: Ints, first: Ints) -> tuple[Rows, Ints]:
+    """For one side of slices, whose documents begin at `first`: the rows, and each slice's move."""
+    start, stop, counts = (
+        np.minimum.reduceat(start, first),
+        np.maximum.reduceat(stop, first),
+        np.diff(first, append=len(start)),
+    )
+    lengths = np.stack([stop - start, (start - stop) % KERNEL_BLOCK], 1)
+    starts = np.stack([start, np.full_like(start, BLANK)], 1)
+    shift = exclusive_sum(lengths.sum(1))[:-1] - start
+    return Rows(starts.ravel(), lengths.ravel()), shift.repeat(counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +93,7 @@ class Tile:
     positions: Positions | None = None  # given when a bias, a mask or ALiBi needs them
     # Other packs' tiles have up to as many rows, so a kernel that is built for a size may round up.
     usual_rows: int = 0
-    # In place of a band and segments: slices whose rows follow each other, and fill the tile.
+    # In place of a band and segments: slices whose rows follow each other.
     irregular: Slices | None = None
 
     @cached_property
@@ -106,13 +124,27 @@ class Tile:
         """The same sequences end to end, with the rows and the keys that they come from."""
         parts = self.segments
         assert parts is not None
-        rows, keys = Rows.of(parts.q_start, parts.q_len), Rows.of(parts.k_start, parts.k_len)
+        rows, keys = Rows(parts.q_start, parts.q_len), Rows(parts.k_start, parts.k_len)
         q_start, k_start = exclusive_sum(parts.q_len)[:-1], exclusive_sum(parts.k_len)[:-1]
         tight = Segments(q_start, parts.q_len, k_start, parts.k_len)
         at = self.positions
         if at is not None:
             at = Positions(at.rows[rows.index], at.keys[keys.index], at.natural)
         return Tile(rows.count, keys.count, self.left, self.right, tight, at), rows, keys
+
+    @cached_property
+    def in_blocks(self) -> tuple["Tile", Rows, Rows] | None:
+        """As `compacted`, but with zeros that fill each document's last block. None if none shares.
+
+        A kernel multiplies whole blocks, and a weight of 0 does not stop a neighbour's NaN.
+        """
+        x = self.slices
+        (first,) = np.diff(x.document, prepend=-1).nonzero()
+        if len(first) == 1 and not self.has_gaps:
+            return None
+        rows, row_shift = _filling_blocks(x.q0, x.q1, first)
+        keys, key_shift = _filling_blocks(x.k0, x.k1, first)
+        return Tile(rows.count, keys.count, irregular=x.shifted(row_shift, key_shift)), rows, keys
 
     @cached_property
     def slices(self) -> Slices:

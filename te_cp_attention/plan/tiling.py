@@ -2,18 +2,20 @@
 
 Every call is unmasked, or has a band aligned bottom right, with no more rows than keys and no empty
 row. Fast kernels agree on those. One that takes a range of keys for each row needs only one call.
+
+Let 4 queries see the last 3, 2, 1 and 0 of 3 keys. The call leaves out the last query, and takes
+the rest in reverse, where they see 1, 2 and 3 keys: that is causal.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from .problem import Problem
-from .runs import Ints, Rows, Runs, Strided, ascend_apart, exclusive_sum, expand_runs
+from .runs import Ints, Rows, Runs, ascend_apart, exclusive_sum, expand_runs
 from .slices import Slices
 from .tile import Positions, Segments, Tile
 
@@ -31,7 +33,7 @@ MOST_DEPTH = 16  # of slices on the mean row, beyond which their hull takes too 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     rows: Rows  # of the queries; several copies are equal tiles, and run as a batch
     keys: Rows  # of the stage's keys
     tile: Tile
@@ -43,9 +45,7 @@ class Keys(NamedTuple):
     """Where the keys that slices number `0:size` lie in a stage's buffer."""
 
     size: int
-    offset: int = 0
-    senders: int = 1  # alike ones, end to end; a sequence takes the same rows of each
-    scattered: tuple[Runs, Ints] | None = None  # else: runs of those numbers, and the row of each
+    scattered: tuple[Runs, Ints] | None = None  # runs of those numbers, and the row of each
 
 
 class _Band(NamedTuple):
@@ -119,21 +119,24 @@ class Tiler:
     problem: Problem
     rows: int
     locate: tuple[Locate, Locate]
+    least_rows: int = 0  # of the buffers of other packs, if those vary in size
 
-    def calls(self, slices: Slices, keys: Keys) -> list[Call]:
+    def calls(self, slices: Slices, keys: Keys) -> list[KernelCall]:
         """They compute each pair of `slices` once."""
         if call := self._irregular_call(slices, keys):
             return [call]
-        parts = _by_band if self.problem.is_ragged else partial(self._dense, keys=keys)
+        parts = _by_band if self.problem.is_ragged else self._dense
         most = MOST_COPIES * max(keys.size, self.rows)
         groups = (group for layer in _layers(slices) for group in _with_few_keys(layer, most))
         found = (part for group in groups for part in parts(group))
         return [self._call(x, band, keys) for x, band in found if x.size]
 
-    def _irregular_call(self, x: Slices, keys: Keys) -> Call | None:
+    def _irregular_call(self, x: Slices, keys: Keys) -> KernelCall | None:
         """Without the rows that see nothing and the keys that none sees, which may hold NaN."""
-        is_possible = self.problem.tensors.irregular and self.problem.is_ragged
-        if not is_possible or keys.senders > 1:
+        if not (self.problem.tensors.irregular and self.problem.is_ragged):
+            return None
+        is_square = (x.q1 - x.q0 == x.k1 - x.k0).all()
+        if ascend_apart(x.q0, x.q1) and (is_square or not x.has_window):  # Bands are as fast.
             return None
         if not 0 < (x.q1 - x.q0).sum() <= MOST_DEPTH * self.rows:
             return None
@@ -142,15 +145,15 @@ class Tiler:
         hull = x.hull()
         if hull.pairs.sum() > x.pairs.sum():  # Some row has two ranges.
             return None
-        rows = self._select(seeing.start, seeing.stop, Keys(self.rows), False, False)[0]
-        columns = self._select(seen.start, seen.stop, keys, False, False)[0]
+        rows = Rows(seeing.start, seeing.length)
+        columns = self._select(seen.start, seen.stop, keys, _Band(), skips=False)[0]
         tile = Tile(rows.count, columns.count, irregular=hull)
-        return Call(rows, columns, tile, None, self.locate)
+        return KernelCall(rows, columns, tile, None, self.locate)
 
-    def _dense(self, x: Slices, keys: Keys) -> Iterator[tuple[Slices, _Band]]:
+    def _dense(self, x: Slices) -> Iterator[tuple[Slices, _Band]]:
         """A call for each slice, or for each batch of equal ones."""
         tensors, batches = self.problem.tensors, dict[object, tuple[list[Slices], _Band]]()
-        may_batch = tensors.batch == keys.senders == 1 and not tensors.is_positional
+        may_batch = tensors.batch == 1 and not tensors.is_positional
         for single in (x.take(slice(at, at + 1)) for at in range(x.size)):
             for part, band in _by_band(single):
                 if not part.size:
@@ -164,47 +167,49 @@ class Tiler:
         for parts, band in batches.values():
             yield Slices(*np.concatenate(parts, 1)), band
 
-    def _call(self, x: Slices, band: _Band, keys: Keys) -> Call:
+    def _call(self, x: Slices, band: _Band, keys: Keys) -> KernelCall:
         skips = self.problem.is_ragged and not band.backwards
         if keys.scattered is not None:
             skips &= bool((x.q1 - x.q0).sum() >= LEAST_COVER * self.rows)
-        rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band.backwards, skips)
-        columns, k_start, k_len = self._select(x.k0, x.k1, keys, band.backwards, skips)
+        rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band, skips)
+        columns, k_start, k_len = self._select(x.k0, x.k1, keys, band, skips)
         segments = Segments(q_start, q_len, k_start, k_len)
-        tile = Tile(rows.count // rows.copies, columns.count // rows.copies, *band[:2])
+        sizes = rows.count // rows.copies, columns.count // rows.copies
+        tile = Tile(*sizes, band.left, band.right)
         documents = x.document[::-1] if band.backwards else x.document
         if self.problem.is_ragged:
-            tile = Tile(rows.count, columns.count, *band[:2], segments, None, self.rows)
+            tile = Tile(
+                *sizes, band.left, band.right, segments, None, max(self.rows, self.least_rows)
+            )
         if self.problem.tensors.is_positional:
             tile = replace(tile, positions=self._positions(rows, columns, segments, documents))
         if self.problem.tensors.alibi and self.problem.paths is not None:
             # Slopes belong to trees, and a document holds several if their nodes are mixed.
             documents = self.problem.paths.tree_of(self.locate[0]()[rows.index[q_start]])
-        return Call(rows, columns, tile, documents if self.problem.packed else None, self.locate)
+        return KernelCall(
+            rows, columns, tile, documents if self.problem.packed else None, self.locate
+        )
 
     def _select(
-        self, start: Ints, stop: Ints, source: Keys, backwards: bool, skips: bool
+        self, start: Ints, stop: Ints, source: Keys, band: _Band, skips: bool
     ) -> tuple[Rows, Ints, Ints]:
         """The rows that a call takes, and each sequence's start and length among them."""
-        count, offset, senders, scattered = source
-        length, copies = stop - start, 1 if self.problem.is_ragged else len(start)
-        if senders > 1 and length[0] == count and len(length) == 1:
-            rows = Rows(count * senders, offset)
-        elif senders > 1:
-            runs = Strided(offset + start[:, None], length[:, None], count, np.arange(senders))
-            distinct = Rows.of(start, length).distinct
-            rows = Rows(int(length.sum()) * senders, runs=(runs,), distinct=distinct)
-        elif scattered is not None:
-            numbers, row = scattered
-            _, run, first, last = numbers.meeting(start, stop)
-            rows = Rows.of(first + (row - numbers.start)[run], last - first, copies, backwards)
+        length, is_ragged = stop - start, self.problem.is_ragged
+        copies = 1 if is_ragged else len(start)
+        if source.scattered is not None:
+            numbers, row = source.scattered
+            sequence, run, first, last = numbers.meeting(start, stop)
+            runs = np.array([first + (row - numbers.start)[run], last - first])
+            if not is_ragged and band == _Band() and not self.problem.tensors.is_positional:
+                # The order of unmasked keys is free, and in that of their arrival they are a view.
+                runs = runs[:, np.lexsort((runs[0], sequence))]
             # A view would have the message's strides, for which ragged graphs are built again.
-            rows = rows.indexed() if self.problem.is_ragged else rows
+            rows = Rows(runs[0], runs[1], copies, band.backwards, is_copied=is_ragged)
         elif skips and ascend_apart(start, stop):
-            return Rows(count, offset), start, length  # The kernel skips the gaps.
+            return Rows.range(0, source.size), start, length  # The kernel skips the gaps.
         else:
-            rows = Rows.of(offset + start, length, copies, backwards)
-        length = senders * (length[::-1] if backwards else length)
+            rows = Rows(start, length, copies, band.backwards)
+        length = length[::-1] if band.backwards else length
         return rows, exclusive_sum(length)[:-1], length
 
     def _positions(self, rows: Rows, keys: Rows, parts: Segments, documents: Ints) -> Positions:

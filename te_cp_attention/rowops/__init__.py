@@ -1,23 +1,20 @@
-"""Copy, sum and merge rows of `[tokens, batch, heads, dim]` tensors.
+"""Copy, sum and merge rows of `[tokens, batch, heads, dim]` tensors. An LSE has a `dim` of 1.
 
-Each operation has a Triton kernel and a torch twin with the same result. A twin returns None, and a
-kernel a `Repeat`, which runs it again on the addresses of other tensors of the same layouts.
+Each operation has a Triton kernel and a torch twin with the same result. Both find their rows in a
+table of runs, so a new pack uploads a few numbers for each document and none for each token.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from ..plan.program import Deal
+from ..plan.problem import HeadSplit
 from ..plan.runs import Rows
-from ..uploads import on_device
 from . import in_torch
-
-Repeat = Callable[..., None]
+from .tables import Table, table_of
 
 _TRITON_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST_TRITON_ROW = 1024  # Wider rows are biases, and each width would compile a kernel.
@@ -29,8 +26,7 @@ def _on_gpu(device: int) -> ModuleType:
         from . import in_triton
 
         rows = torch.zeros(2, 1, 1, 16, device=device)
-        for _ in range(2):  # The second launch takes another route.
-            in_triton.gather(rows[:1], rows[1:], None, None, accumulate=False)
+        in_triton.take(rows[:1], rows[1:], Table(1))
     except Exception as error:  # Triton needs a C compiler at run time, which images often lack.
         warnings.warn(f"Triton cannot run ({error!r}); rows move with slower ops.", stacklevel=2)
         return in_torch
@@ -55,16 +51,6 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def allocator(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Callable[[], Tensor]:
-    """On a GPU, which must be the current one, it allocates as compiled graphs do, undispatched."""
-    if device.type == "cuda":
-        allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        return partial(allocate, tuple(shape), tuple(strides), dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-
-
 def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
     """Allocate with tokens and batch in the memory order of `like`, so bshd needs no transpose."""
     tokens, batch, heads, dim = shape
@@ -73,32 +59,54 @@ def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None =
     return like.new_empty_strided(shape, (heads * dim, tokens * heads * dim, dim, 1), dtype=dtype)
 
 
-def gather(
-    target: Tensor, source: Tensor, where: Tensor | None, table: Tensor | None, accumulate: bool
-) -> Repeat | None:
-    """`target[where[i]] (+)= sum of source[table[i, :]]`. None is the identity; -1 adds nothing."""
-    return implementation_for(target, source).gather(target, source, where, table, accumulate)
+def copy(target: Tensor, source: Tensor, rows: Rows | None = None) -> Tensor:
+    """`target[:] = source[rows]`. torch's own copy is slow between strided tensors."""
+    table = Table(len(source)) if rows is None else table_of(rows, source.device)
+    implementation_for(target, source).take(target, source, table)
+    return target
+
+
+def take(x: Tensor, rows: Rows) -> Tensor:
+    """`x[rows]`, with the parts of `rows` as a batch: a view where one serves, and else a copy."""
+    if rows.view is None:
+        x = copy(x.new_empty((rows.count, *x.shape[1:])), x, rows)
+        return x if rows.copies == 1 else as_batch(x, rows.copies)
+    first, step = rows.view
+    if rows.copies == 1:
+        return x if rows.count == len(x) else x[first : first + rows.count]
+    token, _, *others = x.stride()
+    shape, offset = (rows.count // rows.copies, rows.copies, *x.shape[2:]), first * token
+    return x.as_strided(shape, (token, step * token, *others), x.storage_offset() + offset)
+
+
+def put(target: Tensor, rows: Rows, source: Tensor, add: bool = False) -> None:
+    """`target[rows] = source`, or `+=`. Repeats are summed in fp32, in order, and rounded once."""
+    table = table_of(rows, source.device, distinct=True)
+    implementation_for(target, source).put(target, source, table, add)
+
+
+def merge(out: Tensor, lse: Tensor, rows: Rows, other: Tensor, other_lse: Tensor) -> None:
+    """Fold attention over further keys into `out[rows]` and `lse[rows]`, computing in fp32."""
+    implementation_for(out, other).merge(out, other, lse, other_lse, table_of(rows, out.device))
 
 
 def spread(
-    message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
-) -> Repeat | None:
-    """Fill `[ranks * rows, batch, width, dim]` with each rank's slots from `first_slot` on."""
-    return implementation_for(message, x).spread(message, x, where, deal, first_slot)
+    message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int, own: int
+) -> None:
+    """Fill `[ranks * rows, batch, width, dim]` with each rank's slots from `first_slot` on.
+
+    The ranks are in order, but for `own`, which comes last.
+    """
+    table = table_of(rows, x.device)
+    implementation_for(message, x).spread(message, x, table, split, first_slot, own)
 
 
 def collect(
-    message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
-) -> Repeat | None:
-    """The transpose of `spread`. Unless the deal is exact, the message must hold all slots."""
-    return implementation_for(x, message).collect(message, x, where, deal, first_slot)
-
-
-def merge(
-    out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, where: Tensor | None
-) -> Repeat | None:
-    """Fold attention over further keys into `out[where]` and `lse[where]`, whose `dim` is 1."""
-    return implementation_for(out, other).merge(out, other, lse, other_lse, where)
+    message: Tensor, x: Tensor, rows: Rows, split: HeadSplit, first_slot: int, own: int
+) -> None:
+    """The transpose of `spread`. Unless the split is exact, the message must hold all slots."""
+    table = table_of(rows, x.device)
+    implementation_for(x, message).collect(message, x, table, split, first_slot, own)
 
 
 def as_batch(x: Tensor, batch: int) -> Tensor:
@@ -114,21 +122,10 @@ def end_to_end(x: Tensor) -> Tensor:
     return x.transpose(0, 1).reshape(batch * tokens, 1, *rest)
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x if x.dim() == 4 else x.unsqueeze(3)  # an LSE
-
-
-def take(x: Tensor, rows: Rows) -> Tensor:
-    """`x[rows]`: a view for a range, else a copy."""
-    if not rows.runs:
-        return x[rows.start : rows.start + rows.count]
-    taken = x.new_empty((rows.count, *x.shape[1:]))
-    gather(_as_rows(taken), _as_rows(x), None, on_device(rows.index, x.device), False)
-    return taken
-
-
 def scattered(x: Tensor, rows: Rows, count: int, fill: float) -> Tensor:
     """Undo `take`, with `fill` in the other of `count` rows."""
-    whole = x.new_full((count, *x.shape[1:]), fill)
-    gather(_as_rows(whole), _as_rows(x), on_device(rows.index, x.device), None, False)
+    whole = x.new_empty((count, *x.shape[1:]))
+    if rows.length[rows.start >= 0].sum() < count:
+        whole.fill_(fill)
+    put(whole, rows, x)
     return whole

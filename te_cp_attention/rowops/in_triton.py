@@ -1,117 +1,153 @@
 """The row operations as Triton kernels. The package's `__init__` states what they compute.
 
-A program handles several *cells*, each the vector of one token, batch entry and head. Lengths are
-run-time values and offsets are 64-bit, so a new pack compiles nothing and a long one cannot wrap.
+A program handles several *cells*, each the vector of one token, batch entry and head. Lengths and
+strides are run-time values and offsets are 64-bit, so a new pack compiles nothing and a long one
+cannot wrap.
 """
 
 # mypy: disable-error-code="no-untyped-def"
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from packaging.version import Version
 from torch import Tensor
 
-from ..plan.program import Deal
-from . import Repeat
+from ..plan.problem import HeadSplit
+from .tables import Table
 
 _ELEMENTS_PER_PROGRAM = 4096
-_SIZES = ["count", "batch", "heads"]
+_VECTOR = 8  # Strides come in this unit if they can, which lets the compiler load 16 bytes at once.
+_SHARED = ["runs", "first", "last", "count", "batch", "heads", "a0", "a1", "a2", "b0", "b1", "b2"]
 
 
 @triton.jit
 def _cells(count, batch, heads, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr):
     cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     column, live = tl.arange(0, PADDED_DIM)[None, :], cell < count
-    row, entry = (cell // (batch * heads)).to(tl.int64), (cell // heads % batch).to(tl.int64)
-    return row, entry, cell % heads, column, live, live[:, None] & (column < DIM)
+    number, entry = cell // (batch * heads), cell // heads % batch
+    return number, entry, cell % heads, column, live, live[:, None] & (column < DIM)
 
 
 @triton.jit
-def _at(x, row, entry, head, column, token_stride, batch_stride, head_stride):
-    offset = row * token_stride + entry * batch_stride + head.to(tl.int64) * head_stride
-    return x + offset[:, None] + column
+def _offset(row, entry, head, token_stride, batch_stride, head_stride):
+    offset = row.to(tl.int64) * token_stride + entry.to(tl.int64) * batch_stride
+    return offset + head.to(tl.int64) * head_stride
 
 
 @triton.jit
-def _row_at(index, stride, row, live):
-    """A stride of 0 stands for no index. As a constant it would compile a kernel in mid-run."""
-    return tl.where(stride > 0, tl.load(index + row * stride, live & (stride > 0), 0), row)
+def _at(x, row, entry, head, column, token_stride, batch_stride, head_stride, UNIT: tl.constexpr):
+    offset = _offset(row, entry, head, token_stride, batch_stride, head_stride)
+    return x + (offset * UNIT)[:, None] + column
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "accumulate", "has_where", "width"])
-def _gather(
-    target, source, where, table, count, batch, heads, accumulate, has_where, width,
-    t0, t1, t2, s0, s1, s2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit
+def _find(table, runs, first, number):
+    """The run of each selected row, by bisection, and the row. Without runs, it is a range."""
+    run, span = tl.zeros_like(number), runs
+    while span > 1:
+        half = span // 2
+        run = tl.where(tl.load(table + run + half) <= number, run + half, run)
+        span -= half
+    row = first + number
+    if runs > 0:
+        row = tl.load(table + runs + run) + (number - tl.load(table + run))
+    return run, row
+
+
+@triton.jit
+def _turned(place, last):
+    return tl.where(last < 0, place, last - place)
+
+
+@triton.jit(do_not_specialize=_SHARED)
+def _take(
+    target, source, table, runs, first, last, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    UNIT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    targets = _at(target, _row_at(where, has_where, row, live), entry, head, column, t0, t1, t2)
-    sources = _at(source, _row_at(table, width, row, live), entry, head, column, s0, s1, s2)
-    total = tl.load(sources, inside, 0.0).to(tl.float32)
-    if accumulate != 0:
-        total = tl.load(targets, inside, 0.0).to(tl.float32) + total
-    for place in range(1, width):
-        more = tl.load(table + row * width + place, live, -1).to(tl.int64)
-        present = inside & (more >= 0)[:, None]
-        term = tl.load(_at(source, more, entry, head, column, s0, s1, s2), present, 0.0)
-        total += term.to(tl.float32)
+    place, entry, head, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    _, row = _find(table, runs, first, _turned(place, last))
+    sources = _at(source, row, entry, head, column, b0, b1, b2, UNIT)
+    value = tl.load(sources, inside & (row >= 0)[:, None], 0.0)
+    tl.store(_at(target, place, entry, head, column, a0, a1, a2, UNIT), value, inside)
+
+
+@triton.jit(do_not_specialize=[*_SHARED, "width", "add"])
+def _put(
+    target, source, table, runs, first, last, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    width, add,
+    UNIT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    number, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    run, row = _find(table, runs, first, number)
+    inside &= (row >= 0)[:, None]
+    targets = _at(target, row, entry, head, column, a0, a1, a2, UNIT)
+    total = tl.load(targets, inside & (add != 0), 0.0).to(tl.float32)
+    for repeat in range(width):
+        place = number + tl.load(table + (2 + repeat) * runs + run, live & (runs > 0), 0)
+        terms = _at(source, _turned(place, last), entry, head, column, b0, b1, b2, UNIT)
+        total += tl.load(terms, inside & (place >= 0)[:, None], 0.0).to(tl.float32)
     tl.store(targets, total, inside)
 
 
-_DEAL = [*_SIZES, "rows", "real_heads", "repeat", "slots", "first_slot", "width", "has_where"]
+_SPLIT = [*_SHARED, "rows", "real_heads", "repeat", "ranks", "slots", "first_slot", "width", "own"]
 
 
-@triton.jit(do_not_specialize=_DEAL)
+@triton.jit
+def _block_of(rank, ranks, own):
+    return tl.where(rank == own, ranks - 1, rank - (rank > own).to(tl.int32))
+
+
+@triton.jit(do_not_specialize=_SPLIT)
 def _spread(
-    message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
-    has_where, m0, m1, m2, x0, x1, x2,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    message, x, table, runs, first, last, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    rows, real_heads, repeat, ranks, slots, first_slot, width, own,
+    UNIT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, place, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    token = _row_at(where, has_where, row, live)
-    rank, slot = (place // width).to(tl.int64), place % width
-    head = (place // width * slots + first_slot + slot) // repeat
+    place, entry, number, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    _, token = _find(table, runs, first, _turned(place, last))
+    rank, slot = number // width, number % width
+    head = (rank * slots + first_slot + slot) // repeat
     is_real = inside & (head < real_heads)[:, None]
-    value = tl.load(_at(x, token, entry, head, column, x0, x1, x2), is_real, 0.0)
-    tl.store(_at(message, rank * rows + row, entry, slot, column, m0, m1, m2), value, inside)
+    value = tl.load(_at(x, token, entry, head, column, b0, b1, b2, UNIT), is_real, 0.0)
+    row = _block_of(rank, ranks, own) * rows + place
+    tl.store(_at(message, row, entry, slot, column, a0, a1, a2, UNIT), value, inside)
 
 
-@triton.jit(do_not_specialize=_DEAL)
+@triton.jit(do_not_specialize=_SPLIT)
 def _collect(
-    message, x, where, count, batch, heads, rows, real_heads, repeat, slots, first_slot, width,
-    has_where, m0, m1, m2, x0, x1, x2,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    message, x, table, runs, first, last, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    rows, real_heads, repeat, ranks, slots, first_slot, width, own,
+    UNIT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, number, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    token = _row_at(where, has_where, row, live)
-    first = number * repeat
-    head = (first // width * slots + first_slot + first % width) // repeat
+    place, entry, number, column, _, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    _, token = _find(table, runs, first, _turned(place, last))
+    begin = number * repeat
+    head = (begin // width * slots + first_slot + begin % width) // repeat
     inside &= (head < real_heads)[:, None]
     total = tl.zeros((BLOCK, PADDED_DIM), tl.float32)
     for copy in range(repeat):
-        rank, slot = ((first + copy) // width).to(tl.int64), (first + copy) % width
-        term = tl.load(
-            _at(message, rank * rows + row, entry, slot, column, m0, m1, m2), inside, 0.0
-        )
-        total += term.to(tl.float32)
-    tl.store(_at(x, token, entry, head, column, x0, x1, x2), total, inside)
+        row = _block_of((begin + copy) // width, ranks, own) * rows + place
+        terms = _at(message, row, entry, (begin + copy) % width, column, a0, a1, a2, UNIT)
+        total += tl.load(terms, inside, 0.0).to(tl.float32)
+    tl.store(_at(x, token, entry, head, column, b0, b1, b2, UNIT), total, inside)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "a0", "a1", "a2", "b0", "b1", "b2", "has_where"])
+@triton.jit(do_not_specialize=[*_SHARED, "c0", "c1", "c2", "d0", "d1", "d2"])
 def _merge(
-    out, other, lse, other_lse, where, count, batch, heads, a0, a1, a2, b0, b1, b2, has_where,
-    t0, t1, t2, s0, s1, s2, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
+    out, other, table, runs, first, last, count, batch, heads, a0, a1, a2, b0, b1, b2,
+    lse, other_lse, c0, c1, c2, d0, d1, d2,
+    UNIT: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
-    own_row = _row_at(where, has_where, row, live)
-    outs = _at(out, own_row, entry, head, column, t0, t1, t2)
-    others = _at(other, row, entry, head, column, s0, s1, s2)
-    logs = lse + own_row * a0 + entry * a1 + head.to(tl.int64) * a2
+    place, entry, head, column, live, inside = _cells(count, batch, heads, DIM, PADDED_DIM, BLOCK)
+    _, row = _find(table, runs, first, _turned(place, last))
+    outs = _at(out, row, entry, head, column, a0, a1, a2, UNIT)
+    others = _at(other, place, entry, head, column, b0, b1, b2, UNIT)
+    logs = lse + _offset(row, entry, head, c0, c1, c2)
     own_log = tl.load(logs, live, 0.0)
-    other_log = tl.load(other_lse + row * b0 + entry * b1 + head.to(tl.int64) * b2, live, 0.0)
+    other_log = tl.load(other_lse + _offset(place, entry, head, d0, d1, d2), live, 0.0)
     lead = tl.where(own_log == other_log, 0.0, other_log - own_log)
     merged = tl.load(outs, inside, 0.0).to(tl.float32) * tl.sigmoid(-lead)[:, None]
     merged += tl.load(others, inside, 0.0).to(tl.float32) * tl.sigmoid(lead)[:, None]
@@ -120,95 +156,53 @@ def _merge(
     tl.store(logs, tl.maximum(own_log, other_log) + tl.log(1 + tl.exp(-tl.abs(lead))), live)
 
 
-# Triton's own dispatch takes twice as long as the launch, and small steps are bound by the host.
-# From 3.3 on, a compiled kernel takes the same arguments as its function.
-# AMD's backend (as of 3.6) also compiles for whether each storage is under 2 GiB, with 32-bit
-# offsets if so, and the key below does not hold that.
-CAN_LAUNCH_DIRECTLY = Version(triton.__version__).release >= (3, 3) and not torch.version.hip
-_MOST_COMPILED = 4096
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
 @cache
-def _no_index(device: torch.device) -> Tensor:
+def _no_runs(device: torch.device) -> Tensor:
     """It is never read."""
-    return torch.empty(4, dtype=torch.int32, device=device)
+    return torch.empty(3, 4, dtype=torch.int32, device=device)
 
 
-def direct_launch(
-    compiled: Any, programs: int, device: int, indices: Any, *constants: Any
-) -> Repeat:
-    """As compiled graphs launch a kernel: without Triton's lookups, and its profiler's hooks."""
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    rest = *[x.data_ptr() for x in indices], *constants
-
-    def again(*addresses: int, _alive: Any = indices) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *addresses, *rest)
-
-    return again
-
-
-def _launch(
-    kernel: Any,
-    matrices: tuple[Tensor, ...],
-    optional: tuple[Tensor | None, ...],
-    cells: tuple[int, int, int],
-    sizes: tuple[int, ...],
-) -> Repeat | None:
-    """The strides of the first two matrices are passed after the run-time `sizes`."""
-    first, second = matrices[:2]
-    (rows, batch, heads), dim = cells, first.shape[3]
-    (a0, a1, a2, _), (b0, b1, b2, _) = first.stride(), second.stride()
-    padded_dim = 1 << (dim - 1).bit_length()
-    count, block = rows * batch * heads, min(_ELEMENTS_PER_PROGRAM // padded_dim, 256)
+def _launch(kernel: Any, a: Tensor, b: Tensor, table: Table, heads: int, *more: Any) -> None:
+    _, batch, _, dim = a.shape
+    padded_dim, count = 1 << (dim - 1).bit_length(), table.size * batch * heads
+    block = min(_ELEMENTS_PER_PROGRAM // padded_dim, 256)
     if count == 0:
-        return lambda *_: None
-    many = batch > 1
-    fixed = a0, a1 * many, a2, b0, b1 * many, b2, dim, padded_dim, block
-    indices = [_no_index(first.device) if x is None else x for x in optional]
-    # All that a kernel is compiled for. Sizes are not in it.
-    kinds = [(x.dtype, x.data_ptr() % 16 == 0) for x in (*matrices, *indices)]
-    key = id(kernel), first.get_device(), fixed, *kinds
-    programs, compiled = -(-count // block), _compiled.get(key)
-    constants = count, batch, heads, *sizes, *fixed
-    if compiled is not None:
-        again = direct_launch(compiled, programs, first.get_device(), indices, *constants)
-        again(*[x.data_ptr() for x in matrices])
-        return again
-    compiled = kernel[programs, 1, 1](*matrices, *indices, *constants)
-    if not CAN_LAUNCH_DIRECTLY:
-        return None
-    if len(_compiled) < _MOST_COMPILED:
-        _compiled[key] = compiled
-    return direct_launch(compiled, programs, first.get_device(), indices, *constants)
+        return
+    (a0, a1, a2, _), (b0, b1, b2, _) = a.stride(), b.stride()
+    strides = a0, a1 * (batch > 1), a2, b0, b1 * (batch > 1), b2
+    unit = 1 if dim == 1 or any(stride % _VECTOR for stride in strides) else _VECTOR
+    runs = (_no_runs(a.device), 0) if table.runs is None else (table.runs, table.runs.size(1))
+    kernel[(-(-count // block),)](
+        a, b, *runs, table.first, table.last_place, count, batch, heads,
+        *[stride // unit for stride in strides], *more, unit, dim, padded_dim, block,
+    )  # fmt: skip
 
 
-def gather(
-    target: Tensor, source: Tensor, where: Tensor | None, table: Tensor | None, accumulate: bool
-) -> Repeat | None:
-    (rows, batch, heads, _), width = source.shape, 0
-    if table is not None:
-        rows, width = table.shape[0], table.shape[1] if table.dim() == 2 else 1
-    sizes = int(accumulate), int(where is not None), width
-    return _launch(_gather, (target, source), (where, table), (rows, batch, heads), sizes)
+def take(target: Tensor, source: Tensor, table: Table) -> None:
+    _launch(_take, target, source, table, source.size(2))
 
 
-def _dealt(
-    kernel: Any, message: Tensor, x: Tensor, where: Tensor | None, deal: Deal, first_slot: int
-) -> Repeat | None:
-    rows, (_, batch, width, _) = message.shape[0] // deal.ranks, message.shape
-    sizes = rows, deal.heads, deal.repeat, deal.slots, first_slot, width, int(where is not None)
-    heads = deal.ranks * width // (deal.repeat if kernel is _collect else 1)
-    return _launch(kernel, (message, x), (where,), (rows, batch, heads), sizes)
+def put(target: Tensor, source: Tensor, table: Table, add: bool) -> None:
+    width = 1 if table.runs is None else len(table.runs) - 2
+    _launch(_put, target, source, table, source.size(2), width, int(add))
 
 
-spread, collect = partial(_dealt, _spread), partial(_dealt, _collect)
+def spread(
+    message: Tensor, x: Tensor, table: Table, split: HeadSplit, first_slot: int, own: int
+) -> None:
+    width = message.size(2)
+    sizes = table.size, *split, first_slot, width, own
+    _launch(_spread, message, x, table, split.ranks * width, *sizes)
 
 
-def merge(
-    out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, where: Tensor | None
-) -> Repeat | None:
-    rows, batch, heads, _ = other.shape
-    sizes = *lse.stride()[:3], *other_lse.stride()[:3], int(where is not None)
-    return _launch(_merge, (out, other, lse, other_lse), (where,), (rows, batch, heads), sizes)
+def collect(
+    message: Tensor, x: Tensor, table: Table, split: HeadSplit, first_slot: int, own: int
+) -> None:
+    width = message.size(2)
+    sizes = table.size, *split, first_slot, width, own
+    _launch(_collect, message, x, table, split.ranks * width // split.repeat, *sizes)
+
+
+def merge(out: Tensor, other: Tensor, lse: Tensor, other_lse: Tensor, table: Table) -> None:
+    logs = lse, other_lse, *lse.stride()[:3], *other_lse.stride()[:3]
+    _launch(_merge, out, other, table, other.size(2), *logs)

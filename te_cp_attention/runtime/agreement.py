@@ -58,13 +58,13 @@ def backward_of(number: int, first_run: int | None = None) -> Facts:
 
 
 def _fingerprint_of(facts: Facts) -> int:
-    words = [value for name, value in facts.items() if name not in (_SHARD_ERROR, _FIRST_RUN)]
+    words = [repr(value) for name, value in facts.items() if name not in (_SHARD_ERROR, _FIRST_RUN)]
     first_run = int(facts[_FIRST_RUN]) if _FIRST_RUN in facts else None
     return fingerprints.fingerprint_of(words, first_run)
 
 
 def _from_all_ranks(own: Facts, ranks: Ranks) -> list[Facts]:
-    gathered = [own]
+    gathered = [{name: str(value) for name, value in own.items()}]
     for group in ranks.distinct_groups:
         parts: list[list[Facts]] = [[] for _ in range(dist.get_world_size(group))]
         dist.all_gather_object(parts, gathered, group=group)

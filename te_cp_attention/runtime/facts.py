@@ -1,56 +1,55 @@
-"""A forward's facts in words: all that shapes its plan, and all else that its result depends on."""
+"""A forward's facts: all that shapes its plan, and all else that its result depends on."""
 
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
 
+from ..encoding import content_of
 from ..mask import Contents
 from ..offsets import preview
-from ..plan.problem import Strategy
+from ..plan.problem import Placement, Strategy
 from .agreement import DIRECTION, PATH
+from .context import Inputs, Options
 from .fingerprints import Facts
-from .jobs import PACKED_JOBS_KEPT, Order
+from .plans import PACKED_PLANS_KEPT
 
-_OWN_OPTIONS = "groups", "tracker", "is_traced", "switches"  # These may differ between ranks.
+_OWN_OPTIONS = "tracker", "is_traced", "switches"  # These may differ between ranks.
+_SHAPED = "q", "k", "v", "bias", "sinks", "hidden", "slopes"
 
 
+@lru_cache(maxsize=PACKED_PLANS_KEPT)
 def _digest(content: bytes) -> str:
     return f"hash {blake2b(content, digest_size=8).hexdigest()}"
 
 
-def _mask_in_words(content: bytes) -> str:
-    x = Contents.of(content).slices
-    window = (x.k1 - x.q1 - x.lo).max(initial=0), (x.hi - x.k1 + x.q1).max(initial=0)
-    lengths = f"lengths {preview(x.q1 - x.q0)} at {preview(x.q0)}"
-    return (
-        f"{lengths}, seeing up to {window[0]} keys back and {window[1]} ahead ({_digest(content)})"
-    )
+class _Mask:
+    """Ranks compare its `repr`. Its words take longer, and only an error needs them."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+
+    def __repr__(self) -> str:
+        return _digest(self.content)
+
+    def __str__(self) -> str:
+        x = Contents.of(self.content).slices
+        back, ahead = (x.k1 - x.q1 - x.lo).max(initial=0), (x.hi - x.k1 + x.q1).max(initial=0)
+        lengths = f"lengths {preview(x.q1 - x.q0)} at {preview(x.q0)}"
+        return f"{lengths}, seeing up to {back} keys back and {ahead} ahead ({self!r})"
 
 
-@lru_cache(maxsize=PACKED_JOBS_KEPT)
-def _facts_of_order(order: Order) -> Facts:
-    """The layers of a step share them. Only the words are cached; they are always compared."""
-    facts = {name: x for name, x in order.options._asdict().items() if name not in _OWN_OPTIONS}
-    facts |= {
+def facts_of(x: Inputs, options: Options, placement: Placement, strategy: Strategy) -> Facts:
+    given = {name: getattr(x, name) for name in _SHAPED}
+    return {
+        **{f"shape of {name}": None if t is None else tuple(t.shape) for name, t in given.items()},
+        **{name: value for name, value in options._asdict().items() if name not in _OWN_OPTIONS},
         DIRECTION: "forward",
         PATH: "te_cp_attention",
-        "mask": _mask_in_words(order.mask),
-        "layout": order.layout if isinstance(order.layout, str) else _digest(order.layout),
-        "dtype": order.dtype,
-        "dtype of the bias": order.bias_dtype,
-        "link_gb_per_s": order.placement.link_gb_per_s,
+        "mask": _Mask(content_of(x.mask)),
+        "layout": options.layout if x.layout is None else _digest(content_of(x.layout)),
+        "dtype": x.q.dtype,
+        "dtype of the bias": None if x.bias is None else x.bias.dtype,
+        "link_gb_per_s": float(placement.link_gb_per_s),
+        "strategy": strategy,
+        "hash of the padding": int(x.mask.numpy()[0]),
+        "layer": None if x.layer is None else x.layer.item(),
     }
-    return {name: str(value) for name, value in facts.items()}
-
-
-def facts_of(order: Order, strategy: Strategy, inputs: Any) -> Facts:
-    shapes = {
-        f"shape of {name}": "None" if x is None else str(tuple(x.shape))
-        for name, x in zip(inputs._fields[:7], inputs, strict=False)
-    }
-    others = {
-        "strategy": str(strategy),
-        "hash of the padding": str(inputs.mask.numpy()[0]),
-        "layer": "None" if inputs.layer is None else str(inputs.layer.item()),
-    }
-    return shapes | _facts_of_order(order) | others

@@ -6,7 +6,7 @@ bits are a *tag*, for a number that only some ranks know. The others send 0, whi
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from hashlib import blake2b
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..host_values import unwatched
 from ..rowops import runs_triton
 from .groups import Ranks
 
-Facts = dict[str, str]
+Facts = dict[str, Any]  # Ranks compare the `repr` of each, and an error shows its `str`.
 TAG_BITS = 16
 
 # A device-side assertion shows at most 255 characters.
@@ -91,9 +91,9 @@ class _Watch:
         self.alarm = alarm.numpy()  # The GPU sets it when fingerprints differ.
         self.all_match: Callable[[Tensor], Tensor] = _all_match
         if runs_triton(device) and not torch.version.hip:  # Otherwise there is only the assertion.
-            from .verdict import Verdict
+            from .verdict import verdict
 
-            self.all_match = Verdict(alarm, device, TAG_BITS)
+            self.all_match = partial(verdict, alarm, TAG_BITS)
 
     def judge(self, found: Tensor, transfer: Any, compute: torch.cuda.Stream) -> None:
         torch.cuda.set_stream(self.stream)

@@ -1,7 +1,7 @@
 """This process's place in its context-parallel group."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -9,11 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..arguments import choose, collection, integer, refusal
 from ..choices import CP_COMM_TYPES
-
-# Asking the machine could give each rank its own answer, and all ranks must plan alike.
-RANKS_PER_HOST = 8
-IN_HOST_GB_PER_S = 350.0
-BETWEEN_HOSTS_GB_PER_S = 45.0
 
 
 class Groups(NamedTuple):
@@ -104,7 +99,6 @@ def check_group(name: str, cp_group: Any, cp_global_ranks: Any = None) -> None:
 
 
 _by_identity: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
-_links: WeakKeyDictionary[dist.ProcessGroup, float] = WeakKeyDictionary()
 
 
 def name_of(ranks: Ranks) -> str:
@@ -139,14 +133,3 @@ def group_at(address: Address | None) -> dist.ProcessGroup | None:
     """None in a process that has no such group."""
     groups = dist.distributed_c10d._world.pg_names
     return next((group for group in groups if address_of(group) == address), None)
-
-
-def link_between(ranks: Ranks) -> float:
-    """A guess, in GB/s."""
-    group, outer = ranks.groups
-    if group is None or group is not outer:
-        return IN_HOST_GB_PER_S  # A rank sees only its own pair; a2a is meant to fit a host.
-    if group not in _links:
-        hosts = {rank // RANKS_PER_HOST for rank in dist.get_process_group_ranks(group)}
-        _links[group] = IN_HOST_GB_PER_S if len(hosts) == 1 else BETWEEN_HOSTS_GB_PER_S
-    return _links[group]

@@ -1,6 +1,7 @@
-"""Move the rows of any tensor along a `Route`. Its transpose returns their gradients."""
+"""Move rows along a `Route`, which is the one transport. Its transpose returns their gradients."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,75 @@ from torch import Tensor
 
 from ..plan.routes import Route, Shift
 from ..uploads import taken
+
+Item = TypeVar("Item")
+Posted = TypeVar("Posted")
+Widths = Sequence[tuple[int, int]]  # the heads and the dim of each tensor in a message
+
+
+def parts_of(message: Tensor, widths: Widths) -> list[Tensor]:
+    """The tensors that lie side by side in each row of a `[tokens, batch, 1, width]` message."""
+    (tokens, batch, _, width), offset, parts = message.shape, message.storage_offset(), []
+    for heads, dim in widths:
+        strides = batch * width, width, dim, 1
+        parts.append(message.as_strided((tokens, batch, heads, dim), strides, offset))
+        offset += heads * dim
+    return parts
+
+
+class Transfer:
+    """One all-to-all along a route, or `back`. Fill `message`, then `post`, then `wait`.
+
+    Tensors share a message, because a second one would hold up the kernel queued behind it.
+    """
+
+    def __init__(self, route: Route, group: Any, like: Tensor, widths: Widths, back: bool) -> None:
+        """`like` gives the batch, the dtype and the device."""
+        self.route, self.group, self.widths, self.back = route, group, widths, back
+        tokens, width = route.arriving if back else route.leaving, sum(h * d for h, d in widths)
+        self._buffers = [like.new_empty(tokens, like.size(1), 1, width)]
+
+    @property
+    def message(self) -> list[Tensor]:
+        return parts_of(self._buffers[0], self.widths)
+
+    def post(self) -> "Transfer":
+        route, (message,) = self.route, self._buffers
+        tokens = route.leaving if self.back else route.arriving
+        arrived = message.new_empty(tokens, *message.shape[1:])
+        if self.back:
+            sent, received = route.received, route.sent
+            kept, going = message.split([route.kept, sum(sent)])
+            coming, own = arrived.split([sum(received), route.kept])
+        else:
+            sent, received = route.sent, route.received
+            going, kept = message.split([sum(sent), route.kept])
+            own, coming = arrived.split([route.kept, sum(received)])
+        self._buffers.append(arrived)
+        self._work: Any = dist.all_to_all_single(
+            coming, going, received, sent, group=self.group, async_op=True
+        )
+        if route.kept:
+            own.copy_(kept)
+        return self
+
+    def wait(self) -> Tensor:
+        """What arrived. It then holds neither buffer, so each is freed after its last use."""
+        self._work.wait()
+        (_, arrived), self._buffers, self._work = self._buffers, [], None
+        return arrived
+
+
+def one_ahead(
+    items: Iterable[Item], post: Callable[[Item], Posted]
+) -> Iterator[tuple[Item, Posted]]:
+    """Yield each item once the next is posted too, so that its work hides the next transfer."""
+    waiting: list[tuple[Item, Posted]] = []
+    for item in items:
+        waiting.append((item, post(item)))
+        if len(waiting) == 2:
+            yield waiting.pop(0)
+    yield from waiting
 
 
 class _AllToAll(torch.autograd.Function):
@@ -24,7 +94,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 def arriving(x: Tensor, route: Route, group: dist.ProcessGroup | None) -> Tensor:
-    """The rows that the others send, in the order of their ranks. Tokens are the first axis."""
+    """The rows that the others send of any tensor, differentiably. Tokens are the first axis."""
     return _AllToAll.apply(taken(x, 0, route.rows.index), route.sent, route.received, group)
 
 

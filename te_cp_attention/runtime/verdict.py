@@ -13,9 +13,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
-from ..rowops import Repeat
-from ..rowops.in_triton import CAN_LAUNCH_DIRECTLY, direct_launch
-
 HOLD_NANOSECONDS = 3 * 10**9
 
 
@@ -37,22 +34,8 @@ def _verdict(
             now = globaltimer()
 
 
-class Verdict:
-    """Its result is always the same tensor, so all calls must be on one stream."""
-
-    def __init__(self, alarm: Tensor, device: torch.device, tag_bits: int) -> None:
-        self.tag_bits = tag_bits
-        self.all_match, self.alarm = torch.empty((), dtype=torch.bool, device=device), alarm
-        self.launches: dict[tuple[int, int], Repeat] = {}
-
-    def __call__(self, found: Tensor) -> Tensor:
-        count, results = found.size(0), (self.all_match, self.alarm)
-        kind = count, found.data_ptr() % 16  # Triton compiles for the alignment too.
-        if kind in self.launches:
-            self.launches[kind](found.data_ptr())
-            return self.all_match
-        sizes = count, triton.next_power_of_2(count), self.tag_bits, HOLD_NANOSECONDS
-        compiled = _verdict[(1,)](found, *results, *sizes, num_warps=1)
-        if CAN_LAUNCH_DIRECTLY:
-            self.launches[kind] = direct_launch(compiled, 1, found.get_device(), results, *sizes)
-        return self.all_match
+def verdict(alarm: Tensor, tag_bits: int, found: Tensor) -> Tensor:
+    all_match, count = found.new_empty((), dtype=torch.bool), len(found)
+    sizes = count, triton.next_power_of_2(count), tag_bits, HOLD_NANOSECONDS
+    _verdict[(1,)](found, all_match, alarm, *sizes, num_warps=1)
+    return all_match

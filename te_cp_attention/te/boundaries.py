@@ -38,7 +38,7 @@ class Frame(NamedTuple):
     """The tensors that the boundaries describe."""
 
     tokens: tuple[int, int]  # global: of the queries and of the keys
-    batch: int | None  # None for thd
+    batch: int  # 0 for thd
     size: int
     layout: str
 
@@ -168,7 +168,7 @@ def _understood(frame: Frame, *values: bytes | None) -> Sides:
     found = []
     for name, at, tokens in zip(_NAMES, range(0, len(arrays), 3), frame.tokens, strict=False):
         totals, offsets, runs = arrays[at : at + 3]
-        if frame.batch is None:
+        if not frame.batch:
             assert totals is not None
             found.append(_packed(name, totals, offsets, tokens, frame))
             continue
@@ -177,7 +177,7 @@ def _understood(frame: Frame, *values: bytes | None) -> Sides:
         if offsets is not None and offsets.tolist() not in redundant:
             raise ValueError(f"{name}_padded={preview(offsets)} needs qkv_format='thd'.")
     queries, keys = found[0], found[-1]
-    is_padded_once = frame.batch is None and (values[1] is None) != (values[-2] is None)
+    is_padded_once = not frame.batch and (values[1] is None) != (values[-2] is None)
     is_alike = np.array_equal(queries.lengths, keys.lengths) and frame.tokens[0] == frame.tokens[1]
     if is_padded_once and is_alike and not np.array_equal(queries.offsets, keys.offsets):
         raise ValueError(
@@ -190,9 +190,12 @@ def _understood(frame: Frame, *values: bytes | None) -> Sides:
             f"{len(keys.starts) - 1}. Each document of queries needs one of keys, even if empty."
         )
     gaps = any((x.offsets[1:] - x.offsets[:-1] > x.lengths)[:-2].any() for x in found)
-    if frame.batch is None and all(x.starts[-1] == x.offsets[-1] for x in found):
+    if not frame.batch and all(x.starts[-1] == x.offsets[-1] for x in found):
         queries, keys = (Documents(*[column[:-1] for column in x]) for x in (queries, keys))
     return Sides(queries, keys, (int(queries.lengths.max()), int(keys.lengths.max())), gaps, {})
+
+
+forget_documents = _understood.cache_clear
 
 
 def documents_of(queries: Boundaries, keys: Boundaries, frame: Frame, reader: int) -> Sides:

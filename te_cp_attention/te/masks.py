@@ -16,9 +16,10 @@ from ..mask import banded
 from ..offsets import MOST_TOKENS, preview
 from ..patterns.documents import Documents
 from ..runtime.agreement import sharing_errors
+from ..runtime.compiled import TAGS, library
 from ..runtime.groups import Ranks, name_of, ranks_named
-from ..runtime.operator import TAGS, library
 from .boundaries import Boundaries, Frame, Sides, documents_of
+from .settings import Settings, is_batch_as_pack
 from .unread import Sight, check_unread
 
 
@@ -30,29 +31,14 @@ class Hints(NamedTuple):
     pad_between_seqs: bool | None = None
 
 
-class Spelling(NamedTuple):
-    rows: int  # of this rank's queries, in each sequence of a batch
-    keys: int
-    batch: int  # 0 for thd
-    left: int
-    right: int
-    bottom_right: bool
-    corner_is_disputed: bool
-    attention_type: str
-    mask_type: str
-    layout: str
-    packed: bool  # thd, or a padded batch that runs as one pack with gaps
-    size: int
-
-
-def _check_hints(hints: Hints, sides: Sides, spelling: Spelling) -> None:
+def _check_hints(hints: Hints, sides: Sides, frame: Frame) -> None:
     for name, hint, longest in zip(Hints._fields, hints, sides.longest, strict=False):
-        if isinstance(hint, int) and hint * (spelling.size if spelling.batch else 1) < longest:
+        if isinstance(hint, int) and hint * (frame.size if frame.batch else 1) < longest:
             raise ValueError(
                 f"{name}={hint}, but the longest document has {longest} tokens. With thd it is "
                 "global, not divided by the CP size. It may also be left out."
             )
-    if not spelling.batch and hints.pad_between_seqs is False and sides.has_inner_gaps:
+    if not frame.batch and hints.pad_between_seqs is False and sides.has_inner_gaps:
         raise ValueError(
             "pad_between_seqs=False, but the padded offsets leave gaps between documents. Pass "
             "True, or leave it out."
@@ -60,38 +46,38 @@ def _check_hints(hints: Hints, sides: Sides, spelling: Spelling) -> None:
 
 
 @lru_cache(maxsize=256)
-def _unpadded(spelling: Spelling) -> Sides:
+def _unpadded(frame: Frame) -> Sides:
     """One sequence of a dense batch."""
-    found, size = [], spelling.size
-    for name, rows in ("query_layer", spelling.rows), ("key_layer", spelling.keys):
-        found.append(Documents.one(rows * size))
-        what = f"{name} has {rows} tokens per rank"
-        check_divisible(what, found[-1].offsets, size, spelling.layout)
-    return Sides(found[0], found[1], (spelling.rows * size, spelling.keys * size), False, {})
+    queries, keys = map(Documents.one, frame.tokens)
+    for name, side in ("query_layer", queries), ("key_layer", keys):
+        what = f"{name} has {side.offsets[-1] // frame.size} tokens per rank"
+        check_divisible(what, side.offsets, frame.size, frame.layout)
+    return Sides(queries, keys, frame.tokens, False, {})
 
 
-def _check_corner(sides: Sides, spelling: Spelling) -> None:
+def _check_corner(sides: Sides, settings: Settings) -> None:
     """The two corners are one where each document has as many queries as keys."""
     queries, keys = sides.queries.lengths, sides.keys.lengths
-    if spelling.corner_is_disputed and ((queries != keys) & (queries > 0) & (keys > 0)).any():
+    if settings.corner_is_disputed and ((queries != keys) & (queries > 0) & (keys > 0)).any():
         raise ValueError(
-            f"bottom_right_diagonal={not spelling.bottom_right} contradicts attn_mask_type="
-            f"{spelling.mask_type!r} for {preview(queries)} queries and {preview(keys)} keys. "
+            f"bottom_right_diagonal={not settings.bottom_right} contradicts attn_mask_type="
+            f"{settings.mask_type!r} for {preview(queries)} queries and {preview(keys)} keys. "
             "Leave it out: a causal type anchors at the top left, or ends in '_bottom_right'."
         )
 
 
-def _encoded(sides: Sides, spelling: Spelling) -> Tensor:
-    _check_corner(sides, spelling)
-    band = (spelling.left, spelling.right), spelling.bottom_right, spelling.packed
-    if spelling.packed or sides is _unpadded(spelling):
+def _encoded(sides: Sides, settings: Settings, frame: Frame) -> Tensor:
+    _check_corner(sides, settings)
+    is_packed = not frame.batch or is_batch_as_pack(settings)
+    band = settings.window, settings.bottom_right, is_packed
+    if is_packed or sides is _unpadded(frame):
         return banded(sides.queries, sides.keys, *band).encoded()
-    whole = _unpadded(spelling)
+    whole = _unpadded(frame)
     for name, side, tokens in zip(("q", "kv"), sides[:2], whole.longest, strict=True):
-        if "padding" not in spelling.mask_type and (side.lengths != tokens).any():
+        if "padding" not in settings.mask_type and (side.lengths != tokens).any():
             raise ValueError(
                 f"cu_seqlens_{name} gives the lengths {preview(side.lengths)}, but "
-                f"attn_mask_type={spelling.mask_type!r} attends to all {tokens} tokens of each "
+                f"attn_mask_type={settings.mask_type!r} attends to all {tokens} tokens of each "
                 "sequence. Under context parallelism cu_seqlens are global. For shorter sequences "
                 "use a padding mask type, and for packed documents qkv_format='thd'."
             )
@@ -99,34 +85,39 @@ def _encoded(sides: Sides, spelling: Spelling) -> Tensor:
     padding = np.concatenate([*sides.queries, *sides.keys], dtype=np.int64).tobytes()
     note = int.from_bytes(blake2b(padding, digest_size=4).digest(), "little")
     return banded(whole.queries, whole.keys, *band).encoded(
-        note * ("padding" in spelling.mask_type)
+        note * ("padding" in settings.mask_type)
     )
 
 
 def _read(
-    queries: Boundaries, keys: Boundaries, spelling: Spelling, hints: Hints, reader: int
+    queries: Boundaries,
+    keys: Boundaries,
+    settings: Settings,
+    frame: Frame,
+    hints: Hints,
+    reader: int,
 ) -> Tensor:
-    rows, key_rows, batch, *_, layout, _, size = spelling
-    sides = _unpadded(spelling) if batch else None
+    sides = _unpadded(frame) if frame.batch else None
     if sides is None or any(given is not None for given in (*queries, *keys)):
-        frame = Frame((rows * size, key_rows * size), batch or None, size, layout)
         sides = documents_of(queries, keys, frame, reader)
-    _check_hints(hints, sides, spelling)
-    if spelling not in sides.masks:
-        sides.masks[spelling] = _encoded(sides, spelling)
-    return sides.masks[spelling]
+    _check_hints(hints, sides, frame)
+    if settings not in sides.masks:
+        sides.masks[settings] = _encoded(sides, settings, frame)
+    return sides.masks[settings]
 
 
-def _sight(mask: Tensor, spelling: Spelling, ranks: Ranks, device: torch.device) -> Sight:
+def _sight(
+    mask: Tensor, settings: Settings, frame: Frame, rank: int, device: torch.device
+) -> Sight:
     return Sight(
         mask=content_of(mask),
-        mask_type=spelling.mask_type,
-        window=(spelling.left, spelling.right),
-        is_self=spelling.attention_type == "self" and spelling.rows == spelling.keys,
-        batch=spelling.batch,
-        layout=spelling.layout,
-        size=ranks.size,
-        rank=ranks.rank,
+        mask_type=settings.mask_type,
+        window=settings.window,
+        is_self=settings.attention_type == "self" and frame.tokens[0] == frame.tokens[1],
+        batch=frame.batch,
+        layout=frame.layout,
+        size=frame.size,
+        rank=rank,
         device=device,
     )
 
@@ -136,21 +127,27 @@ def mask_of(
     keys: Boundaries,
     unread: list[Tensor],
     device: torch.device,
-    spelling: Spelling,
+    settings: Settings,
+    frame: Frame,
     hints: Hints,
     module: Any,
     ranks: Ranks,
-    check_ranks: bool | None,
 ) -> Tensor:
     """A compiled graph holds the offsets only as tensors, so it reads them in an operator."""
     if not torch.compiler.is_compiling():
         with unwatched():
-            mask = _read(queries, keys, spelling, hints, id(module))
+            mask = _read(queries, keys, settings, frame, hints, id(module))
             if unread:
-                check_unread(unread, _sight(mask, spelling, ranks, device), id(module))
+                check_unread(unread, _sight(mask, settings, frame, ranks.rank, device), id(module))
             return mask
-    numbers = [*spelling[:3], min(spelling.left, MOST_TOKENS), min(spelling.right, MOST_TOKENS)]
-    rest = ", ".join([f"{value!r}" for value in (*spelling[5:], name_of(ranks), check_ranks)])
+    window = [min(side, MOST_TOKENS) for side in settings.window]
+    numbers = [*frame.tokens, frame.batch, *window]  # The compiler may treat these as symbols.
+    literals = [
+        value for name, value in zip(Settings._fields, settings, strict=True) if name != "window"
+    ]
+    rest = ", ".join(
+        [f"{x!r}" for x in (frame.layout, name_of(ranks), module.check_ranks, *literals)]
+    )
     read = torch.ops.te_cp_attention.read_mask.default
     return read([*queries, *keys], numbers, rest, unread, device, module._layer)
 
@@ -170,17 +167,23 @@ def _read_mask(
     layer: Tensor,
 ) -> Tensor:
     """Layers that share a graph differ only in their number, so that says who reads."""
-    *others, groups, check_ranks = ast.literal_eval(rest)
-    ranks, spelling = ranks_named(groups), Spelling._make([*numbers, *others])
+    (layout, groups, check_ranks, *literals), (rows, keys, batch, *window) = (
+        ast.literal_eval(rest),
+        numbers,
+    )
+    literals.insert(Settings._fields.index("window"), tuple(window))
+    ranks, settings = ranks_named(groups), Settings(*literals)
+    frame = Frame((rows, keys), batch, ranks.size, layout)
     with sharing_errors(ranks, check_ranks):
         sides = Boundaries(*boundaries[:3]), Boundaries(*boundaries[3:])
-        found = _read(*sides, spelling, Hints(), int(layer))
-        check_unread(unread, _sight(found, spelling, ranks, device), int(layer))
-    return torch.nn.functional.pad(found, (0, _room_for(boundaries, numbers[2]) - len(found)))
+        found = _read(*sides, settings, frame, Hints(), int(layer))
+        check_unread(unread, _sight(found, settings, frame, ranks.rank, device), int(layer))
+    return torch.nn.functional.pad(found, (0, _room_for(boundaries, batch) - len(found)))
 
 
 def _fake_read_mask(boundaries: list[Any], numbers: list[int], *_: Any) -> Tensor:
-    return torch.empty(_room_for(boundaries, numbers[2]), dtype=torch.int64, device="cpu")
+    _rows, _keys, batch, *_window = numbers
+    return torch.empty(_room_for(boundaries, batch), dtype=torch.int64, device="cpu")
 
 
 library.define(

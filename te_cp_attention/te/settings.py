@@ -84,6 +84,14 @@ def settings_under(
     return settings._replace(mask_type=GIVEN_MASK)
 
 
+def is_batch_as_pack(settings: Settings) -> bool:
+    """Whether a padded batch runs as one pack with gaps, which kernels skip."""
+    dense = settings.qkv_format != "thd"
+    return (
+        dense and "padding" in settings.mask_type and not settings.bias_type.endswith("scale_bias")
+    )
+
+
 def heads_per_rank(heads: Any, groups: Any, tp_size: int) -> tuple[int, int]:
     heads, groups = integer("num_attention_heads", heads), integer("num_gqa_groups", groups)
     if heads % groups:

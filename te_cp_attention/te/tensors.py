@@ -5,11 +5,12 @@ Nothing here reads a tensor's values, so `torch.compile` traces it and autograd 
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..arguments import integer, tensor
-from ..layout import CONTIGUOUS, OF_A_BATCH
+from ..layout import OF_A_BATCH, stripes_named
 from ..operands import (
     Operands,
     bool_mask,
@@ -19,10 +20,11 @@ from ..operands import (
     per_head,
     slopes_of,
 )
+from ..runtime.compiled import TAGS, library
 from ..runtime.groups import Ranks
-from .boundaries import Boundaries
-from .masks import Spelling
-from .settings import GIVEN_MASK, Settings
+from ..uploads import taken
+from .boundaries import Boundaries, Frame
+from .settings import GIVEN_MASK, Settings, is_batch_as_pack
 
 _NAMES = "query_layer", "key_layer", "value_layer"
 _AXES = {"sbhd": "tokens, batch", "bshd": "batch, tokens", "thd": "tokens"}
@@ -186,14 +188,26 @@ def _real_tokens(side: Boundaries, x: Tensor, size: int) -> Tensor:
     return torch.ones((tokens, batch), dtype=torch.bool, device=x.device)
 
 
+@torch._disable_dynamo
+def _own_rows(x: Tensor, layout: str, size: int, rank: int) -> Tensor:
+    """`shard` as an operator, which a compiled graph can hold for any length."""
+    stripes = stripes_named(layout, "attention_mask", np.array([0, len(x)]), size)
+    return taken(x, 0, stripes.indices(rank)).contiguous()
+
+
+def _fake_own_rows(x: Tensor, layout: str, size: int, rank: int) -> Tensor:
+    return x.new_empty(x.size(0) // size, *x.shape[1:])
+
+
+library.define("own_rows(Tensor x, str layout, int size, int rank) -> Tensor", tags=TAGS)
+library.impl("own_rows", _own_rows, "CompositeExplicitAutograd")
+torch.library.register_fake("te_cp_attention::own_rows", _fake_own_rows, lib=library)
+
+
 def _local(x: Tensor, settings: Settings, ranks: Ranks) -> Tensor:
-    rows = x.size(0) // ranks.size
-    if settings.layout == CONTIGUOUS or ranks.size == 1:
-        return x[ranks.rank * rows : (ranks.rank + 1) * rows]
-    # The balanced layout of one sequence is zigzag too, with an odd row at the front.
-    front, back = rows - rows // 2, rows // 2
-    start, stop = ranks.rank * front, x.size(0) - ranks.rank * back
-    return torch.cat([x[start : start + front], x[stop - back : stop]])
+    if ranks.size == 1:
+        return x
+    return torch.ops.te_cp_attention.own_rows(x, settings.layout, ranks.size, ranks.rank)
 
 
 def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
@@ -215,14 +229,6 @@ def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
     k, v = x.k.masked_fill(padded_keys, 0), x.v.masked_fill(padded_keys, 0)
     x = Operands(x.q.masked_fill(padded_rows, 0), k, v, x.bias, x.sinks, hidden, x.slopes)
     return Arranged(x, queries, keys, arranged.batch, settings, padded_rows)
-
-
-def is_batch_as_pack(settings: Settings) -> bool:
-    """Whether a padded batch runs as one pack with gaps, which kernels skip."""
-    dense = settings.qkv_format != "thd"
-    return (
-        dense and "padding" in settings.mask_type and not settings.bias_type.endswith("scale_bias")
-    )
 
 
 def _token_major(x: Tensor, layout: str) -> Tensor:
@@ -250,15 +256,12 @@ def arrange(given: Arguments, settings: Settings, ranks: Ranks) -> Arranged:
     return arranged
 
 
-def spelling_of(arranged: Arranged, size: int) -> Spelling:
-    x, _, _, batch, settings, _ = arranged
-    as_pack = is_batch_as_pack(settings)
+def frame_of(arranged: Arranged, size: int) -> Frame:
+    x, settings, as_pack = arranged.operands, arranged.settings, is_batch_as_pack(arranged.settings)
     layout = settings.layout + OF_A_BATCH if as_pack else settings.layout
-    sequences = batch if as_pack else 1
-    rows, keys = x.q.size(0) // sequences, x.k.size(0) // sequences
-    band = settings.window[0], settings.window[1], settings.bottom_right
-    kind = settings.corner_is_disputed, settings.attention_type, settings.mask_type
-    return Spelling(rows, keys, batch, *band, *kind, layout, as_pack or not batch, size)
+    sequences = arranged.batch if as_pack else 1
+    tokens = x.q.size(0) // sequences * size, x.k.size(0) // sequences * size
+    return Frame(tokens, arranged.batch, size, layout)
 
 
 def restore(out: Tensor, arranged: Arranged) -> Tensor:

@@ -8,7 +8,6 @@ import torch
 
 from ..attention import DotProductAttention
 from ..comparison import Inputs, length_arguments
-from ..host_values import uploaded
 from ..layout import ZIGZAG
 from ..te.settings import STRATEGIES
 from .workload import Workload
@@ -59,8 +58,8 @@ def pack_arguments(workload: Workload, seed: int, device: str = "cuda") -> dict[
     if workload.pattern:
         return {"mask": workload.mask(seed)}
     ends, offsets = [0, *accumulate(workload.documents(seed))], workload.offsets(seed)
-    real = padded = uploaded(torch.tensor(ends, dtype=torch.int32), device)
+    real = padded = torch.tensor(ends, dtype=torch.int32, device=device)
     if offsets != ends:
-        padded = uploaded(torch.tensor(offsets, dtype=torch.int32), device)
+        padded = torch.tensor(offsets, dtype=torch.int32, device=device)
     longest = max(stop - start for start, stop in pairwise(offsets))
     return {"max_seqlen_q": longest, "max_seqlen_kv": longest, **length_arguments(real, padded)}

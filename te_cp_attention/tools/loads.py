@@ -1,9 +1,12 @@
-"""What a program asks of one rank, counted from its steps."""
+"""What a plan asks of one rank."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..plan.cost import bytes_of, crossing_bytes, flops_per_pair
-from ..plan.program import Attend, AttendBackward, Post, Program
+from ..plan.planner import KEY_SIDE, Plan
+from ..plan.routes import Route
+from ..plan.waves import Wave
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,37 @@ class Load:
     buffer_bytes: int  # of the largest message, on top of that
 
 
-def load_of(program: Program, rank: int) -> Load:
-    size = program.tensors.element_size
-    among_keys, among_heads = divmod(rank, program.strategy.head_ranks)
-    calls = pairs = flops = sent = largest = 0
-    for step in program.forward + program.backward:
-        if isinstance(step, Post):
-            sent += crossing_bytes(step, among_heads if step.by_heads else among_keys, size)[0]
-            largest = max(largest, bytes_of(step.message, size), bytes_of(step.arrived, size))
-        elif isinstance(step, Attend | AttendBackward):
-            in_tile = int(step.call.tile.slices.pairs.sum())
-            flops += in_tile * flops_per_pair(step)
-            if isinstance(step, Attend):
-                calls += 1
-                pairs += in_tile * step.q.heads * step.q.batch * step.call.rows.copies
-    saved = sum(bytes_of(place, size) for place in program.saved)
-    return Load(calls, pairs, flops, sent, saved, largest)
+def _element_size(plan: Plan, name: str) -> int:
+    return max(plan.tensors.element_size, 4 * name.startswith("lse"))
+
+
+def _messages(plan: Plan, wave: Wave) -> Iterator[tuple[Route, list[str], bool]]:
+    """Each is a route, the names of tensors like those in it, and whether it goes back."""
+    for stage in wave.schedule.stages:
+        ways = [False, True] if wave.schedule.saves_keys else [False, False, True]
+        yield from ((stage.route, list(KEY_SIDE), back) for back in ways if stage.route)
+    if wave.queries is not None:
+        again = [name for name in ("q", *KEY_SIDE, "out") if name not in plan.saved_in_waves]
+        route, inputs = wave.queries.route, ["q", *KEY_SIDE]
+        yield from [(route, inputs, False), (route, ["out"], True)]
+        yield from [(route, ["out", *again], False), (route, inputs, True)]
+        if "lse" not in plan.saved_in_waves:
+            yield from [(route, ["lse"], True), (route, ["lse"], False)]
+
+
+def load_of(plan: Plan) -> Load:
+    """Of self attention."""
+    calls = pairs = sent = largest = 0
+    for wave in plan.waves:
+        sizes = plan.sizes_in(wave)
+        for call in (call for stage in wave.schedule.stages for call in stage.calls):
+            calls += 1
+            pairs += (
+                int(call.tile.slices.pairs.sum()) * call.rows.copies * math.prod(sizes["q"][1:3])
+            )
+        for route, names, back in _messages(plan, wave):
+            row = sum(math.prod(sizes[name][1:]) * _element_size(plan, name) for name in names)
+            sent += row * sum(route.received if back else route.sent)
+            largest = max(largest, row * route.leaving, row * route.arriving)
+    saved = sum(math.prod(sizes) * _element_size(plan, name) for name, sizes in plan.saved.items())
+    return Load(calls, pairs, pairs * plan.tensors.flops_per_pair, sent, saved, largest)

@@ -7,9 +7,8 @@ import numpy as np
 
 from ..plan.planner import plan
 from ..plan.problem import Placement, Problem
-from ..plan.program import Attend
 from ..plan.runs import Ints
-from ..plan.tiling import Call
+from ..plan.tiling import KernelCall
 from .options import UsageError
 from .workload import Workload
 
@@ -17,7 +16,7 @@ MOST_PIXELS = 1024
 NOBODY = -1
 
 
-def _sampled_pairs(call: Call, tokens: Ints) -> Iterator[tuple[Ints, Ints]]:
+def _sampled_pairs(call: KernelCall, tokens: Ints) -> Iterator[tuple[Ints, Ints]]:
     """The pairs that `call` computes, as places in `tokens`."""
     assert call.locate is not None
     first, stop, _ = call.tile.row_ranges
@@ -36,8 +35,8 @@ def coloured_mask(problem: Problem) -> tuple[Ints, Ints]:
     tokens = (2 * np.arange(samples) + 1) * layout.tokens // (2 * samples)
     pairs, (runs, owners) = np.full((samples, samples), NOBODY), layout.chunks
     for rank in range(problem.size):
-        for step in plan(problem, Placement(rank, "all_gather")).forward:
-            for computed in _sampled_pairs(step.call, tokens) if isinstance(step, Attend) else ():
+        for call in plan(problem, Placement(rank, "all_gather")).calls:
+            for computed in _sampled_pairs(call, tokens):
                 pairs[computed] = rank
     return owners[runs.stop.searchsorted(tokens, "right")], pairs
 

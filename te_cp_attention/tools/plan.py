@@ -14,12 +14,12 @@ import numpy as np
 from tabulate import tabulate
 
 from ..layout import ZIGZAG
-from ..plan import choice, cost, planner
+from ..plan import planner
 from ..plan.problem import Placement, Problem, Strategy, Tensors
-from ..plan.program import Post
-from ..plan.survey import Survey
-from ..runtime import jobs
-from ..runtime.groups import BETWEEN_HOSTS_GB_PER_S, IN_HOST_GB_PER_S, RANKS_PER_HOST
+from ..plan.strategy import candidates as candidates_of_auto
+from ..plan.traffic import Traffic
+from ..runtime import plans
+from ..runtime.link import BETWEEN_HOSTS_GB_PER_S, IN_HOST_GB_PER_S, RANKS_PER_HOST
 from .loads import load_of
 from .mask_options import add_mask_arguments, with_mask
 from .options import (
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def problem_of(workload: Workload) -> Problem:
     tensors = Tensors(workload.batch, *workload.heads, *workload.dims, workload.dtype.itemsize)
     contents = workload.mask().contents._replace(packed=workload.is_packed)
-    return jobs.problem_of(contents, workload.layout, workload.cp_size, tensors)
+    return plans.problem_of(contents, workload.layout, workload.cp_size, tensors)
 
 
 def _in_words(strategy: Strategy, size: int) -> str:
@@ -63,40 +63,28 @@ def _in_words(strategy: Strategy, size: int) -> str:
         peers = strategy.peers_per_stage
         pace = "at once" if peers >= ring - 1 else f"from {peers} of {ring - 1} peers at a time"
         steps.append(f"fetch the needed keys {pace}")
-    if strategy.together:
-        steps.append("attend to them and the rank's own in one call")
     return ", then ".join(steps)
 
 
-def _estimates(problem: Problem, placement: Placement) -> list[tuple[str, cost.Estimate]]:
-    """If every rank has all that it needs, `auto` has no candidates, so price the real steps."""
-    if problem.size == 1:
-        return []
-    if any(isinstance(step, Post) for step in planner.plan(problem, placement).forward):
-        found = choice.candidates(problem, placement, Survey(problem))
-        return [(_in_words(each.strategy, problem.size), each.estimate) for each in found]
-    programs = (planner.plan(problem, placement._replace(rank=n)) for n in range(problem.size))
-    estimates = (cost.estimate(program, placement.link_gb_per_s) for program in programs)
-    return [(NO_EXCHANGE, max(estimates, key=lambda estimate: estimate.seconds))]
-
-
 def _candidates(problem: Problem, placement: Placement) -> list[dict[str, Any]]:
+    traffic = Traffic(problem)
+    found = candidates_of_auto(traffic, placement.link_gb_per_s) if problem.size > 1 else []
     return [
         {
-            "strategy": strategy,
+            "strategy": _in_words(strategy, problem.size) if traffic.fetched else NO_EXCHANGE,
             "ms": 1e3 * estimate.seconds,
             "parts_ms": {part: 1e3 * seconds for part, seconds in estimate._asdict().items()},
         }
-        for strategy, estimate in _estimates(problem, placement)
+        for strategy, estimate in found
     ]
 
 
 def _plan(problem: Problem, placement: Placement) -> dict[str, Any]:
     loads = []
     for rank in range(problem.size):
-        program = planner.plan(problem, placement._replace(rank=rank))
-        loads.append({"rank": rank, **asdict(load_of(program, rank))})
-    strategy = _in_words(program.strategy, problem.size)
+        plan = planner.plan(problem, placement._replace(rank=rank))
+        loads.append({"rank": rank, **asdict(load_of(plan))})
+    strategy = _in_words(plan.strategy, problem.size)
     if not any(load["sent_bytes"] for load in loads):
         strategy = NO_EXCHANGE
     return {"cp_comm_type": placement.comm_type, "strategy": strategy, "ranks": loads}
@@ -158,7 +146,7 @@ def _why(candidates: list[dict[str, Any]], link: float) -> str:
     rows = [[each["strategy"], *each["parts_ms"].values(), each["ms"]] for each in candidates]
     return (
         f"auto takes the first: it has the least estimated time, in ms, for one forward and "
-        f"backward\non an H100 with a {link:g} GB/s link. Host time runs beside the rest.\n"
+        f"backward\non an H100 with a {link:g} GB/s link.\n"
         + tabulate(rows, ["strategy", *parts, "total"], floatfmt=".2f")
     )
 
@@ -186,7 +174,7 @@ def run(options: argparse.Namespace) -> int:
     problem = problem_of(workload)
     placement = Placement(link_gb_per_s=link)
     a2a_size = options.a2a_size or A2A_SIZE
-    plans = [
+    by_type = [
         _plan(problem, placement._replace(comm_type=comm_type, a2a_size=a2a_size))
         for comm_type in comm_types_of(options, config, size, ("auto",))
     ]
@@ -194,10 +182,15 @@ def run(options: argparse.Namespace) -> int:
     if options.picture is not None:
         draw(problem, workload, options.picture)
     if options.json:
-        report = {"case": str(workload), "link_gb_per_s": link, "auto": candidates, "plans": plans}
+        report = {
+            "case": str(workload),
+            "link_gb_per_s": link,
+            "auto": candidates,
+            "plans": by_type,
+        }
         print(json.dumps({**report, "beside_zigzag": beside}, indent=1))
     else:
         why = [_why(candidates, link)] if candidates else []
         gain = [_gain(beside)] if beside else []
-        print("\n\n".join([str(workload), *why, *map(_by_rank, plans), *gain]))
+        print("\n\n".join([str(workload), *why, *map(_by_rank, by_type), *gain]))
     return 0

@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import BaseTorchFunctionMode
 
 from te_cp_attention import Layout, Mask, attend, gather, shard, unshard
-from te_cp_attention.runtime import jobs, operator
+from te_cp_attention.runtime import compiled, plans
 from tests.support.cases import COMM_TYPES, PACK, fresh_plans, functions_called
 from tests.support.features import UNPADDED
 from tests.support.shapes import random_layout, random_mask
@@ -128,19 +129,19 @@ def work_of_layers(place, target, comm_type, dropout):
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("comm_type", COMM_TYPES)
-def test_only_the_first_layer_of_a_pack_plans_and_binds(ranks, target, comm_type, dropout):
-    once = {"plan", "write_backward", "_bind_and_run", "view_of", "expand_runs", "objections"}
+def test_only_the_first_layer_of_a_pack_plans(ranks, target, comm_type, dropout):
+    once = {"plan", "calls", "table", "distinct_table", "objections"}
     for first, *later in ranks.run(4, work_of_layers, target, comm_type, dropout):
         assert once - {"objections"} <= first and not once & set().union(*later)
 
 
 def test_old_packs_are_forgotten_and_dense_calls_are_not():
-    q = torch.randn(jobs.PACKED_JOBS_KEPT + 9, 1, 8)
+    q = torch.randn(plans.PACKED_PLANS_KEPT + 9, 1, 8)
     with fresh_plans():
         attend(q, q, q, dense := Mask.documents([0, len(q)]))
         for cut in range(1, len(q)):
             attend(q, q, q, Mask.documents([0, cut, len(q)]))
-        assert len(jobs._programs) == jobs.PACKED_JOBS_KEPT + 1
+        assert plans._packed_plan.cache_info().currsize == plans.PACKED_PLANS_KEPT
         with functions_called() as called:
             attend(q, q, q, dense)
     assert "plan" not in called
@@ -177,7 +178,7 @@ def test_compiled_and_eager_ranks_work_together(ranks, target, comm_type):
 
 def checked_by_torch(place, task, target, comm_type, is_traced, **more):
     """`opcheck` on the arguments of an eager call, or of one as a compiled graph makes it."""
-    with patch.object(operator, "attend", wraps=operator.attend) as spy:
+    with patch.object(compiled, "attend", wraps=compiled.attend) as spy, BaseTorchFunctionMode():
         # It compares two runs more closely than atomic sums in bf16 allow.
         on_rank(place, task, target, comm_type, partial(attend, deterministic=True, **more))
     *arguments, options = spy.call_args.args

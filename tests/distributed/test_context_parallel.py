@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from te_cp_attention.plan import passes
+from te_cp_attention.plan import stages
 from tests.support.cases import (
     COMM_TYPES,
     LAYOUTS,
@@ -90,7 +90,7 @@ def test_every_dtype(ranks, target, dtype, layout, comm_type):
 
 
 def in_halves(place, *arguments):
-    with mock.patch.object(passes, "HALVED_FROM", 0), fresh_plans():
+    with mock.patch.object(stages, "HALVED_FROM", 0), fresh_plans():
         return run_again(place, *arguments)
 
 

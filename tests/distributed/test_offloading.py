@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from te_cp_attention import Mask, attend
-from te_cp_attention.plan import choice
+from te_cp_attention.plan import strategy
 from te_cp_attention.runtime import pieces
 
 
-@patch.object(choice, "WAVES", (2,))  # A wave of documents is as long as they happen to be.
+@patch.object(strategy, "WAVES", (2,))  # A wave of documents is as long as they happen to be.
 def saved_shapes(place, target, layout, comm_type):
     """For each of 30 packs. The gradients are those that it has without the hook."""
     random, found = np.random.default_rng(0), []

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from te_cp_attention.backends import blockwise, splitting
-from te_cp_attention.plan import choice, cost, keys, passes, survey, tiling
+from te_cp_attention.plan import stages, strategy, tiling
 from tests.support.cases import (
     COMM_TYPES,
     LAYOUTS,
@@ -81,14 +81,13 @@ def small_limits(monkeypatch, seed, target):
     `auto` takes any of its candidates.
     """
     rng = random.Random(-seed)
-    monkeypatch.setattr(passes, "HALVED_FROM", 0)
+    monkeypatch.setattr(stages, "HALVED_FROM", 0)
     saved_share = rng.choice([0, 10])
     for name in "SAVED_SHARE", "SAVED_SHARE_IF_WHOLE":
-        monkeypatch.setattr(keys, name, saved_share)
-    monkeypatch.setattr(survey, "MOST_CHUNKS", rng.choice([-99, 2048, 2048]))
+        monkeypatch.setattr(stages, name, saved_share)
     monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))
-    monkeypatch.setattr(choice, "STAGE_BYTES", rng.choice([20_000, choice.STAGE_BYTES]))
-    monkeypatch.setattr(cost.Estimate, "seconds", property(lambda x: hash((seed, *x)) % 97))
+    monkeypatch.setattr(strategy, "STAGE_BYTES", rng.choice([20_000, strategy.STAGE_BYTES]))
+    monkeypatch.setattr(strategy.Estimate, "seconds", property(lambda x: hash((seed, *x)) % 97))
     monkeypatch.setattr(splitting, "MOST_SEQUENCES", rng.choice([2, splitting.MOST_SEQUENCES]))
     if target.device == "cpu":
         monkeypatch.setattr(splitting, "REACH", rng.choice([30_000, splitting.REACH]))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import DotProductAttention
-from te_cp_attention.plan import passes
+from te_cp_attention.plan import stages
 from te_cp_attention.runtime import calls
 from tests.support.cases import (
     COMM_TYPES,
@@ -139,8 +139,8 @@ def order_in_backward(place, case, target):
 
     _, arguments, dout = local_call(case, target, place.size, place.rank)
     with fresh_plans(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "HALVED_FROM", 0)
         out = attach(module_for(case, target, check_ranks=False), case, place, "p2p")(**arguments)
-        patch.setattr(passes, "HALVED_FROM", 0)
         patch.setattr(dist, "all_to_all_single", post)
         patch.setattr(calls, "note_use", lambda _: events.append("kernel"))
         out.backward(dout)

@@ -5,7 +5,7 @@ import gc
 import torch
 
 from te_cp_attention import Mask, attend
-from te_cp_attention.runtime.jobs import forget_plans
+from te_cp_attention.runtime.plans import forget_plans
 
 A_SECOND = 2 * 10**9  # in the GPU's cycles, roughly
 

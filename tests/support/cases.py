@@ -10,7 +10,7 @@ import torch
 
 from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.backends.selection import forget_choices, record_kernels
-from te_cp_attention.runtime.jobs import forget_plans
+from te_cp_attention.runtime.plans import forget_plans
 from tests.support import oracle
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p", "auto")
@@ -307,7 +307,7 @@ def _run_dirty(place, case, target, comm_type):
 
 
 def forget_kernels():
-    """Their trials, their order, and the steps that were bound to them."""
+    """Their trials, their order, and the plans that were made for them."""
     forget_choices()
     forget_plans()
 
@@ -334,11 +334,11 @@ def functions_called():
 
 
 def run_again(place, case, target, comm_type="auto"):
-    """Bind on other values, and then run the bound steps on `case`."""
+    """Plan on other values, and then run `case` on the plan that was kept."""
     _run_dirty(place, replace(case, seed=case.seed + 1), target, comm_type)
     with torch.autograd.set_multithreading_enabled(False), functions_called() as called:
         found = _run_dirty(place, case, target, comm_type)
-    assert "action" in called and not {"_bind_and_run", "plan"} & called
+    assert "plan_for" in called and not {"plan", "calls_on"} & called
     return found
 
 

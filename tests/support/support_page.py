@@ -13,10 +13,9 @@ from te_cp_attention import DotProductAttention
 from te_cp_attention.adapters import cudnn
 from te_cp_attention.backends import flash, selection
 from te_cp_attention.backends.hardware import Hardware
+from te_cp_attention.backends.protocol import Request
 from te_cp_attention.choices import CP_COMM_TYPES, QKV_FORMATS
-from te_cp_attention.plan.program import Attend
-from te_cp_attention.runtime import jobs
-from te_cp_attention.runtime.calls import request_for
+from te_cp_attention.runtime import passes, plans
 from tests.support.cases import forget_kernels
 from tests.support.flash.stand_in_modules import stand_in_adapter
 
@@ -121,11 +120,14 @@ def planned(feature, layout, comm_type):
     try:
         module(*qkv, **arguments)
     except Planned as stopped:
-        (job,) = stopped.args
+        (context,) = stopped.args
     except (ValueError, NotImplementedError) as error:
         return error
-    calls = [step for step in job.program.forward if isinstance(step, Attend)]
-    return [request_for(step, job.setting.traits) for step in calls]
+    _, heads, kv_heads = context.plan.demands[0]
+    batch, calls = context.geometry.batch, context.plan.calls
+    return [
+        Request(context.traits, x.tile.shape, batch * x.rows.copies, heads, kv_heads) for x in calls
+    ]
 
 
 def _as_if_installed(libraries):
@@ -165,8 +167,8 @@ def page():
     types = (None, *CP_COMM_TYPES)
     with (
         _as_if_installed(()),
-        patch.object(jobs, "hardware_of", lambda device: H100),
-        patch.object(jobs.Job, "forward", _stop),
+        patch.object(plans, "hardware_of", lambda device: H100),
+        patch.object(passes, "_attend", _stop),
     ):
         outcomes = {
             name: [{each: planned(feature, each, t) for each in QKV_FORMATS} for t in types]

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from te_cp_attention import Layout, Mask
-from te_cp_attention.plan.planner import plan
-from te_cp_attention.plan.problem import Placement, Tensors
-from te_cp_attention.plan.program import Attend, AttendBackward, Post, Wait
-from te_cp_attention.runtime.jobs import problem_of
+from te_cp_attention.plan.problem import Tensors
+from te_cp_attention.plan.traffic import Traffic
+from te_cp_attention.runtime.plans import problem_of
 
 SHARE = 8192
 
@@ -49,8 +48,7 @@ def test_the_busiest_rank_is_within_a_tenth_of_the_mean(size, median):
 
 def most_fetched_keys(offsets, size):
     problem = problem_of(Mask.documents(offsets).contents, "balanced", size, Tensors(1, 4, 2, 8, 8))
-    forwards = (plan(problem, Placement(rank, "all_gather")).forward for rank in range(size))
-    return max(sum(sum(x.received) for x in steps if isinstance(x, Post)) for steps in forwards)
+    return Traffic(problem).fetched
 
 
 def test_short_documents_fetch_no_more_than_about_a_share():
@@ -94,15 +92,3 @@ def test_it_follows_from_the_padded_offsets_alone(options):
     real = np.append(0, (np.diff(offsets) // 2).cumsum())
     layout = Layout.balanced(Mask.documents(real, cu_seqlens_padded=offsets, **options), 4)
     assert (held_under(layout) == held_by_each(offsets, 4)).all()
-
-
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5])  # Their fetched keys are few enough to save.
-def test_work_on_own_documents_hides_every_transfer(direction, seed):
-    mask = Mask.documents(drawn(seed, 8 * SHARE, 500))
-    problem = problem_of(mask.contents, "balanced", 8, Tensors(1, 32, 8, 128, 128))
-    for rank in range(8):
-        steps = getattr(plan(problem, Placement(rank, "all_gather")), direction)
-        kinds = [type(x) for x in steps if type(x) in (Post, Wait, Attend, AttendBackward)]
-        assert kinds.count(Post) == 1
-        assert kinds[kinds.index(Post) + 1] is not Wait

@@ -16,12 +16,14 @@ from te_cp_attention.backends.blockwise import BLOCKWISE
 from te_cp_attention.backends.hardware import Hardware, hardware_of
 from te_cp_attention.backends.intervals import CUDNN_INTERVALS, SWITCH, interval_ends
 from te_cp_attention.backends.protocol import Call, Request, Traits
-from te_cp_attention.plan.runs import exclusive_sum
+from te_cp_attention.plan.planner import plan
+from te_cp_attention.plan.problem import Placement, Tensors
+from te_cp_attention.plan.runs import Rows, exclusive_sum
 from te_cp_attention.plan.tile import Segments, Shape, Tile
-from te_cp_attention.runtime import jobs
+from te_cp_attention.runtime.plans import problem_of
 from tests.support import oracle
 from tests.support.cases import COMM_TYPES, Target, fresh_plans
-from tests.support.patterns import PATTERNS, named
+from tests.support.patterns import KINDS, PATTERNS, named
 from tests.support.tasks import assert_right, on_rank, task_for
 
 ON_CPU = Traits(hardware_of(torch.device("cpu")), torch.float32, 16, 16)
@@ -121,7 +123,7 @@ def test_a_tile_has_one_plan_for_as_long_as_it_lives(plans):
 @pytest.mark.parametrize("kernel", [CUDNN_INTERVALS, BLOCKWISE], ids=lambda kernel: kernel.name)
 def test_irregular_tiles_match_the_oracle(monkeypatch, plans, threads, kernel):
     """Plain torch takes them if the interval kernel fails its trial for some ratio of heads."""
-    monkeypatch.setattr(jobs, "takes_irregular_tiles", lambda *_: True)
+    monkeypatch.setattr("te_cp_attention.runtime.plans.takes_irregular_tiles", lambda *_: True)
     monkeypatch.setattr(selection, "in_order", lambda _: [kernel])
     monkeypatch.setattr(kernel, "why_not", lambda _: [])
     monkeypatch.setattr(blockwise, "CPU_BLOCK_SCORES", 1)
@@ -135,11 +137,28 @@ def test_irregular_tiles_match_the_oracle(monkeypatch, plans, threads, kernel):
 
 
 def test_an_irregular_tile_that_its_kernel_declines_raises_on_no_rank(monkeypatch, threads):
-    """A trade may change the ratio of heads, and the new ratio's trial may fail on one rank."""
-    monkeypatch.setattr(jobs, "takes_irregular_tiles", lambda *_: True)
+    """Ulysses may change the ratio of heads, and the new ratio's trial may fail on one rank."""
+    monkeypatch.setattr("te_cp_attention.runtime.plans.takes_irregular_tiles", lambda *_: True)
     task, target = task_for(*named("spans", 1), "balanced", 4), Target(backend="fused")
     with fresh_plans(), pytest.warns(UserWarning, match="falls back to torch-blockwise"):
         assert_right(threads.run(4, on_rank, task, target, "a2a"), task, target)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_block_of_the_kernel_has_two_documents(kind):
+    mask = named(kind, 9)[0].contents
+    problem = problem_of(mask, "balanced", 2, Tensors(1, 1, 1, 8, 8, irregular=True))
+    for call in plan(problem, Placement(1, "all_gather")).calls:
+        _, *sides = call.tile.in_blocks or (
+            None,
+            Rows.range(0, call.tile.rows),
+            Rows.range(0, call.tile.keys),
+        )
+        for side, taken, locate in zip(sides, (call.rows, call.keys), call.locate, strict=True):
+            (places,) = (side.index >= 0).nonzero()
+            tokens = locate()[taken.index[side.index[places]]]
+            documents = mask.query_offsets.searchsorted(tokens, "right")
+            assert len(set(zip(places // 128, documents, strict=True))) == len(set(places // 128))
 
 
 def test_no_kernel_of_bands_takes_an_irregular_tile():
@@ -153,14 +172,15 @@ def chosen(request):
     return selection.require_kernel(request, selection.allowed_by("fused")).name
 
 
-def test_it_takes_packs_only_when_switched_on(monkeypatch):
+def test_it_takes_irregular_tiles_unless_switched_off_and_bands_if_switched_on(monkeypatch):
     monkeypatch.setattr(cudnn, "versions", lambda: cudnn.Versions("stand-in", 91900))
     monkeypatch.setattr(cudnn_intervals, "why_unavailable", lambda: None)
-    monkeypatch.delenv(SWITCH, raising=False)
-    assert chosen(PACK) == "cudnn"
+    monkeypatch.setenv(SWITCH, "0")
     assert not selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.Allowed())
-    monkeypatch.setenv(SWITCH, "1")
+    monkeypatch.delenv(SWITCH)
+    assert chosen(PACK) == "cudnn"
     assert selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.Allowed())
+    monkeypatch.setenv(SWITCH, "1")
     assert not selection.takes_irregular_tiles(ON_HOPPER, 32, 8, selection.allowed_by("flash"))
     assert chosen(PACK) == "cudnn-intervals"
     assert chosen(PACK._replace(traits=ON_HOPPER._replace(dropout=True))) == "cudnn"

@@ -11,8 +11,7 @@ from te_cp_attention.patterns import limits
 from te_cp_attention.plan import tiling
 from te_cp_attention.plan.planner import plan
 from te_cp_attention.plan.problem import Placement, Tensors
-from te_cp_attention.plan.program import Attend, Post
-from te_cp_attention.runtime.jobs import problem_of
+from te_cp_attention.runtime.plans import problem_of
 from tests.support.patterns import paths_of, random_nodes
 
 TOKENS = 1 << 17
@@ -98,13 +97,13 @@ def test_a_trees_positions_count_along_each_path():
             assert positions[path].tolist() == list(range(len(path)))
 
 
-def forwards(mask, layout, size, comm_type="auto", **more):
+def plans_for(mask, layout, size, comm_type="auto", **more):
     problem = problem_of(mask.contents, layout, size, Tensors(1, 32, 8, 128, 128, **more))
-    return [plan(problem, Placement(rank, comm_type)).forward for rank in range(size)]
+    return [plan(problem, Placement(rank, comm_type)) for rank in range(size)]
 
 
-def calls_of(steps):
-    return [step.call for step in steps if isinstance(step, Attend)]
+def calls_without_cp(mask, **more):
+    return plans_for(mask, "zigzag", 1, **more)[0].calls
 
 
 def prompts(lengths, answers=12):
@@ -128,31 +127,32 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_mask_takes_few_calls_and_few_copies_of_keys(name):
     build, most = LARGE[name]
-    calls = calls_of(*forwards(build(), "zigzag", 1))
+    calls = calls_without_cp(build())
     assert len(calls) <= most
     assert sum(call.keys.count for call in calls) <= 2 * most * TOKENS
     for layout in "zigzag", "contiguous", "balanced":
-        for steps in forwards(build(), layout, 8, "all_gather"):
-            assert len(calls_of(steps)) <= 2 * most + 4
+        for found in plans_for(build(), layout, 8, "all_gather"):
+            assert len(found.calls) <= 2 * most + 4
 
 
 @pytest.mark.parametrize("name", ["spans", "spans in a window", "block-causal"])
 def test_a_kernel_that_takes_any_ranges_gets_one_call_for_each_stage(name):
     mask = LARGE[name][0]()
-    (call,) = calls_of(*forwards(mask, "zigzag", 1, irregular=True))
+    (call,) = calls_without_cp(mask, irregular=True)
     assert call.rows.is_all_of(TOKENS) and call.keys.is_all_of(TOKENS)
-    for steps in forwards(mask, "balanced", 8, "all_gather", irregular=True):
-        assert len(calls_of(steps)) <= 2
+    for found in plans_for(mask, "balanced", 8, "all_gather", irregular=True):
+        assert len(found.calls) <= 2
 
 
 def test_no_call_takes_many_copies_of_the_keys():
-    calls = calls_of(*forwards(scattered(4096, 1024), "zigzag", 1))
+    calls = calls_without_cp(scattered(4096, 1024))
     assert max(call.keys.count for call in calls) <= (tiling.MOST_COPIES + 1) * 4096
 
 
 def test_balanced_keeps_equal_trees_whole_and_zigzag_takes_them_as_one_document():
     mask = Mask.tree(*prompts([4096] * 8))
-    assert not any(isinstance(x, Post) for steps in forwards(mask, "balanced", 8) for x in steps)
+    for found in plans_for(mask, "balanced", 8):
+        assert found.strategy.head_ranks == len(found.waves[0].schedule.stages) == 1
     alike = Layout.zigzag(mask, 8), Layout.zigzag(Mask.documents([0, TOKENS]), 8)
     assert torch.equal(*(layout.encoded for layout in alike))
 
@@ -163,8 +163,8 @@ def test_balanced_weighs_a_tree_by_what_its_rows_see():
     parents = np.append(trees[0][1], np.where(trees[1][1] < 0, -1, trees[1][1] + 12))
     mask = Mask.tree(trees[0][0] + trees[1][0], parents)
     work = [
-        sum(call.tile.slices.pairs.sum() for call in calls_of(steps))
-        for steps in forwards(mask, "balanced", 8, "all_gather")
+        sum(call.tile.slices.pairs.sum() for call in found.calls)
+        for found in plans_for(mask, "balanced", 8, "all_gather")
     ]
     assert max(work) < 1.1 * np.mean(work)
     windowed = Mask.tree(trees[0][0] + trees[1][0], parents, window_size=(9, 0))

@@ -9,12 +9,10 @@ import pytest
 from te_cp_attention import Layout, Mask
 from te_cp_attention.encoding import content_of
 from te_cp_attention.mask import Documents, banded
-from te_cp_attention.plan import survey
-from te_cp_attention.plan.heads import deal_heads, document_waves
 from te_cp_attention.plan.planner import plan
 from te_cp_attention.plan.problem import Placement, Strategy, Tensors
-from te_cp_attention.plan.program import Attend, Copy, K, New, Post, Q, Spread
-from te_cp_attention.runtime.jobs import problem_of
+from te_cp_attention.plan.waves import document_waves, split_heads
+from te_cp_attention.runtime.plans import problem_of
 from tests.support import oracle
 from tests.support.patterns import PATTERNS
 from tests.support.shapes import random_layout, random_mask
@@ -26,15 +24,16 @@ def documents(entries):
     return Documents(offsets, offsets[:-1] + left, real)
 
 
-def programs(mask, layout, size, comm_type="auto", heads=(1, 1), choice=None, ranks=None, **more):
+def plans_for(mask, layout, size, comm_type="auto", heads=(1, 1), choice=None, ranks=None, **more):
     layout = layout if isinstance(layout, str) else content_of(layout.encoded)
     problem = problem_of(mask, layout, size, Tensors(1, *heads, 128, 128, **more))
     inner = next((n for n in range(2, size) if size % n == 0), size)
     return [plan(problem, Placement(r, comm_type, inner), choice) for r in ranks or range(size)]
 
 
-def steps(program, kind):
-    return [step for step in program.forward if isinstance(step, kind)]
+def routes(found):
+    """Of the ring."""
+    return [stage.route for wave in found.waves for stage in wave.schedule.stages if stage.route]
 
 
 def pairs_of_call(call):
@@ -60,60 +59,61 @@ def pairs_of_call(call):
         yield row + i, key + j
 
 
-def follow_positions(programs, held_q, held_k, shape):
+def exchanged(routes, messages, apart):
+    """What each rank gets. The ranks of one group are `apart`, and none sends to itself."""
+    arrived = []
+    for rank, route in enumerate(routes):
+        own = rank // apart % len(route.sent)
+        peers = [rank + (other - own) * apart for other in range(len(route.sent))]
+        assert route.received == [routes[peer].sent[own] for peer in peers] and not route.sent[own]
+        assert len(messages[rank]) == route.leaving
+        parts = [np.split(messages[peer], np.cumsum(routes[peer].sent)) for peer in peers]
+        arrived.append(np.concatenate([parts[own][-1], *(each[own] for each in parts)]))
+    return arrived
+
+
+def after_all_to_all(ways, held):
+    if ways[0] is None:
+        return held
+    sides = zip(ways, held, strict=True)
+    messages = [np.tile(x[way.route.rows.index], way.split.ranks) for way, x in sides]
+    arrived = exchanged([way.route for way in ways], messages, 1)
+    assert all(sorted(way.order.index) == list(range(way.route.arriving)) for way in ways)
+    return [x[way.order.index.argsort()] for way, x in zip(ways, arrived, strict=True)]
+
+
+def follow_positions(plans, held_q, held_k, shape):
     """Run the forwards on global positions. Returns how often each pair is computed."""
-    size, computed = len(programs), np.zeros(shape, int)
-    held = [{(Q, None): q, (K, None): k} for q, k in zip(held_q, held_k, strict=True)]
-
-    def read(rank, place):
-        x = held[rank].get((place.buffer, place.column))
-        return x if x is None or place.rows is None else x[place.rows.index]
-
-    def until_a_post(rank):
-        for step in programs[rank].forward:
-            if isinstance(step, Copy) and (x := read(rank, step.source)) is not None:
-                key, rows = (step.target.buffer, step.target.column), step.target.rows
-                target = held[rank].setdefault(key, np.full(step.target.tokens, -1))
-                target[slice(None) if rows is None else rows.index] = x
-            elif isinstance(step, Spread) and (x := read(rank, step.x)) is not None:
-                held[rank][step.message.buffer, step.message.column] = np.tile(x, step.deal.ranks)
-            elif isinstance(step, Post):
-                yield step
-            elif isinstance(step, Attend):
-                rows, keys, call = read(rank, step.q), read(rank, step.k), step.call
-                assert (rows == call.locate[0]()[call.rows.index]).all()
-                assert (keys == call.locate[1]()[call.keys.index]).all()
-                assert len(set(call.rows.index)) == call.rows.count
-                assert not call.keys.distinct or len(set(call.keys.index)) == call.keys.count
-                for i, j in pairs_of_call(call):
-                    np.add.at(computed, (rows[i], keys[j]), 1)
-
-    for posts in zip(*map(until_a_post, range(size)), strict=True):
-        width = len(posts[0].sent)
-        assert posts[0].by_heads or any(sum(post.sent) for post in posts), "an empty exchange"
-        for rank, post in enumerate(posts):
-            apart = 1 if post.by_heads else size // width
-            own = rank // apart % width
-            peers = [rank + (other - own) * apart for other in range(width)]
-            assert post.received == [posts[peer].sent[own] for peer in peers]
-            for column in {c for b, c in held[rank] if b == post.message.buffer}:
-                messages = (held[peer][posts[peer].message.buffer, column] for peer in peers)
-                ends = (np.cumsum(posts[peer].sent) for peer in peers)
-                parts = [np.split(x, end)[own] for x, end in zip(messages, ends, strict=True)]
-                held[rank][post.arrived.buffer, column] = np.concatenate(parts)
+    computed = np.zeros(shape, int)
+    for waves in zip(*(each.waves for each in plans), strict=True):
+        queries = after_all_to_all([wave.queries for wave in waves], held_q)
+        own_keys = after_all_to_all([wave.keys for wave in waves], held_k)
+        for stages in zip(*(wave.schedule.stages for wave in waves), strict=True):
+            keys, ways = own_keys, [stage.route for stage in stages]
+            if ways[0] is not None:
+                assert any(sum(way.sent) for way in ways), "an empty exchange"
+                messages = [x[way.rows.index] for way, x in zip(ways, own_keys, strict=True)]
+                keys = exchanged(ways, messages, plans[0].strategy.head_ranks)
+            for stage, at_row, at_key in zip(stages, queries, keys, strict=True):
+                for call in stage.calls:
+                    rows, columns = at_row[call.rows.index], at_key[call.keys.index]
+                    assert (rows == call.locate[0]()[call.rows.index]).all()
+                    assert (columns == call.locate[1]()[call.keys.index]).all()
+                    assert len(set(call.rows.index)) == call.rows.count
+                    assert call.keys.is_distinct == (len(set(call.keys.index)) == call.keys.count)
+                    for i, j in pairs_of_call(call):
+                        np.add.at(computed, (rows[i], columns[j]), 1)
     return computed
 
 
 def assert_exact(found, held_q, held_k, visible):
-    """With one query head, all ranks that trade heads go through the same pairs."""
-    strategy = found[0].strategy
-    copies = strategy.head_ranks
+    """With one query head, all ranks of a Ulysses group go through the same pairs."""
+    copies = found[0].strategy.head_ranks
     assert (follow_positions(found, held_q, held_k, visible.shape) == copies * visible).all()
-    for program, rows, keys in zip(found, held_q, held_k, strict=True):
-        if strategy.head_ranks == 1 and survey.MOST_CHUNKS > 0:  # Only seen keys travel, once.
-            posts, seen = steps(program, Post), visible[rows].any(0)
-            arrived = sum(sum(post.received) for post in posts)
-            assert arrived in (seen.sum() - seen[keys].sum(), seen.sum())
+    for each, rows, keys in zip(found, held_q, held_k, strict=True):
+        if copies == 1:  # Only the seen keys of other ranks travel, once.
+            seen, arrived = visible[rows].any(0), sum(sum(way.received) for way in routes(each))
+            assert arrived == seen.sum() - seen[keys].sum()
 
 
 def assert_band_is_exact(queries, keys, window, bottom_right, packed, size, peers, layout):
@@ -126,7 +126,7 @@ def assert_band_is_exact(queries, keys, window, bottom_right, packed, size, peer
         for side in (queries, keys)
     )
     tokens = oracle.tokens_of([queries]), oracle.tokens_of([keys])
-    found = programs(mask, layout, size, choice=Strategy(1, peers))
+    found = plans_for(mask, layout, size, choice=Strategy(1, peers))
     assert_exact(found, held_q, held_k, oracle.visible(*tokens, window, bottom_right)[0].numpy())
 
 
@@ -141,11 +141,10 @@ def test_every_small_band_computes_each_visible_pair_once(size, peers, layout):
 
 
 @pytest.fixture
-def rngs(request, monkeypatch):
+def rngs(request):
     def each():
         for seed in range(2 * request.config.getoption("--trials")):
             print("seed", seed)
-            monkeypatch.setattr(survey, "MOST_CHUNKS", 2048 if seed % 3 else -999)
             yield random.Random(seed)
 
     return each()
@@ -174,7 +173,7 @@ def test_queries_and_keys_that_balance_differently_compute_each_visible_pair_onc
     for rows, keys, real, corner in itertools.product(rooms, rooms, [1, size], [False, True]):
         queries, keys = [(0, rows, rows)], [(0, real, keys)]
         sides = documents(queries), documents(keys)
-        found = programs(banded(*sides, (-1, 0), corner, True), "balanced", size, "all_gather")
+        found = plans_for(banded(*sides, (-1, 0), corner, True), "balanced", size, "all_gather")
         layouts = [Layout.balanced(Mask.documents(x.offsets.tolist()), size) for x in sides]
         held = ([layout.indices(rank).numpy() for rank in range(size)] for layout in layouts)
         tokens = oracle.tokens_of([queries]), oracle.tokens_of([keys])
@@ -189,7 +188,9 @@ def test_any_slices_on_any_runs_compute_each_visible_pair_once(rngs, irregular):
         assert all((layout.indices(rank).numpy() == held[rank]).all() for rank in range(size))
         mask, dense = rng.choice([random_mask, *PATTERNS])(rng, size * len(held[0]))
         comm_type = rng.choice(["p2p", "p2p", "all_gather", "all_gather", "a2a", "a2a+p2p", "auto"])
-        found = programs(mask.contents, layout, size, comm_type, irregular=irregular)
+        found = plans_for(
+            mask.contents, layout, size, comm_type, irregular=irregular, slopes=rng.random() < 0.2
+        )
         assert_exact(found, held, held, dense)
 
 
@@ -201,7 +202,7 @@ def test_each_kind_of_mask_in_each_named_layout_computes_each_visible_pair_once(
         mask, dense = pattern(rng, size * rng.randint(1, 16) * (1 + (name == "zigzag")), multiple)
         held = [getattr(Layout, name)(mask, size).indices(rank).numpy() for rank in range(size)]
         comm_type = rng.choice(["p2p", "all_gather", "a2a", "a2a+p2p", "auto"])
-        assert_exact(programs(mask.contents, name, size, comm_type), held, held, dense)
+        assert_exact(plans_for(mask.contents, name, size, comm_type), held, held, dense)
 
 
 @pytest.mark.parametrize("comm_type", ["auto", "p2p", "all_gather"])
@@ -209,8 +210,8 @@ def test_each_kind_of_mask_in_each_named_layout_computes_each_visible_pair_once(
 def test_whole_documents_on_each_rank_need_no_exchange(comm_type, count):
     lengths = [count * 100, *[100] * count, *[50] * (2 * count)]  # The first has far more work.
     mask = Mask.documents(np.cumsum([0, *lengths]))
-    for program in programs(mask.contents, Layout.contiguous(mask, 3), 3, comm_type, (6, 6)):
-        assert not any(isinstance(step, Post) for step in program.forward + program.backward)
+    for found in plans_for(mask.contents, Layout.contiguous(mask, 3), 3, comm_type, (6, 6)):
+        assert found.strategy.head_ranks == 1 and not routes(found)
 
 
 def whole(tokens, **options):
@@ -219,35 +220,33 @@ def whole(tokens, **options):
 
 @pytest.mark.parametrize("size", [2, 8, 64])
 def test_dense_causal_all_gather_needs_at_most_three_calls_and_copies_no_keys(size):
-    for program in programs(whole(128 * size), "zigzag", size, "all_gather"):
-        calls = [step.call for step in steps(program, Attend)]
-        assert len(calls) <= 3 and not any(call.keys.runs or call.rows.runs for call in calls)
+    for found in plans_for(whole(128 * size), "zigzag", size, "all_gather"):
+        calls = found.calls
+        assert len(calls) <= 3 and all(call.keys.view and call.rows.view for call in calls)
 
 
 @pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "auto"])
 def test_a_window_fetches_only_its_halo_and_takes_two_calls(comm_type):
     mask = whole(65536, window_size=(127, 0))
-    (program,) = programs(mask, "zigzag", 8, comm_type, (32, 8), ranks=[3])
-    assert [sum(post.received) for post in steps(program, Post)] == [2 * 127]
-    assert len(steps(program, Attend)) == 2
+    (found,) = plans_for(mask, "zigzag", 8, comm_type, (32, 8), ranks=[3])
+    assert [sum(route.received) for route in routes(found)] == [2 * 127]
+    assert len(found.calls) == 2
 
 
-@pytest.mark.parametrize(("window", "posts"), [(127, 1), (4095, 2)])
-def test_only_a_small_halo_is_saved_and_all_ranks_agree(window, posts):
-    for program in programs(whole(65536, window_size=(window, 0)), "zigzag", 8, "p2p", (32, 8)):
-        assert sum(isinstance(step, Post) for step in program.backward) == posts
+@pytest.mark.parametrize(("window", "is_saved"), [(127, True), (4095, False)])
+def test_only_a_small_halo_is_saved_and_all_ranks_agree(window, is_saved):
+    for found in plans_for(whole(65536, window_size=(window, 0)), "zigzag", 8, "p2p", (32, 8)):
+        assert found.waves[0].schedule.saves_keys == is_saved
 
 
-@pytest.mark.parametrize("padding", [0, 9])
-def test_a_plan_for_512_ranks_is_no_larger_than_its_documents(padding):
-    rooms = np.arange(101) * 2048
-    real = rooms - (padding * np.arange(101)).cumsum()
-    mask = Mask.documents(real, cu_seqlens_padded=rooms).contents
-    for comm_type in "p2p", "all_gather", "a2a":
-        (program,) = programs(mask, "zigzag", 512, comm_type, ranks=[200])
-        places = [x for step in steps(program, Copy) for x in step[:2] if x.rows]
-        runs = {id(each.start): each.start.size for x in places for each in x.rows.runs}
-        assert sum(runs.values()) <= 10 * 100
+@pytest.mark.parametrize("comm_type", ["p2p", "all_gather", "a2a"])
+def test_a_plan_grows_with_the_chunks_and_not_with_their_tokens(comm_type):
+    mask = Mask.documents(np.arange(11) << 22).contents
+    (found,) = plans_for(mask, "zigzag", 64, comm_type, ranks=[20])
+    selections = [x for call in found.calls for x in (call.rows, call.keys)]
+    selections += [route.rows for route in routes(found)]
+    assert sum(len(x.start) for x in selections) <= 4 * 10 * 128
+    assert not any("index" in vars(x) for x in selections)
 
 
 @pytest.mark.parametrize("waves", [1, 2])
@@ -266,14 +265,14 @@ def test_waves_hold_each_document_once_and_longest_first(waves):
 @pytest.mark.parametrize("window", [(-1, 0), (6000, 0), (-1, -1)], ids=str)
 def test_p2p_holds_one_shard_of_keys_at_a_time(window):
     mask = whole(16 * 512, causal=False, window_size=window)
-    (program,) = programs(mask, "zigzag", 16, "p2p", ranks=[5])
-    assert max(step.target.tokens for step in steps(program, New)) <= 512
+    (found,) = plans_for(mask, "zigzag", 16, "p2p", ranks=[5])
+    assert max(max(route.leaving, route.arriving) for route in routes(found)) <= 512
 
 
 @pytest.mark.parametrize("ranks", range(1, 10))
-def test_deals_keep_each_query_head_with_its_kv_head(ranks):
+def test_splits_keep_each_query_head_with_its_kv_head(ranks):
     for kv_heads, group in itertools.product(range(1, 9), repeat=2):
-        queries, keys = deal_heads(kv_heads * group, kv_heads, ranks)
+        queries, keys = split_heads(kv_heads * group, kv_heads, ranks)
         assert queries.slots == -(-kv_heads * group // ranks)
         unit = queries.slots // keys.slots
         assert all(head // unit // keys.repeat == head // group for head in range(queries.heads))

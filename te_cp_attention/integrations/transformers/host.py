@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...host_values import unwatched
-from ...runtime.operator import TAGS, library
+from ...runtime.compiled import TAGS, library
 
 Function = TypeVar("Function", bound=Callable[..., Tensor | None])
 _functions: dict[str, Callable[..., Tensor | None]] = {}

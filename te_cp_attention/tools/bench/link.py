@@ -17,12 +17,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...adapters import transformer_engine
-from .timing import milliseconds
+from .timing import cycles_per_second, milliseconds
 
 
 class _Device(NamedTuple):
     wire: torch.cuda.Stream
-    cycles_per_second: float
     copied_bytes_per_second: float
     noise: Tensor  # stands for arriving data where a rank receives more than it sends
     events: Iterator[torch.cuda.Event]  # reused, as NCCL's are; more than can be in flight
@@ -31,15 +30,14 @@ class _Device(NamedTuple):
 @cache
 def _device() -> _Device:
     noise = torch.randn(1 << 27, device="cuda", dtype=torch.bfloat16)
-    copy, cycles = torch.empty_like(noise), 10**7
-    cycles_per_second = 1e3 * cycles / milliseconds(lambda: torch.cuda._sleep(cycles), 3)
+    copy = torch.empty_like(noise)
     copy_rate = 1e3 * noise.nbytes / milliseconds(lambda: copy.copy_(noise), 10)
     events = cycle([torch.cuda.Event() for _ in range(64)])
-    return _Device(torch.cuda.Stream(priority=-1), cycles_per_second, copy_rate, noise, events)
+    return _Device(torch.cuda.Stream(priority=-1), copy_rate, noise, events)
 
 
 class _Transfer:
-    """Small steps are bound by the host, so this should take it no longer than NCCL's call does."""
+    """A new pack waits for the host, so this should take it no longer than NCCL's call does."""
 
     def __init__(self, target: Tensor, source: Tensor, seconds: float, is_async: bool) -> None:
         device = _device()
@@ -54,7 +52,7 @@ class _Transfer:
         target.copy_(source)
         seconds -= target.nbytes / device.copied_bytes_per_second
         if seconds > 0:
-            torch.cuda._sleep(int(seconds * device.cycles_per_second))
+            torch.cuda._sleep(int(seconds * cycles_per_second()))
         self._done.record(device.wire)
         torch.cuda.set_stream(compute)
         if not is_async:
@@ -113,6 +111,7 @@ def replayed_rank(size: int, rank: int, gb_per_s: float) -> Iterator[dist.Proces
         return [_Transfer(received, sent, sent.nbytes / (gb_per_s * 1e9), is_async=True)]
 
     _device()
+    cycles_per_second()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     with ExitStack() as stack:
         stack.callback(dist.destroy_process_group)

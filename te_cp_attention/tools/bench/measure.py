@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ...adapters import transformer_engine
+from ...layout import ZIGZAG
 from ..workload import Workload
 from .link import replayed_rank
 from .steps import FLEX, OURS, TE, Contender, Step
@@ -19,11 +20,11 @@ MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
 AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
 TE_A2A = Contender(TE, "a2a")
-ROUNDS = 5
+ROUNDS = 3
 # On the first rank every mode is timed. Only those this close to their library's best go on.
 CLOSE_ENOUGH = 1.08
-# TE's zigzag gives all ranks the same work, so the middle, first and last stand for the rest.
-RANKS_OF_TE = 3
+# Zigzag gives all ranks the same work, so the middle, first and last stand for the rest.
+RANKS_OF_ZIGZAG = 3
 
 
 @dataclass
@@ -88,23 +89,24 @@ def measure(
         whole = Step.of(workload, AUTO, None, backend="auto" if workload.pattern else "fused")
     whole.warm_up()
     whole_ms = [whole.time(expected_ms=math.inf)]
+    link = gb_per_s or (None if cluster else 350.0)  # Real ranks measure it.
     shuffler = random.Random(0)  # Real ranks must draw the same orders.
     places: list[tuple[int, AbstractContextManager[dist.ProcessGroup]]]
     if cluster is None:
-        link = gb_per_s or 350.0
         places = [
-            (r, replayed_rank(workload.cp_size, r, link))
+            (r, replayed_rank(workload.cp_size, r, link or 0))
             for r in _ranks_to_replay(workload, one_rank)
         ]
     else:
         places = [(cluster.rank(), nullcontext(cluster))]
     for done, (rank, place) in enumerate(places):
         progress(f"{workload.name}: rank {rank}")
-        contenders = [each for each in contenders if each.library != TE or done < RANKS_OF_TE]
+        if done >= RANKS_OF_ZIGZAG and not workload.pattern:
+            contenders = [each for each in contenders if each.sees(workload).layout != ZIGZAG]
         with place as group:
             expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
             for contender in contenders:
-                step = Step.of(workload, contender, group, link_gb_per_s=gb_per_s, backend=backend)
+                step = Step.of(workload, contender, group, link_gb_per_s=link, backend=backend)
                 try:
                     peak = _slowest(step.warm_up(), group, cluster is None)
                 except (AssertionError, ValueError) as error:

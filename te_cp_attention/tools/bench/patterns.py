@@ -24,11 +24,12 @@ def chunks(workload: Workload, seed: int) -> Mask:
 
 
 def shared_prefixes(workload: Workload, seed: int) -> Mask:
-    """Eight prefixes, each four times as long as its twelve branches."""
-    lengths = np.tile([4, *[1] * 12], 8) * (workload.tokens // 128)
-    lengths[-1] += workload.tokens - lengths.sum()
-    node = np.arange(len(lengths))
-    return Mask.tree(lengths, np.where(node % 13, node - node % 13, -1))
+    """Rollouts: eight prompts of 4k to 8k tokens in 128k, each with eight uneven answers."""
+    rng, tokens = np.random.default_rng(seed), workload.tokens
+    prompts, shares = rng.integers(tokens // 32, tokens // 16, (8, 1)), rng.lognormal(0, 0.8, 64)
+    answers = rng.multinomial(tokens - prompts.sum(), shares / shares.sum()).reshape(8, 8)
+    node = np.arange(8 * 9)
+    return Mask.tree(np.hstack([prompts, answers]).ravel(), np.where(node % 9, node - node % 9, -1))
 
 
 def video(workload: Workload, seed: int) -> Mask:

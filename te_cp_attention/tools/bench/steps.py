@@ -12,15 +12,16 @@ from torch import Tensor
 from ...adapters import transformer_engine
 from ...attention import DotProductAttention
 from ...layout import CONTIGUOUS, ZIGZAG
-from ...runtime.jobs import forget_plans
+from ...partition import Partition
+from ...runtime.plans import forget_plans
+from ...te.boundaries import forget_documents
 from ..layers import layer_for, pack_arguments, random_inputs
 from ..workload import Workload
 from .flex import FlexLayer
-from .timing import milliseconds, peak_mib
+from .timing import Holds, peak_mib
 
 LAYERS = 8  # that share each pack
-PACKS, MOST_PACKS = 3, 201  # that are timed, and that a step may be prepared for
-WARM_MS = 200  # A shorter step follows another, so that all run at the clock of sustained work.
+PACKS, MOST_PACKS = 6, 201  # that are timed, and that a step may be prepared for
 LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
 OURS, TE, FLEX = "ours", "TE", "Flex"
@@ -51,13 +52,10 @@ def _te_attention(backend: Any = None, link_gb_per_s: Any = None, **options: Any
     return transformer_engine.attention_class()(**options, cp_stream=_te_stream())
 
 
-class Library(NamedTuple):
-    attention: Callable[..., torch.nn.Module]
-    forget_plans: Callable[[], None] = lambda: None
-
-
-# What a contender's name stands for. Add an entry to time another build beside these.
-LIBRARIES = {OURS: Library(DotProductAttention, forget_plans), TE: Library(_te_attention)}
+def forget_packs() -> None:
+    """So that a pack that another round or rank has had is new again."""
+    forget_plans()
+    forget_documents()
 
 
 @lru_cache(maxsize=3)
@@ -74,8 +72,7 @@ class Step:
 
     workload: Workload
     layers: list[torch.nn.Module]
-    size: int  # of the group
-    reads_offsets: bool = False  # from the GPU, as if no copy of them had been on the CPU
+    group: dist.ProcessGroup | None
 
     @staticmethod
     def of(
@@ -83,41 +80,53 @@ class Step:
     ) -> "Step":
         if contender.library == FLEX:
             assert group is not None
-            return Step(workload, [FlexLayer(group, contender.mode)] * LAYERS, group.size())
-        how = group, contender.mode, LIBRARIES[contender.library].attention
+            return Step(workload, [FlexLayer(group, contender.mode)] * LAYERS, group)
+        how = (
+            group,
+            contender.mode,
+            _te_attention if contender.library == TE else DotProductAttention,
+        )
         workload = contender.sees(workload) if group else replace(workload, layout=CONTIGUOUS)
-        layers = [layer_for(workload, *how, **ours) for _ in range(LAYERS)]
-        return Step(workload, layers, group.size() if group else 1)
+        return Step(workload, [layer_for(workload, *how, **ours) for _ in range(LAYERS)], group)
 
-    def prepared(self, seed: int, layers: int) -> Callable[[], object]:
-        arguments = pack_arguments(self.workload, seed)
-        if self.reads_offsets:
-            copies = {id(x): x.clone() for x in arguments.values() if isinstance(x, Tensor)}
-            arguments = {name: copies.get(id(x), x) for name, x in arguments.items()}
-        rows = self.workload.offsets(seed)[-1] // self.size
-        *shared, dout = (x[:rows] for x in tensors_for(self.workload, self.size))
+    def prepared(self, seed: int, layers: int) -> Callable[..., None]:
+        """A function that runs the step. It calls its argument, if any, after each layer."""
+        arguments, size = (
+            pack_arguments(self.workload, seed),
+            self.group.size() if self.group else 1,
+        )
+        rows = self.workload.offsets(seed)[-1] // size
+        *shared, dout = (x[:rows] for x in tensors_for(self.workload, size))
         inputs = [[x.detach().requires_grad_() for x in shared] for _ in range(layers)]
+        takes_partition = "mask" in arguments and isinstance(self.layers[0], DotProductAttention)
 
-        def step() -> None:
-            outs = [layer(*x, **arguments) for layer, x in zip(self.layers, inputs, strict=False)]
+        def step(after_layer: Callable[[], None] = lambda: None) -> None:
+            given, outs = arguments, []
+            if takes_partition:
+                given = {"mask": Partition(arguments["mask"], self.group, self.workload.layout)}
+            for layer, x in zip(self.layers, inputs, strict=False):
+                outs.append(layer(*x, **given))
+                after_layer()
             torch.autograd.grad(outs, [x for qkv in inputs for x in qkv], [dout] * layers)
 
         return step
 
+    @property
+    def _seeds(self) -> range:
+        return range(PACKS if self.workload.is_packed else 1)
+
     def warm_up(self) -> float:
         """Build every kernel that `time` will need. Returns one layer's peak memory, in MiB."""
-        seeds = range(PACKS if self.workload.is_packed else 1)
-        if self.workload.is_packed:  # The first pack also rehearses strategies that it never uses.
-            self.prepared(0, layers=1)()
-        return max(peak_mib(self.prepared(seed, layers=1)) for seed in seeds)
+        self.prepared(0, layers=1)()  # The first pack also builds kernels for later ones.
+        return max(peak_mib(self.prepared(seed, layers=1)) for seed in self._seeds)
 
     def time(self, expected_ms: float) -> float:
-        """Milliseconds per layer. Each pack is new to the library, so its planning counts."""
+        """Milliseconds per layer, inside a model. Each pack is new, so its planning counts."""
         layers = max(1, min(LAYERS, round(LONGEST_STEP_MS / expected_ms)))
-        if not self.workload.is_packed:
-            repeats = 2 if expected_ms < LONGEST_STEP_MS else 1
-            return milliseconds(self.prepared(0, layers), repeats, expected_ms < WARM_MS) / layers
-        steps = [self.prepared(seed, layers) for seed in range(PACKS)]
-        for library in LIBRARIES.values():
-            library.forget_plans()
-        return milliseconds(lambda: [step() for step in steps], lead_in=False) / (PACKS * layers)
+        steps = [self.prepared(seed, layers) for seed in self._seeds]
+        if self.workload.is_packed:
+            forget_packs()
+        holds = Holds()
+        for step in steps:
+            step(holds.hold)
+        return holds.milliseconds_between() / (len(steps) * layers)

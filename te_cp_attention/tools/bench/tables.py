@@ -47,5 +47,8 @@ OTHER_SHAPES = (
     _pack("one document of 32k", 32 * K, median_document=1, long_document=32 * K),
     _pack("web 64k, window 1024", 64 * K, window=1024, web=True),
     _pack("web 32k, CP=4", 32 * K, web=True, cp_size=4),
+    _pack("web 16k, CP=2", 16 * K, web=True, cp_size=2),
+    _pack("web 64k, 8/2 heads", 64 * K, (8, 2), web=True),
+    _pack("web 32k, 8/2 heads, CP=2", 32 * K, (8, 2), web=True, cp_size=2),
     _pack("web 128k, CP=32", 128 * K, web=True, cp_size=32),
 )

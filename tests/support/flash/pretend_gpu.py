@@ -6,7 +6,7 @@ from unittest.mock import patch
 from te_cp_attention.adapters import flash_attn
 from te_cp_attention.backends import flash
 from te_cp_attention.backends.hardware import Hardware
-from te_cp_attention.runtime import jobs
+from te_cp_attention.runtime import plans
 from tests.support.cases import forget_kernels
 from tests.support.flash.releases import only_installed, real_layer
 from tests.support.flash.stand_in_modules import stand_in_module, version_of
@@ -33,7 +33,7 @@ def pretend_gpu(kind, build, hardware=SM90):
             found = flash_attn.installed()
         for kernel in (flash.FLASH_2, flash.FLASH_3, flash.FLASH_4):
             stack.enter_context(patch.dict(vars(kernel), loaded=found[kernel.generation]))
-        stack.enter_context(patch.object(jobs, "hardware_of", lambda device: hardware))
+        stack.enter_context(patch.object(plans, "hardware_of", lambda device: hardware))
         stack.callback(forget_kernels)
         forget_kernels()
         yield
