@@ -19,6 +19,7 @@ from .capture import is_capturing
 
 Value = TypeVar("Value")
 
+_SMALL = 1 << 20  # elements
 _BAD_FACTOR = f"holds NaN or inf, or is too large. Pass values of magnitude up to {MOST_FACTOR:g}."
 
 
@@ -91,8 +92,13 @@ def read_once(
     distinct = list({id(x): x for x in tensors}.values())
     entry = _entries.get(key)
     if entry is None or entry.versions != versions:
-        value = read()  # First, since it refuses a tensor that is too large to copy.
-        entry = _entries[key] = _Entry(versions, [x.clone() for x in distinct], value)
+        # The GPU idles once `read` has drained it, so small copies come first. It may refuse others.
+        early = [x.clone() if x.numel() <= _SMALL else None for x in distinct]
+        value = read()
+        copies = [
+            x.clone() if copy is None else copy for x, copy in zip(distinct, early, strict=True)
+        ]
+        entry = _entries[key] = _Entry(versions, copies, value)
         # An id is reused once its tensor is freed.
         entry.watches = [weakref.ref(x, lambda _: _entries.pop(key, None)) for x in distinct]
     elif reader is not None and reader in entry.readers:

@@ -4,7 +4,7 @@ A table is written on the stream of its first call, and later calls find it in a
 another stream must not read it before it is written, nor may its memory be reused under that call.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from weakref import WeakValueDictionary
@@ -16,16 +16,10 @@ from .capture import is_capturing
 
 
 @dataclass
-class _Reader:
-    stream: torch.cuda.Stream
-    # For each other stream, its latest write that this one has not yet waited for.
-    unseen: dict[int, torch.cuda.Event]
-
-
-@dataclass
 class _Device:
-    readers: dict[int, _Reader] = field(default_factory=dict)  # by the stream's handle
-    latest_writes: dict[int, torch.cuda.Event] = field(default_factory=dict)
+    streams: dict[int, torch.cuda.Stream] = field(default_factory=dict)  # by their handles
+    # For each stream, the latest write of each other one that it has not yet waited for.
+    unseen: dict[int, dict[int, torch.cuda.Event]] = field(default_factory=dict)
     tables: WeakValueDictionary[int, Tensor] = field(default_factory=WeakValueDictionary)
 
 
@@ -34,34 +28,36 @@ def _device(index: int) -> _Device:
     return _Device()
 
 
-def share_tables(tables: Iterable[Tensor], device: torch.device) -> None:
+def _current_handle(device: torch.device) -> int:
+    """A stream that is new waits once for all that the others have queued."""
+    known, handle = _device(device.index), torch._C._cuda_getCurrentRawStream(device.index)
+    if handle not in known.streams:
+        stream = torch.cuda.current_stream(device)
+        known.unseen[handle] = {at: x.record_event() for at, x in list(known.streams.items())}
+        known.streams[handle] = stream
+        for table in list(known.tables.values()):
+            table.record_stream(stream)
+    return handle
+
+
+def share_tables(tables: Sequence[Tensor], device: torch.device) -> None:
     """Call it once their writes are queued on the current stream, and keep these very tensors."""
     if device.type != "cuda":
         return
-    known, stream = _device(device.index), torch.cuda.current_stream(device)
-    written = known.latest_writes[stream.cuda_stream] = stream.record_event()
-    others = [x for handle, x in list(known.readers.items()) if handle != stream.cuda_stream]
-    for reader in others:
-        reader.unseen[stream.cuda_stream] = written
-    for table in tables:
-        known.tables[id(table)] = table
-        for reader in others:
-            table.record_stream(reader.stream)
+    known, handle = _device(device.index), _current_handle(device)
+    known.tables.update({id(table): table for table in tables})
+    for other, stream in list(known.streams.items()):
+        if other != handle:
+            known.unseen[other][handle] = known.streams[handle].record_event()
+            for table in tables:
+                table.record_stream(stream)
 
 
 def wait_for_tables(device: torch.device) -> None:
     """The current stream waits, not the host. With one stream there is nothing to wait for."""
-    if device.type != "cuda":
-        return
-    known, handle = _device(device.index), torch._C._cuda_getCurrentRawStream(device.index)
-    reader = known.readers.get(handle)
     # A capture cannot wait for outside work. It starts on an idle device, and keeps its tables.
-    if (reader is not None and not reader.unseen) or is_capturing():
+    if device.type != "cuda" or is_capturing():
         return
-    if reader is None:
-        stream = torch.cuda.current_stream(device)
-        reader = known.readers[handle] = _Reader(stream, dict(known.latest_writes))
-        for table in list(known.tables.values()):
-            table.record_stream(stream)
-    while reader.unseen:
-        reader.stream.wait_event(reader.unseen.popitem()[1])
+    known, handle = _device(device.index), _current_handle(device)
+    while known.unseen[handle]:
+        known.streams[handle].wait_event(known.unseen[handle].popitem()[1])

@@ -15,7 +15,8 @@ from .splitting import BLOCK, power_of_two
 
 Result = TypeVar("Result")
 
-FEWEST_SEQUENCES = 64
+# Buckets of sequences. Fetched keys have few, and 56 idle ones cost a balanced pack 3 to 5%.
+FEW_SEQUENCES, MANY_SEQUENCES = 8, 64
 SHORTEST_BUCKET = 1024
 MOST_KEYS = 8  # times a rank's rows; one call rarely has more
 LOOSEST_BOUND = 1 << 17
@@ -82,7 +83,9 @@ def _loose(totals: tuple[int, int], usual_rows: int) -> tuple[int, int]:
 
 def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Geometry:
     count = len(parts.q_len)
-    batch = power_of_two(count, 1 if tight else FEWEST_SEQUENCES)
+    batch = power_of_two(
+        count, 1 if tight else FEW_SEQUENCES if count <= FEW_SEQUENCES else MANY_SEQUENCES
+    )
     given = np.array([parts.q_len, parts.k_len, parts.q_start, parts.k_start])
     lengths, starts = np.zeros((2, batch), np.int32), np.empty((2, batch + 1), np.int64)
     starts[:, count:] = given[2:, -1:] + given[:2, -1:]
@@ -101,11 +104,13 @@ def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Ge
 def sizes_of_other_packs(tile: Tile, sizes: Sizes) -> list[Sizes]:
     """With other numbers of documents; and of keys, unless these are as many as the rows."""
     assert sizes.totals is not None
-    found = [sizes._replace(batch=FEWEST_SEQUENCES * times) for times in (1, 2, 4)]
+    batches = FEW_SEQUENCES, MANY_SEQUENCES, 2 * MANY_SEQUENCES, 4 * MANY_SEQUENCES
+    found = [sizes._replace(batch=batch) for batch in batches]
     halves = range(2, 2 * MOST_KEYS + 1) if sizes.bottom_right or not tile.shape.causal else ()
     for total in sorted({_total_bucket(tile.usual_rows * n // 2) for n in halves}):
         totals = sizes.totals[0], total
-        found.append(sizes._replace(keys=_loose(totals, tile.usual_rows)[1], totals=totals))
+        longer = sizes._replace(keys=_loose(totals, tile.usual_rows)[1], totals=totals)
+        found += [longer._replace(batch=batch) for batch in {*batches[:2], sizes.batch}]
     return found
 
 

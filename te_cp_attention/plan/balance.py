@@ -43,11 +43,12 @@ _SEARCHED = 24  # documents on each side of the last one that fits, to fill a ra
 def _subset_making(total: int, values: list[int]) -> list[int] | None:
     """Its places, as early in the list as can be."""
     totals = [1]  # Bit n of entry i is set if some of the first i values make n.
+    wanted = (2 << total) - 1  # Larger sums would only make the numbers long.
     for value in values:
-        if totals[-1] >> total & 1:
+        if totals[-1] >> total:
             break
-        totals.append(totals[-1] | totals[-1] << value if value <= total else totals[-1])
-    if not totals[-1] >> total & 1:
+        totals.append((totals[-1] | totals[-1] << value) & wanted if value <= total else totals[-1])
+    if not totals[-1] >> total:
         return None
     places = []
     for place in reversed(range(len(totals) - 1)):

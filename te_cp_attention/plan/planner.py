@@ -89,9 +89,10 @@ def plan(problem: Problem, placement: Placement, strategy: Strategy | None = Non
     if problem.size == 1:
         strategy, waves = Strategy(1, 1), [Wave(whole_documents(problem))]
     else:
-        traffic = Traffic(problem)
+        traffic = Traffic.for_prices(problem)
         strategy = strategy or choose(traffic, placement)
         if strategy.head_ranks == 1:
+            traffic = traffic if traffic.only_rank is None else Traffic(problem)
             waves = [Wave(ring_schedule(traffic, placement.rank, strategy.peers_per_stage))]
         else:
             waves = ulysses_waves(problem, placement.rank, strategy)

@@ -133,17 +133,17 @@ class Slices(NamedTuple):
 
     def joined(self) -> "Slices":
         """With neighbours that lie one below the other, and form one slice, made one."""
-        above, below = self.take(slice(None, -1)), self.take(slice(1, None))
-        fits = (above.q1 == below.q0) & (above.document == below.document)
+        fits = (self.q1[:-1] == self.q0[1:]) & (self.document[:-1] == self.document[1:])
         if not fits.any():
             return self
+        above, below = self.take(slice(None, -1)), self.take(slice(1, None))
         both = _spanning(above, below)
         fits &= _is_part(above, both) & _is_part(below, both)
         if (fits[1:] & fits[:-1]).any():  # Each link of a longer chain may fit, and the whole not.
             chain = np.append(0, np.cumsum(~fits))
             broken = chain[~_is_part(self, self._chains(fits).take(chain))]
             fits &= ~np.isin(chain[1:], broken)
-        return self._chains(fits)
+        return self._chains(fits) if fits.any() else self
 
     def _chains(self, linked: Bools) -> "Slices":
         (ends,) = (~linked).nonzero()

@@ -83,7 +83,7 @@ class _Queries:
         """`arriving` are global positions. A band may cross their runs, so they are sorted."""
         if not arriving.count:
             return []
-        order = arriving.start.argsort()
+        order = arriving.start.argsort(kind="stable")
         held = Runs(arriving.start[order], (arriving.start + arriving.length)[order])
         scattered = Runs(held.row[:-1], held.row[1:]), exclusive_sum(arriving.length)[order]
         return self._calls(held, Keys(held.count, scattered), arriving)

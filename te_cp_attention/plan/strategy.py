@@ -111,7 +111,7 @@ def ulysses_candidates(traffic: Traffic, ranks: int, link_gb_per_s: float) -> It
     )
     q_split, kv_split = split_heads(tensors.heads, tensors.kv_heads, ranks)
     rows, keys = ranks * problem.queries.share, ranks * problem.keys.share
-    work = float(problem.slices.pairs.sum() + KERNEL_BLOCK * layout.tokens) * ranks / problem.size
+    work = traffic.whole_work * ranks / problem.size
     compute = _kernel_seconds(tensors, q_split.slots, work, rows, keys)
     # Q, K, V, the output and their gradients travel. Repeated K and V are not saved, and go again.
     kv_trips = 2 if kv_split.is_exact else 3

@@ -23,8 +23,8 @@ from .tile import Positions, Segments, Tile
 # this many pairs that is cheaper than the launches that reverse it into a causal one.
 SMALL_TRIANGLE_PAIRS = 1 << 25
 
-# A kernel skips the gaps between sequences, but they are filled and merged like any row. So the
-# queries of keys from many ranks are copied out, if they are less than this share of all.
+# A kernel skips the gaps between sequences, but they are filled and merged like any row. So
+# after a rank's first call, queries are copied out if they are less than this share of all.
 LEAST_COVER = 0.75
 
 MOST_COPIES = 8  # of a buffer's keys, in one call
@@ -104,6 +104,17 @@ def _layers(x: Slices) -> Iterator[Slices]:
             yield from (outer.take(slice(at, None, depth)) for at in range(depth))
 
 
+def _ragged(slices: Slices) -> Iterator[tuple[Slices, _Band]]:
+    """Parts of different layers share a call if they have the same band and other rows."""
+    by_band: dict[_Band, list[Slices]] = {}
+    for layer in _layers(slices):
+        for x, band in _by_band(layer):
+            by_band.setdefault(band, []).append(x)
+    for band, parts in by_band.items():
+        x = parts[0] if len(parts) == 1 else Slices(*np.concatenate(parts, 1))
+        yield from ((layer, band) for layer in _layers(x))
+
+
 def _with_few_keys(x: Slices, most: int) -> Iterator[Slices]:
     """Slices that share keys each get a copy, so one call must not take too many."""
     totals = (x.k1 - x.k0).cumsum()
@@ -125,11 +136,10 @@ class Tiler:
         """They compute each pair of `slices` once."""
         if call := self._irregular_call(slices, keys):
             return [call]
-        parts = _by_band if self.problem.is_ragged else self._dense
         most = MOST_COPIES * max(keys.size, self.rows)
-        groups = (group for layer in _layers(slices) for group in _with_few_keys(layer, most))
-        found = (part for group in groups for part in parts(group))
-        return [self._call(x, band, keys) for x, band in found if x.size]
+        parts = _ragged(slices) if self.problem.is_ragged else self._dense(slices)
+        groups = [(x, band) for part, band in parts for x in _with_few_keys(part, most)]
+        return [self._call(x, band, keys, not at) for at, (x, band) in enumerate(groups)]
 
     def _irregular_call(self, x: Slices, keys: Keys) -> KernelCall | None:
         """Without the rows that see nothing and the keys that none sees, which may hold NaN."""
@@ -150,7 +160,10 @@ class Tiler:
         tile = Tile(rows.count, columns.count, irregular=hull)
         return KernelCall(rows, columns, tile, None, self.locate)
 
-    def _dense(self, x: Slices) -> Iterator[tuple[Slices, _Band]]:
+    def _dense(self, slices: Slices) -> Iterator[tuple[Slices, _Band]]:
+        return (part for layer in _layers(slices) for part in self._batches(layer))
+
+    def _batches(self, x: Slices) -> Iterator[tuple[Slices, _Band]]:
         """A call for each slice, or for each batch of equal ones."""
         tensors, batches = self.problem.tensors, dict[object, tuple[list[Slices], _Band]]()
         may_batch = tensors.batch == 1 and not tensors.is_positional
@@ -167,9 +180,9 @@ class Tiler:
         for parts, band in batches.values():
             yield Slices(*np.concatenate(parts, 1)), band
 
-    def _call(self, x: Slices, band: _Band, keys: Keys) -> KernelCall:
+    def _call(self, x: Slices, band: _Band, keys: Keys, is_first: bool) -> KernelCall:
         skips = self.problem.is_ragged and not band.backwards
-        if keys.scattered is not None:
+        if keys.scattered is not None or not is_first:
             skips &= bool((x.q1 - x.q0).sum() >= LEAST_COVER * self.rows)
         rows, q_start, q_len = self._select(x.q0, x.q1, Keys(self.rows), band, skips)
         columns, k_start, k_len = self._select(x.k0, x.k1, keys, band, skips)

@@ -11,9 +11,11 @@ import numpy as np
 
 from .problem import Problem
 from .routes import Needs, by_rank
-from .runs import Runs
+from .runs import Ints, Runs
+from .stripes import Stripes
 from .tile import KERNEL_BLOCK
 
+MOST_PRICED_CHUNKS = 2048
 _SPAN = 1 << 32  # Each rank's tokens are moved on by this, so that one sort serves all ranks.
 
 
@@ -25,16 +27,33 @@ class Load(NamedTuple):
     fetching_rows: float  # the queries that need some
 
 
+def _work(rows: Ints, keys_per_row: Ints) -> Ints:
+    return (rows + -rows % KERNEL_BLOCK) * (keys_per_row + KERNEL_BLOCK)
+
+
 class Traffic:
-    def __init__(self, problem: Problem) -> None:
-        self.problem, x = problem, problem.slices
-        chunks, owners = problem.queries.layout.chunks
+    def __init__(self, problem: Problem, only_rank: int | None = None) -> None:
+        self.problem, self.only_rank, x = problem, only_rank, problem.slices
+        chunks, owners = self._chunks_of(problem.queries.layout)
         # A *piece* is the part of a slice in one chunk of queries.
-        self._slice, chunk, self._q0, self._q1 = chunks.meeting(x.q0, x.q1)
-        self._rank, self._lo, self._hi = owners[chunk], x.lo[self._slice], x.hi[self._slice]
-        self._k0 = np.maximum(x.k0[self._slice], self._q0 + self._lo)
-        self._k1 = np.minimum(x.k1[self._slice], self._q1 + self._hi)
+        which, chunk, self._q0, self._q1 = chunks.meeting(x.q0, x.q1)
+        self._rank, self._lo, self._hi = owners[chunk], x.lo[which], x.hi[which]
+        self._k0 = np.maximum(x.k0[which], self._q0 + self._lo)
+        self._k1 = np.minimum(x.k1[which], self._q1 + self._hi)
         self._is_fetching = (self._k0 < chunks.start[chunk]) | (self._k1 > chunks.stop[chunk])
+
+    @staticmethod
+    def for_prices(problem: Problem) -> "Traffic":
+        """Zigzag cuts each document for every rank alike, so with many chunks one rank will do."""
+        layout = problem.queries.layout
+        is_large = layout.is_zigzag and 2 * layout.size * len(layout.first) > MOST_PRICED_CHUNKS
+        return Traffic(problem, 1 if is_large else None)
+
+    def _chunks_of(self, layout: Stripes) -> tuple[Runs, Ints]:
+        if self.only_rank is None:
+            return layout.chunks
+        runs = layout.runs(self.only_rank)
+        return runs, np.full(len(runs.start), self.only_rank)
 
     @cached_property
     def _needed(self) -> Runs:
@@ -50,7 +69,7 @@ class Traffic:
     @cached_property
     def fetched(self) -> int:
         """The most keys that a rank needs from others."""
-        needed, (chunks, owners) = self._needed, self.problem.keys.layout.chunks
+        needed, (chunks, owners) = self._needed, self._chunks_of(self.problem.keys.layout)
         order, shift = by_rank(owners), owners * _SPAN
         held = Runs((chunks.start + shift)[order], (chunks.stop + shift)[order])
         foreign = needed.length - held.before(needed.stop) + held.before(needed.start)
@@ -61,12 +80,15 @@ class Traffic:
         """By rank. They set prices, never what is sent."""
         rows, middle = self._q1 - self._q0, (self._q0 + self._q1) // 2
         seen = np.minimum(self._k1, middle + self._hi + 1) - np.maximum(self._k0, middle + self._lo)
-        in_blocks = rows + -rows % KERNEL_BLOCK
-        work = in_blocks * (seen + KERNEL_BLOCK)
-        own = np.minimum(work, in_blocks * (rows + KERNEL_BLOCK))
-        terms = work, own, rows * self._is_fetching
+        terms = _work(rows, seen), _work(rows, np.minimum(seen, rows)), rows * self._is_fetching
         sums = [np.bincount(self._rank, each, self.problem.size).tolist() for each in terms]
         return list(map(Load, *sums))
+
+    @cached_property
+    def whole_work(self) -> float:
+        """Of all ranks, if no slice were cut."""
+        x = self.problem.slices
+        return float(_work(x.q1 - x.q0, x.pairs // (x.q1 - x.q0)).sum())
 
     @cached_property
     def distances(self) -> list[int]:

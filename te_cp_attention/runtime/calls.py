@@ -12,7 +12,7 @@ from ..plan.planner import KEY_SIDE
 from ..plan.runs import Rows
 from ..plan.tiling import KernelCall
 from ..randomness import seed_of_call
-from ..uploads import on_device, upload
+from ..uploads import on_device
 from .context import Context, Named
 
 
@@ -28,7 +28,6 @@ def _as_index(rows: Rows, device: torch.device) -> Tensor | slice:
 
 def _taken(placed: KernelCall, x: Named) -> Named:
     device, positions = x["q"].device, placed.tile.positions
-    upload([rows.table for rows in (placed.rows, placed.keys) if rows.view is None], device)
     taken = {
         name: rowops.take(each, placed.keys if name in KEY_SIDE else placed.rows)
         for name, each in x.items()

@@ -67,7 +67,7 @@ def _in_words(strategy: Strategy, size: int) -> str:
 
 
 def _candidates(problem: Problem, placement: Placement) -> list[dict[str, Any]]:
-    traffic = Traffic(problem)
+    traffic = Traffic.for_prices(problem)
     found = candidates_of_auto(traffic, placement.link_gb_per_s) if problem.size > 1 else []
     return [
         {

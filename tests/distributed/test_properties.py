@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from te_cp_attention.backends import blockwise, splitting
-from te_cp_attention.plan import stages, strategy, tiling
+from te_cp_attention.plan import stages, strategy, tiling, traffic
 from tests.support.cases import (
     COMM_TYPES,
     LAYOUTS,
@@ -85,6 +85,7 @@ def small_limits(monkeypatch, seed, target):
     saved_share = rng.choice([0, 10])
     for name in "SAVED_SHARE", "SAVED_SHARE_IF_WHOLE":
         monkeypatch.setattr(stages, name, saved_share)
+    monkeypatch.setattr(traffic, "MOST_PRICED_CHUNKS", rng.choice([0, 2048]))
     monkeypatch.setattr(tiling, "SMALL_TRIANGLE_PAIRS", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(strategy, "STAGE_BYTES", rng.choice([20_000, strategy.STAGE_BYTES]))
     monkeypatch.setattr(strategy.Estimate, "seconds", property(lambda x: hash((seed, *x)) % 97))

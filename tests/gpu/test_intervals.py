@@ -1,7 +1,9 @@
 """cuDNN's interval-mask kernel, chosen as in training and judged by the fp64 oracle."""
 
 import pytest
+import torch
 
+from te_cp_attention import Mask, attend
 from te_cp_attention.adapters import cudnn_intervals
 from te_cp_attention.backends.intervals import CUDNN_INTERVALS, SWITCH
 from te_cp_attention.backends.selection import record_kernels
@@ -50,8 +52,32 @@ def test_each_kind_of_mask_is_exact(threads, target, kind, layout):
     assert set(kernels) == {CUDNN_INTERVALS.name}
 
 
-def test_spans_and_their_band_take_one_call_in_each_pass(target):
+def test_by_default_spans_and_their_band_take_one_call_in_each_pass(target, monkeypatch):
+    monkeypatch.delenv(SWITCH)
     task = task_for(*named("spans in a window", target.stretch), "zigzag", 1)
     with record_kernels() as kernels:
         assert_right([on_rank(None, task, target, "auto")], task, target)
     assert kernels == 2 * [CUDNN_INTERVALS.name]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("faulty", range(4), ids=["q", "k", "v", "dout"])
+def test_a_fault_stays_inside_its_document(target, monkeypatch, faulty, value):
+    """Unless they were moved apart, the middle document would share a block with both others."""
+    monkeypatch.delenv(SWITCH)
+    mask, middle = Mask.documents([0, 200, 470, 700], spans=[(8, 90), (300, 400)]), slice(200, 470)
+    clean = [torch.randn(700, n, 128, device="cuda", dtype=target.dtype) for n in (4, 2, 2, 4)]
+    spoilt = [x.clone() for x in clean]
+    spoilt[faulty][middle] = value
+
+    def results(*tensors):
+        *qkv, dout = (x.detach().requires_grad_() for x in tensors)
+        out = attend(*qkv, mask)
+        return out, *torch.autograd.grad(out, qkv, dout)
+
+    with record_kernels() as kernels:
+        found, wanted = results(*spoilt), results(*clean)
+    assert set(kernels) == {CUDNN_INTERVALS.name} and not found[1][middle].isfinite().all()
+    for x, y in zip(found, wanted, strict=True):
+        for others in slice(0, 200), slice(470, 700):
+            torch.testing.assert_close(x[others], y[others], atol=0.03, rtol=0.02)

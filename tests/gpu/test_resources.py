@@ -1,5 +1,6 @@
 """What only a GPU has: a 32-bit reach, a cache of cuDNN graphs, and a host that can wait for it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.measure import AUTO
 from te_cp_attention.tools.bench.steps import Step
 from te_cp_attention.tools.workload import Workload
+from te_cp_attention.uploads import on_device
 from tests.distributed.test_field_cases import pack
 from tests.support.cases import (
     Case,
@@ -86,12 +88,13 @@ def test_after_the_first_pack_no_graph_or_row_kernel_is_built():
 
     if isinstance(cudnn.versions(), str):
         pytest.skip(cudnn.versions())
+    kernels = [getattr(in_triton, f"_{x}") for x in ("take", "put", "merge", "spread", "collect")]
     workload = Workload("web", 16384, (8, 2), web=True, layout="balanced", cp_size=4)
     with replayed_rank(4, 1, 350) as group:
         step, built = Step.of(workload, AUTO, group, backend="fused"), []
         for seed in range(40):
             step.prepared(seed, layers=1)()
-            row_kernels = {kernel.hash for kernel in in_triton._compiled.values()}
+            row_kernels = [len(x.device_caches[0][0]) for x in kernels]
             built.append((cudnn.graph_for.cache_info().misses, row_kernels))
     assert built[0] == built[-1]
 
@@ -104,3 +107,14 @@ def test_a_pack_runs_on_hoppers_own_forward_kernel(target):
         check_alone(case_for("thd"), target)
     forwards = [event.name for event in profile.events() if "fprop" in event.name]
     assert forwards and all("wgmma" in name for name in forwards)
+
+
+@pytest.mark.parametrize("count", [5, 1 << 14, 1 << 20])
+def test_an_upload_does_not_wait_for_the_device(count):
+    device, values = torch.device("cuda", 0), np.arange(count, dtype=np.int32)
+    on_device(values.copy(), device)
+    torch.cuda._sleep(4 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    copies = [on_device(values.copy(), device) for _ in range(8)]
+    assert not busy.query()
+    assert all(np.array_equal(x.cpu(), values) for x in copies)
