@@ -92,7 +92,8 @@ def read_once(
     distinct = list({id(x): x for x in tensors}.values())
     entry = _entries.get(key)
     if entry is None or entry.versions != versions:
-        # The GPU idles once `read` has drained it, so small copies come first. It may refuse others.
+        # The GPU idles once `read` has drained it, so copies come first, unless it may refuse
+        # them for their size.
         early = [x.clone() if x.numel() <= _SMALL else None for x in distinct]
         value = read()
         copies = [

@@ -12,9 +12,9 @@ from .encoding import Encoded, content_of, decode, encode, of_any_length
 from .mask import Contents, Mask
 from .offsets import MOST_RANKS
 from .plan.balance import balanced
+from .plan.ownership import Ownership
 from .plan.problem import Paths
 from .plan.runs import Ints
-from .plan.stripes import Stripes
 from .plan.weighing import balanced_by_work
 
 ZIGZAG = "zigzag"  # each document in 2 * size chunks; rank r holds r and 2 * size - 1 - r
@@ -57,25 +57,25 @@ def check_divisible(name: str, offsets: Ints, size: int, layout: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _dealt(layout: str, content: bytes, size: int) -> Stripes:
+def _dealt(layout: str, content: bytes, size: int) -> Ownership:
     """Sharding, positions and attention all ask for a pack's layout."""
     offsets = np.frombuffer(content, np.int64)
     if layout.endswith(OF_A_BATCH):
         one = _dealt(layout.removesuffix(OF_A_BATCH), offsets[:2].tobytes(), size)
-        return Stripes.end_to_end([one] * (len(offsets) - 1))
+        return Ownership.end_to_end([one] * (len(offsets) - 1))
     if layout == BALANCED:
         return balanced(offsets, size)
-    return Stripes.over_all(offsets, size, 1 + (layout == ZIGZAG))
+    return Ownership.over_all(offsets, size, 1 + (layout == ZIGZAG))
 
 
 @lru_cache(maxsize=64)
-def _dealt_trees(offsets: bytes, paths: bytes, size: int) -> Stripes:
+def _dealt_trees(offsets: bytes, paths: bytes, size: int) -> Ownership:
     """By their paths, whatever the window, so that one name serves all of a model's layers."""
     bounds, columns = np.frombuffer(offsets, np.int64), np.frombuffer(paths, np.int64)
     return balanced_by_work(Paths(*columns.reshape(3, -1)).as_causal(bounds[-1]), bounds, size)
 
 
-def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
+def ownership_named(layout: str, name: str, offsets: Ints, size: int) -> Ownership:
     """A layout follows from the documents' offsets alone. `name` is their argument's."""
     check_divisible(name, offsets, size, layout)
     if size == 1 or layout == CONTIGUOUS:
@@ -83,10 +83,10 @@ def stripes_named(layout: str, name: str, offsets: Ints, size: int) -> Stripes:
     return _dealt(layout, offsets.astype(np.int64).tobytes(), size)
 
 
-def stripes_for(layout: bytes | str, mask: Contents, offsets: Ints, size: int) -> Stripes:
+def ownership_for(layout: bytes | str, mask: Contents, offsets: Ints, size: int) -> Ownership:
     """Of one side of a mask, from a `Layout`'s content or a name."""
     if isinstance(layout, bytes):
-        return check_fit(stripes_in(layout), size, int(offsets[-1]))
+        return check_fit(ownership_in(layout), size, int(offsets[-1]))
     if layout == UNNAMED and mask.packed and size > 1:
         raise ValueError(
             "layout is None, but under context parallelism any mask other than one plain document "
@@ -97,22 +97,22 @@ def stripes_for(layout: bytes | str, mask: Contents, offsets: Ints, size: int) -
         )
     layout = ZIGZAG if layout == UNNAMED else layout
     if mask.paths is None:
-        return stripes_named(layout, "mask", offsets, size)
+        return ownership_named(layout, "mask", offsets, size)
     if layout != BALANCED or size == 1:
-        return stripes_named(layout, "mask", offsets[[0, -1]], size)
+        return ownership_named(layout, "mask", offsets[[0, -1]], size)
     check_divisible("mask", offsets, size, layout)
     return _dealt_trees(offsets.tobytes(), np.array(mask.paths).tobytes(), size)
 
 
 def forget_layouts() -> None:
-    for cached in _dealt, _dealt_trees, stripes_in:
+    for cached in _dealt, _dealt_trees, ownership_in:
         cached.cache_clear()
 
 
 @lru_cache(maxsize=64)
-def stripes_in(content: bytes) -> Stripes:
+def ownership_in(content: bytes) -> Ownership:
     (size,), *arrays = decode(content)
-    return Stripes(int(size), *arrays)
+    return Ownership(int(size), *arrays)
 
 
 class Layout(Encoded):
@@ -124,7 +124,7 @@ class Layout(Encoded):
     MAKERS = "Layout.zigzag, contiguous or balanced"
 
     @staticmethod
-    def of(x: Stripes) -> "Layout":
+    def of(x: Ownership) -> "Layout":
         return Layout(of_any_length(encode([[x.size], x.bounds, x.first, x.ranks, x.passes])))
 
     @staticmethod
@@ -147,40 +147,40 @@ class Layout(Encoded):
 
     @property
     @torch._disable_dynamo
-    def stripes(self) -> Stripes:
-        return stripes_in(content_of(self.encoded))
+    def ownership(self) -> Ownership:
+        return ownership_in(content_of(self.encoded))
 
     @property
     def cp_size(self) -> int:
-        return self.stripes.size
+        return self.ownership.size
 
     @torch._disable_dynamo
     def indices(self, cp_rank: int) -> Tensor:
         """The global position of each of that rank's rows, as int64 on the CPU."""
-        stripes = self.stripes
-        positions = stripes.indices(rank_of(cp_rank, stripes.size))
+        ownership = self.ownership
+        positions = ownership.indices(rank_of(cp_rank, ownership.size))
         return torch.from_numpy(positions.astype(np.int64))
 
     def __repr__(self) -> str:
-        return f"Layout({self.stripes.tokens} tokens over {self.cp_size} ranks)"
+        return f"Layout({self.ownership.tokens} tokens over {self.cp_size} ranks)"
 
 
 torch.serialization.add_safe_globals([Layout])
 
 
-def check_fit(stripes: Stripes, size: int, tokens: int) -> Stripes:
-    if (stripes.size, stripes.tokens) != (size, tokens):
+def check_fit(ownership: Ownership, size: int, tokens: int) -> Ownership:
+    if (ownership.size, ownership.tokens) != (size, tokens):
         raise ValueError(
-            f"layout deals {stripes.tokens} tokens to {stripes.size} ranks, but this call has "
+            f"layout deals {ownership.tokens} tokens to {ownership.size} ranks, but this call has "
             f"{tokens} tokens on {size}. Build it for this batch and this group."
         )
-    return stripes
+    return ownership
 
 
 @torch._disable_dynamo
 def layout_named(layout: str, mask: Mask, cp_size: int) -> Layout:
     contents = instance("mask", mask, Mask, "a Mask").contents
-    return Layout.of(stripes_for(layout, contents, contents.query_offsets, size_of(cp_size)))
+    return Layout.of(ownership_for(layout, contents, contents.query_offsets, size_of(cp_size)))
 
 
 @torch._disable_dynamo

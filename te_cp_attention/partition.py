@@ -18,9 +18,9 @@ from .layout import (
     check_fit,
     layout_by_work,
     layout_named,
+    ownership_in,
     rank_of,
     size_of,
-    stripes_in,
 )
 from .mask import Contents, Mask
 from .offsets import MOST_TOKENS
@@ -32,7 +32,7 @@ from .runtime.groups import address_of, group_at, group_of, groups_in, ranks_of
 @lru_cache(maxsize=64)
 def _shift(mask: bytes, layout: bytes, rank: int, by: int) -> Shift:
     """Labels, loss masks and each layer of a model shift alike."""
-    return shift_for(Contents.of(mask).real_tokens, by, stripes_in(layout), rank)
+    return shift_for(Contents.of(mask).real_tokens, by, ownership_in(layout), rank)
 
 
 def _single(group: Any) -> dist.ProcessGroup | None:
@@ -74,7 +74,7 @@ class Partition:
         if isinstance(layout, Layout):
             self.layout = layout
             if not torch.compiler.is_compiling():  # A graph cannot read them, but attention will.
-                check_fit(layout.stripes, size, mask.tokens)
+                check_fit(layout.ownership, size, mask.tokens)
         elif check.choose("layout", layout, NAMES) == BALANCED:
             self.layout = layout_by_work(mask, size)
         else:
@@ -124,7 +124,7 @@ class Partition:
     @torch._disable_dynamo
     def positions(self) -> Tensor:
         """Each row's place in its document, or on its path in a tree, as int64 on the CPU."""
-        positions = self.mask.contents.position_of(self.layout.stripes.indices(self.cp_rank))
+        positions = self.mask.contents.position_of(self.layout.ownership.indices(self.cp_rank))
         return torch.from_numpy(positions.astype(np.int64))
 
     def shard(self, x: Tensor, seq_dim: int = 0) -> Tensor:
@@ -157,7 +157,7 @@ class Partition:
     @torch._disable_dynamo
     def _axis_of(self, x: Tensor, seq_dim: int, is_whole: bool = False) -> int:
         seq_dim = check.axis("seq_dim", seq_dim, check.tensor("x", x))
-        tokens = self.layout.stripes.tokens // (1 if is_whole else self.cp_size)
+        tokens = self.layout.ownership.tokens // (1 if is_whole else self.cp_size)
         if x.size(seq_dim) != tokens:
             what = "all" if is_whole else "this rank's"
             raise check.refusal("x", x, f"{what} {tokens} tokens along seq_dim={seq_dim}")

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .encoding import content_of
-from .layout import stripes_for
+from .layout import ownership_for
 from .mask import Contents
-from .plan.stripes import Stripes
+from .plan.ownership import Ownership
 from .runtime.agreement import ShardError
 from .runtime.groups import Ranks
 
@@ -29,16 +29,16 @@ class _Mark(NamedTuple):
     edges: list[int]
 
 
-def _edges(stripes: Stripes, rank: int) -> list[int]:
+def _edges(ownership: Ownership, rank: int) -> list[int]:
     """Where the rank's tokens begin and end: [0, 3, 9, 12] for 0, 1, 2, 9, 10 and 11."""
-    runs = stripes.runs(rank)
+    runs = ownership.runs(rank)
     return np.setxor1d(runs.start, runs.stop).tolist()
 
 
-def leave_mark(x: Tensor, stripes: Stripes, rank: int) -> None:
+def leave_mark(x: Tensor, ownership: Ownership, rank: int) -> None:
     """An inference tensor gets none, as nothing would show that it was filled again."""
     if not x.is_inference():
-        vars(x)[_MARK] = x._version, stripes.tokens, stripes.size, _edges(stripes, rank)
+        vars(x)[_MARK] = x._version, ownership.tokens, ownership.size, _edges(ownership, rank)
 
 
 def _mark_on(x: Tensor) -> _Mark | None:
@@ -60,8 +60,8 @@ def check_marks(
         if (mark.tokens, mark.size) != (offsets[-1], ranks.size):
             continue  # It was cut along another axis, or its size is refused with the reason.
         assumed = layout if isinstance(layout, str) else content_of(layout)
-        stripes = stripes_for(assumed, contents, offsets, ranks.size)
-        if mark.edges != (edges := _edges(stripes, ranks.rank)):
+        ownership = ownership_for(assumed, contents, offsets, ranks.size)
+        if mark.edges != (edges := _edges(ownership, ranks.rank)):
             raise ShardError(
                 f"shard() gave the {name} the tokens {_in_words(mark.edges)}, but in this call's "
                 f"layout CP rank {ranks.rank} holds {_in_words(edges)}. Give shard() this rank, "

@@ -16,13 +16,13 @@ from .layout import (
     ZIGZAG,
     Layout,
     check_fit,
+    ownership_named,
     rank_of,
     size_of,
-    stripes_named,
 )
 from .offsets import MOST_TOKENS, Offsets, check_total, host_offsets
+from .plan.ownership import Ownership
 from .plan.runs import Ints, exclusive_sum, expand_runs
-from .plan.stripes import Stripes
 from .rowops import sum_dtype
 from .runtime.groups import group_of
 from .runtime.tracing import refuse_second_derivative
@@ -41,11 +41,11 @@ def _covering(name: str, offsets: Offsets, tokens: int) -> Ints:
 
 
 @torch._disable_dynamo
-def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | str) -> Stripes:
+def _ownership(tokens: int, size: int, offsets: Offsets | None, layout: Layout | str) -> Ownership:
     if isinstance(layout, Layout):
         if offsets is not None:
             raise refusal("cu_seqlens_padded", offsets, "None, since a Layout has its own")
-        return check_fit(layout.stripes, size, tokens)
+        return check_fit(layout.ownership, size, tokens)
     choose("layout", layout, NAMES)
     check_total("The whole tensor has", tokens)
     if offsets is None and layout == BALANCED:
@@ -55,26 +55,26 @@ def _stripes(tokens: int, size: int, offsets: Offsets | None, layout: Layout | s
             "mask, cp_size)."
         )
     if offsets is None:
-        return stripes_named(layout, "x", np.array([0, tokens]), size)
+        return ownership_named(layout, "x", np.array([0, tokens]), size)
     name = "cu_seqlens_padded"
-    return stripes_named(layout, name, _covering(name, offsets, tokens), size)
+    return ownership_named(layout, name, _covering(name, offsets, tokens), size)
 
 
 @torch._disable_dynamo
 def _shard(
     x: Tensor, seq_dim: int, size: int, rank: int, offsets: Offsets | None, layout: Layout | str
 ) -> Tensor:
-    stripes = _stripes(x.size(seq_dim), size, offsets, layout)
-    part = taken(x, seq_dim, stripes.indices(rank))
+    ownership = _ownership(x.size(seq_dim), size, offsets, layout)
+    part = taken(x, seq_dim, ownership.indices(rank))
     if layout != CONTIGUOUS:  # That is also how to cut a tensor that is already in rank order.
-        leave_mark(part, stripes, rank)
+        leave_mark(part, ownership, rank)
     return part
 
 
 @torch._disable_dynamo
-def _in_order(joined: Tensor, seq_dim: int, stripes: Stripes) -> Tensor:
+def _in_order(joined: Tensor, seq_dim: int, ownership: Ownership) -> Tensor:
     """From every rank's rows, end to end."""
-    return taken(joined, seq_dim, stripes.places())
+    return taken(joined, seq_dim, ownership.places())
 
 
 def shard(
@@ -107,8 +107,8 @@ def unshard(
         raise ValueError(f"parts have shapes {shapes}. Pass one shard per rank, all of one shape.")
     seq_dim = axis("seq_dim", seq_dim, parts[0])
     size = size_of(len(parts))
-    stripes = _stripes(parts[0].size(seq_dim) * size, size, cu_seqlens_padded, layout)
-    return _in_order(torch.cat(list(parts), seq_dim), seq_dim, stripes)
+    ownership = _ownership(parts[0].size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    return _in_order(torch.cat(list(parts), seq_dim), seq_dim, ownership)
 
 
 class _AllGather(torch.autograd.Function):
@@ -145,11 +145,11 @@ def gather(
     seq_dim = axis("seq_dim", seq_dim, tensor("x", x))
     cp_group = optional_group("cp_group", group_of("cp_group", cp_group))
     size = 1 if cp_group is None else dist.get_world_size(cp_group)
-    stripes = _stripes(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
+    ownership = _ownership(x.size(seq_dim) * size, size, cu_seqlens_padded, layout)
     if size == 1:
         return x
     joined = torch.cat(_AllGather.apply(x, cp_group).unbind(0), seq_dim)
-    return _in_order(joined, seq_dim, stripes)
+    return _in_order(joined, seq_dim, ownership)
 
 
 def pad_packed(

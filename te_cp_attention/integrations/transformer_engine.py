@@ -54,8 +54,8 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
             f"swap. Pass the module that contains its TransformerLayers, once.{note}"
         )
     names = {module: name for name, module in originals.items()}
-    if obstacle := next(_obstacles(model, names), None):
-        raise ValueError(f"swap_attention has left the model as it was, since {obstacle}.")
+    if objection := next(_objections(model, names), None):
+        raise ValueError(f"swap_attention has left the model as it was, since {objection}.")
     ours = {
         module: SwappedAttention(module, settings, (number, len(names)))
         for number, module in enumerate(names, 1)
@@ -69,7 +69,7 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
     return list(originals)
 
 
-def _obstacles(model: torch.nn.Module, names: Mapping[Any, str]) -> Iterator[str]:
+def _objections(model: torch.nn.Module, names: Mapping[Any, str]) -> Iterator[str]:
     """What would keep TE's attention running after the swap, or would be lost with it."""
     for name, module in model.named_modules():
         # The forward that torch's and TE's make_graphed_callables leave on a module.

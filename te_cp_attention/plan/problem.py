@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .ownership import Ownership
 from .runs import Ints
 from .slices import UNBOUNDED, Slices
-from .stripes import Stripes
 
 
 class Side(NamedTuple):
     """The queries or the keys."""
 
     offsets: Ints  # [documents + 1]; no slice leaves its document
-    layout: Stripes
+    layout: Ownership
 
     @property
     def share(self) -> int:

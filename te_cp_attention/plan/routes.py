@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .ownership import Ownership
 from .runs import Ints, Rows, Runs, exclusive_sum, expand_runs
-from .stripes import Stripes
 
 
 class Route(NamedTuple):
@@ -74,7 +74,7 @@ class Shares(NamedTuple):
         return counts
 
 
-def shares_for(needs: Needs, layout: Stripes, rank: int) -> tuple[Shares, Shares]:
+def shares_for(needs: Needs, layout: Ownership, rank: int) -> tuple[Shares, Shares]:
     """What `rank` gives and what it gets. Both include what it needs of its own tokens."""
     own = layout.runs(rank)
     need, run, start, stop = own.meeting(needs.start, needs.stop)
@@ -103,7 +103,7 @@ class Shift(NamedTuple):
     sources: Ints  # for each row, among: this rank's rows, those that arrive, and one of filling
 
 
-def shift_for(documents: Runs, by: int, layout: Stripes, rank: int) -> Shift:
+def shift_for(documents: Runs, by: int, layout: Ownership, rank: int) -> Shift:
     """`documents` are the real tokens. With `by=1`, those in 0:5 give the rows 0:4 a successor."""
     chunks, owners = layout.chunks
     served = documents.start + max(-by, 0), documents.stop - max(by, 0)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .ownership import Ownership
 from .problem import Problem
 from .routes import Needs, by_rank
 from .runs import Ints, Runs
-from .stripes import Stripes
 from .tile import KERNEL_BLOCK
 
 MOST_PRICED_CHUNKS = 2048
@@ -49,7 +49,7 @@ class Traffic:
         is_large = layout.is_zigzag and 2 * layout.size * len(layout.first) > MOST_PRICED_CHUNKS
         return Traffic(problem, 1 if is_large else None)
 
-    def _chunks_of(self, layout: Stripes) -> tuple[Runs, Ints]:
+    def _chunks_of(self, layout: Ownership) -> tuple[Runs, Ints]:
         if self.only_rank is None:
             return layout.chunks
         runs = layout.runs(self.only_rank)

@@ -10,9 +10,9 @@ evenly. Here those are the text and the padding, and each rank gets half of both
 import numpy as np
 
 from .balance import Tolerance, balanced, deal
+from .ownership import Ownership
 from .runs import Ints, Runs
 from .slices import Slices
-from .stripes import Stripes
 
 EVEN_ENOUGH = 107  # the busiest rank, in percent of the mean
 # It comes on top of what dealing the documents tolerates.
@@ -46,14 +46,14 @@ def _stretches(slices: Slices, offsets: Ints, shortest: int) -> Ints:
     return np.union1d(bends[is_kept], offsets)
 
 
-def _is_even(slices: Slices, layout: Stripes) -> bool:
+def _is_even(slices: Slices, layout: Ownership) -> bool:
     chunks, owners = layout.chunks
     work = np.zeros(layout.size, np.int64)
     np.add.at(work, owners, _pairs_in(slices, chunks))
     return 100 * layout.size * int(work.max()) <= EVEN_ENOUGH * int(work.sum())
 
 
-def _dealt_by_stretch(slices: Slices, offsets: Ints, layout: Stripes) -> Stripes:
+def _dealt_by_stretch(slices: Slices, offsets: Ints, layout: Ownership) -> Ownership:
     """Every rank keeps its number of rows in each document."""
     chunks, owners = layout.chunks
     document, chunk, start, stop = chunks.meeting(offsets[:-1], offsets[1:])
@@ -73,10 +73,10 @@ def _dealt_by_stretch(slices: Slices, offsets: Ints, layout: Stripes) -> Stripes
         starts.append(found.start)
         takers.append(ranks[found.taker])
     start, taker = np.concatenate(starts), np.concatenate(takers)
-    return Stripes.of_starts(start, taker, layout.tokens, layout.size)
+    return Ownership.of_starts(start, taker, layout.tokens, layout.size)
 
 
-def balanced_by_work(slices: Slices, offsets: Ints, size: int) -> Stripes:
+def balanced_by_work(slices: Slices, offsets: Ints, size: int) -> Ownership:
     """The total divides by `size`."""
     offsets = np.unique(offsets)
     layout = balanced(offsets, size, _weights(slices, offsets))

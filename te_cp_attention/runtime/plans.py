@@ -15,7 +15,7 @@ from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
 from ..backends.selection import NoKernelError, require_kernel, takes_irregular_tiles
 from ..encoding import content_of
-from ..layout import forget_layouts, stripes_for
+from ..layout import forget_layouts, ownership_for
 from ..mask import Contents
 from ..plan.planner import Plan, plan
 from ..plan.problem import Placement, Problem, Side, Tensors
@@ -29,7 +29,7 @@ DENSE_PLANS_KEPT = 256
 
 def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors) -> Problem:
     def side(offsets: np.ndarray) -> Side:
-        return Side(offsets, stripes_for(layout, mask, offsets, size))
+        return Side(offsets, ownership_for(layout, mask, offsets, size))
 
     queries = side(mask.query_offsets)
     keys = (

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from .. import rowops
 from ..backends.protocol import Request
 from ..backends.selection import NoKernelError, require_kernel
+from ..plan.planner import Plan
 from ..plan.problem import HeadSplit
 from ..plan.runs import Rows
 from ..plan.tile import KERNEL_BLOCK, Segments, Tile
@@ -28,6 +30,19 @@ from .context import Context, Named
 WARMED_FROM = {True: 2048, False: math.inf}
 
 _warm: set[tuple[object, ...]] = set()
+
+
+class _Band(NamedTuple):
+    left: int | None
+    right: int | None
+    is_square: bool = True
+
+
+def _bands(plan: Plan) -> set[_Band]:
+    """A pack's own, and those that cutting its documents may give."""
+    bands = {_Band(x.tile.left, x.tile.right, x.tile.shape.square) for x in plan.calls}
+    has_window = any(band.left is not None for band in bands)
+    return bands | {_Band(None, None), _Band(None, 0), _Band(None, 0, is_square=not has_window)}
 
 
 def _operands(context: Context, x: Named, size: int) -> Iterator[tuple[Named, int]]:
@@ -49,12 +64,13 @@ def _zeros(like: Tensor, rows: int, heads: int) -> Tensor:
     return like.new_zeros(rows, like.size(1), heads, like.size(3))
 
 
-def _attend(context: Context, x: Named, band: tuple[int | None, int | None], usual: int) -> None:
-    segments = Segments(*np.array([[0], [KERNEL_BLOCK]] * 2))
-    tile = Tile(KERNEL_BLOCK, KERNEL_BLOCK, *band, segments, usual_rows=usual)
+def _attend(context: Context, x: Named, band: _Band, usual: int) -> None:
+    rows = KERNEL_BLOCK if band.is_square else KERNEL_BLOCK // 2
+    segments = Segments(*np.array([[0], [rows], [0], [KERNEL_BLOCK]]))
+    tile = Tile(rows, KERNEL_BLOCK, band.left, band.right, segments, usual_rows=usual)
     request = Request(context.traits, tile.shape, x["q"].size(1), x["q"].size(2), x["k"].size(2))
     require_kernel(request, context.options.allowed)
-    call = KernelCall(Rows.range(0, KERNEL_BLOCK), Rows.range(0, KERNEL_BLOCK), tile)
+    call = KernelCall(Rows.range(0, rows), Rows.range(0, KERNEL_BLOCK), tile)
     out, lse = calls.forward(context, call, 0, 0, x)
     if context.options.needs_grad:
         calls.backward(context, call, 0, 0, x | {"out": out, "lse": lse, "dout": out}, None)
@@ -86,8 +102,7 @@ def warm_up(context: Context, x: Named, size: int) -> None:
     if kind in _warm:
         return
     _warm.add(kind)
-    bands = {(call.tile.left, call.tile.right) for call in plan.calls}
-    for (operands, usual), band in product(_operands(context, x, size), bands | {(None, None)}):
+    for (operands, usual), band in product(_operands(context, x, size), _bands(plan)):
         # This pack may not need the kernel, so it must not fail for it.
         with suppress(NoKernelError, torch.cuda.OutOfMemoryError):
             _attend(context._replace(max_logit=None), operands, band, usual)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import integer, tensor
-from ..layout import OF_A_BATCH, stripes_named
+from ..layout import OF_A_BATCH, ownership_named
 from ..operands import (
     Operands,
     bool_mask,
@@ -191,8 +191,8 @@ def _real_tokens(side: Boundaries, x: Tensor, size: int) -> Tensor:
 @torch._disable_dynamo
 def _own_rows(x: Tensor, layout: str, size: int, rank: int) -> Tensor:
     """`shard` as an operator, which a compiled graph can hold for any length."""
-    stripes = stripes_named(layout, "attention_mask", np.array([0, len(x)]), size)
-    return taken(x, 0, stripes.indices(rank)).contiguous()
+    ownership = ownership_named(layout, "attention_mask", np.array([0, len(x)]), size)
+    return taken(x, 0, ownership.indices(rank)).contiguous()
 
 
 def _fake_own_rows(x: Tensor, layout: str, size: int, rank: int) -> Tensor:

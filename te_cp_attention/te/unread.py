@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..host_values import holds
-from ..layout import ZIGZAG, stripes_for, stripes_named
+from ..layout import ZIGZAG, ownership_for, ownership_named
 from ..mask import Contents
 from ..patterns.documents import reach
 from ..plan.runs import Ints
@@ -53,7 +53,7 @@ def _bounds_in_call(sight: Sight, rows: int, keys: int) -> Ints | None:
         return None
     at = np.arange(tokens)
     if rows not in (1, tokens):
-        layout = stripes_for(sight.layout, mask, mask.query_offsets, sight.size)
+        layout = ownership_for(sight.layout, mask, mask.query_offsets, sight.size)
         at = layout.indices(sight.rank).astype(np.int64)
     bounds = np.stack([at, 0 * at, 0 * at])
     which = x.q1.searchsorted(at, "right")
@@ -68,7 +68,7 @@ def _bounds_alone(rows: int, keys: int, window: tuple[int, int], size: int, rank
     """As if the mask were of one sequence of its own: its last rows, or a rank's in zigzag."""
     at = np.arange(0 if rows == 1 else keys - rows, keys)
     if rows * size == keys and rows % 2 == 0:
-        zigzag = stripes_named(ZIGZAG, "attention_mask", np.array([0, keys]), size)
+        zigzag = ownership_named(ZIGZAG, "attention_mask", np.array([0, keys]), size)
         at = zigzag.indices(rank).astype(np.int64)
     left, right = map(reach, window)
     return np.stack([at, at - left, at + right + 1]).clip(0, keys).astype(np.int32)

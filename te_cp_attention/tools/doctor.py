@@ -13,6 +13,17 @@ from tabulate import tabulate
 from ..config import Config, load_config
 from .survey import survey
 
+# No single process can see these, and a replay on one GPU hides them.
+NETWORK = (
+    "The speed between CP ranks is measured in the first call and logged, unless link_gb_per_s is "
+    "set. `te-cp-attention check` shows it.",
+    "NCCL connects every pair of CP ranks, which takes about 2.6 GiB on each of 8 H100s, outside "
+    "torch's allocator. NCCL_MAX_P2P_NCHANNELS bounds that.",
+    "Keys go straight to each rank that needs them, and no rank passes them on. So under p2p and "
+    "all_gather, a host of 8 GPUs receives 4.3, 6.2 and 7.1 times a ring's bytes at CP=16, 32 and "
+    "64. If its GPUs share a network card, use a2a+p2p with each a2a group inside a host.",
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file with a cp_attention block")
@@ -70,6 +81,7 @@ def _text(report: dict[str, Any]) -> str:
     sections = {
         "Versions": _pairs(report["versions"], "not found"),
         "Hardware": _line(", ".join([hardware["kind"], *hardware["gpus"]])),
+        "Network": "\n".join(map(_line, report["network"])),
         "Libraries": "\n".join(_libraries(report)),
         "Config": _pairs(report["config"], "follows the framework"),
         "Kernel for each call (bf16 training, 32/8 heads of 128)": _pairs(report["chosen"], "NONE"),
@@ -82,7 +94,7 @@ def _text(report: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     config = Config() if options.config is None else load_config(options.config)
     try:
-        report = {**survey(config), "config": asdict(config)}
+        report = {**survey(config), "network": NETWORK, "config": asdict(config)}
     except ChildProcessError as error:
         print(f"te-cp-attention doctor: {error}", file=sys.stderr)
         return 1

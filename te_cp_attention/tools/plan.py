@@ -58,7 +58,7 @@ def _in_words(strategy: Strategy, size: int) -> str:
     steps, ring = [], size // strategy.head_ranks
     if strategy.head_ranks > 1:
         waves = f", in {strategy.waves} waves" if strategy.waves > 1 else ""
-        steps.append(f"trade tokens for heads among {strategy.head_ranks} ranks{waves}")
+        steps.append(f"Ulysses' all-to-all among {strategy.head_ranks} ranks{waves}")
     if ring > 1:
         peers = strategy.peers_per_stage
         pace = "at once" if peers >= ring - 1 else f"from {peers} of {ring - 1} peers at a time"

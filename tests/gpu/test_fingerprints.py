@@ -102,9 +102,6 @@ def test_the_kernel_and_its_twin_give_one_verdict(monkeypatch, words, numbers, e
     monkeypatch.setattr(verdict, "HOLD_NANOSECONDS", 1000)
     found = torch.tensor(list(map(fingerprints.fingerprint_of, words, numbers)), device="cuda")
     alarm = torch.zeros(1, dtype=torch.int32).pin_memory()
-    kernel = verdict.Verdict(alarm, found.device, fingerprints.TAG_BITS)
-    for all_match in kernel, kernel, fingerprints._all_match:  # The second launch is direct.
-        result = all_match(found)
-        assert bool(result) == expected
-        result.logical_not_()
+    assert bool(verdict.verdict(alarm, fingerprints.TAG_BITS, found)) == expected
+    assert bool(fingerprints._all_match(found)) == expected
     assert bool(alarm) != expected

@@ -189,7 +189,7 @@ def test_a_sharded_pack_is_read_rightly_or_refused(size, padding):
         except ValueError:
             refused += 1
             continue
-        whole = names.ravel()[row.stripes.order().argsort()]
+        whole = names.ravel()[row.ownership.order().argsort()]
         found = [whole[at : at + n].tolist() for at, n in zip(*row[1:], strict=True)]
         expected = [list(range(at, at + n)) for at, n in zip(bounds, lengths, strict=False)]
         assert sorted(each for each in found if each != [-1]) == expected

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from te_cp_attention import functional, gather, shard
 from te_cp_attention.adapters.transformers import ROUTER_FLAG, tunes_temperature
 from te_cp_attention.integrations.transformers import set_context_parallel_group, shift_labels
-from te_cp_attention.integrations.transformers.obstacles import decoder_of
+from te_cp_attention.integrations.transformers.objections import decoder_of
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
 from tests.support.model_inputs import PER_TOKEN, Batch, counting, packed, padded, texts
 

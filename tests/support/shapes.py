@@ -6,8 +6,8 @@ import numpy as np
 
 from te_cp_attention import Layout, Mask
 from te_cp_attention.mask import Contents
+from te_cp_attention.plan.ownership import Ownership
 from te_cp_attention.plan.slices import Slices
-from te_cp_attention.plan.stripes import Stripes
 
 
 def cuts(rng, first, stop, most):
@@ -51,5 +51,5 @@ def random_layout(rng, size):
         there = list(range(first, first + ranks))
         owners += np.repeat(there + there[::-1] * (passes - 1), tokens // ranks // passes).tolist()
     lengths, *rest = np.array(stretches).T
-    layout = Layout.of(Stripes(size, np.append(0, lengths.cumsum()), *rest))
+    layout = Layout.of(Ownership(size, np.append(0, lengths.cumsum()), *rest))
     return layout, [np.flatnonzero(np.array(owners) == rank) for rank in range(size)]

@@ -11,12 +11,12 @@ from te_cp_attention.arguments import choose, filler, instance, integer, optiona
 from te_cp_attention.host_values import known_on_host, uploaded
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
-    Receipt,
-    leave_receipt,
-    leave_receipts,
-    receipt_on,
+    Tag,
+    leave_tag,
+    leave_tags,
     require_same,
     storage_offsets,
+    tag_on,
 )
 from te_cp_attention.layout import BALANCED, NAMES, ZIGZAG, check_divisible, rank_of, size_of
 from te_cp_attention.offsets import MOST_TOKENS, check_offsets, preview
@@ -124,34 +124,34 @@ def shares_of(
         cu_seqlens_kv_padded=padded,
         max_seqlen_q=cut.longest,  # It sizes Megatron's RoPE table, so it covers the padding.
         max_seqlen_kv=cut.longest,
-        te_cp_pack=leave_receipts(cut, padded, list(local.values()), real),
+        te_cp_pack=leave_tags(cut, padded, list(local.values()), real),
     )
     return local, params
 
 
 @torch._disable_dynamo
-def pack_of(params: Any) -> Receipt | None:
+def pack_of(params: Any) -> Tag | None:
     """What our helpers know of a batch, if one of them cut it.
 
-    The receipt travels both in a field and on the offsets. Pickling and moving the tensors lose the
+    The tag travels both in a field and on the offsets. Pickling and moving the tensors lose the
     second, which is put back here once the offsets prove unchanged. Copying Megatron's own fields
     into new parameters loses the first.
     """
     offsets = storage_offsets(params)
-    pack = getattr(params, "te_cp_pack", None) or receipt_on(offsets)
+    pack = getattr(params, "te_cp_pack", None) or tag_on(offsets)
     if pack is None or pack.cu_seqlens is None:
         return None
     if offsets is None:
         raise refusal("packed_seq_params.qkv_format", params.qkv_format, "'thd', as it was cut")
     cut, stored = pack.cut, (offsets, storage_offsets(params, "kv"))
     for x in *stored, params.cu_seqlens_q, params.cu_seqlens_kv:
-        if x is None or receipt_on(x) is pack:
+        if x is None or tag_on(x) is pack:
             continue
         found = offsets_on_host("packed_seq_params", x)
         is_stored = any(x is each for each in stored)
         if is_stored or not found.equal(offsets_on_host("cu_seqlens", pack.cu_seqlens)):
             require_same(Cut.of(cut.layout, found.numpy(), cut.size, cut.rank), cut)
-        leave_receipt(x, pack)
+        leave_tag(x, pack)
     if pack.cu_seqlens.device != offsets.device:
         pack.cu_seqlens = uploaded(pack.cu_seqlens.cpu(), offsets.device)
     return pack

@@ -12,7 +12,7 @@ from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, options
 from te_cp_attention.integrations.megatron.batches import pack_of
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
-from te_cp_attention.integrations.megatron.layouts import cuts, obstacles
+from te_cp_attention.integrations.megatron.layouts import cuts, objections
 from te_cp_attention.integrations.megatron.layouts.patching import (
     followed_layout,
     follows_whole_rows,
@@ -63,12 +63,12 @@ class CoreAttention(DotProductAttention):
         options.refuse_unsupported(config)
         options.refuse_crossed_messages(config)
         if settings.layout is not None:
-            obstacles.refuse_config(settings.layout, config)
-            if obstacles.is_imposed(settings.layout, config):
+            objections.refuse_config(settings.layout, config)
+            if objections.is_imposed(settings.layout, config):
                 _require_patches(settings.layout)
         guard_whole_row_slicer()
         if config.context_parallel_size > 1:
-            _refuse_other_patches(settings.layout or obstacles.framework_layout(config))
+            _refuse_other_patches(settings.layout or objections.framework_layout(config))
         integer("layer_number", layer_number, 0)
         cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
         cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
@@ -190,7 +190,7 @@ class CoreAttention(DotProductAttention):
         return out
 
     def _check_layout(
-        self, packed_seq_params: Any, pack: cuts.Receipt | None, group: CpGroup, query: Tensor
+        self, packed_seq_params: Any, pack: cuts.Tag | None, group: CpGroup, query: Tensor
     ) -> None:
         """Tokens in another layout than this layer's would give a wrong result, and no error."""
         layout = layout_of(self.load_balancing_strategy)
@@ -213,7 +213,7 @@ class CoreAttention(DotProductAttention):
                 what = "only a GPTModel in zigzag under the switch finds those tokens' positions"
                 raise cannot_follow(WHOLE_ROW, what, "Launch one through `run` or enable(config)")
             return
-        is_megatrons = self.settings.layout in (None, obstacles.framework_layout(self.config))
+        is_megatrons = self.settings.layout in (None, objections.framework_layout(self.config))
         if is_megatrons and layout != BALANCED:  # which a caller may have bound by hand
             return
         _require_patches(layout)

@@ -49,9 +49,7 @@ class Layer:
     identity: int
 
 
-def mask_arguments(
-    layer: Layer, mask: Any, params: Any, pack: cuts.Receipt | None
-) -> dict[str, Any]:
+def mask_arguments(layer: Layer, mask: Any, params: Any, pack: cuts.Tag | None) -> dict[str, Any]:
     """`mask` is Megatron's `attention_mask`, and `params` its `PackedSeqParams`."""
     qkv_format, mask_type = getattr(params, "qkv_format", None) or "sbhd", layer.mask_type
     is_applied = qkv_format != "thd" and ("padding" in mask_type or mask_type == "arbitrary")
@@ -91,17 +89,15 @@ def _require_a_mask_on_every_stage(stages: int) -> None:
 
 
 @torch._disable_dynamo
-def _partition(
-    layer: Layer, given: Any, params: Any, pack: cuts.Receipt | None
-) -> Partition | None:
+def _partition(layer: Layer, given: Any, params: Any, pack: cuts.Tag | None) -> Partition | None:
     """For a pack that TransformerEngine's arguments cannot describe."""
     stored = cuts.storage_offsets(params)
-    receipt = cuts.receipt_on(stored)
+    tag = cuts.tag_on(stored)
     with unwatched():
         if pack is not None and pack.cut.masks is not None:
             cut, mask = pack.cut, pack.cut.masks.for_window(layer.window)
-        elif stored is not None and receipt is not None and receipt.cut.layout == WHOLE_ROW:
-            cut, mask = receipt.cut, _whole_row_mask(layer, params.cu_seqlens_q, stored)
+        elif stored is not None and tag is not None and tag.cut.layout == WHOLE_ROW:
+            cut, mask = tag.cut, _whole_row_mask(layer, params.cu_seqlens_q, stored)
         else:
             return None
         part = cut.partition.with_mask(mask)

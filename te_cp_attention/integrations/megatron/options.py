@@ -9,7 +9,7 @@ from typing import Any
 from te_cp_attention.adapters import transformer_engine
 from te_cp_attention.arguments import choose
 from te_cp_attention.config import Config
-from te_cp_attention.integrations.megatron.layouts.obstacles import framework_layout
+from te_cp_attention.integrations.megatron.layouts.objections import framework_layout
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 from te_cp_attention.te.settings import STRATEGIES
 

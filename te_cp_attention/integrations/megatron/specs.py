@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from te_cp_attention.config import Config, ConfigSource, load_config
-from te_cp_attention.integrations.megatron.census import announce
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.inventory import announce
 from te_cp_attention.integrations.megatron.layouts.patching import guard_whole_row_slicer
 from te_cp_attention.integrations.megatron.other_attention import refuse_patched
 

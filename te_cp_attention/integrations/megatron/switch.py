@@ -12,7 +12,7 @@ from te_cp_attention.integrations import workers
 from te_cp_attention.integrations.errors import SwitchError
 from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron import other_attention, patches
-from te_cp_attention.integrations.megatron.census import Census
+from te_cp_attention.integrations.megatron.inventory import Inventory
 from te_cp_attention.integrations.megatron.specs import stock_classes
 
 _serial_numbers = itertools.count()
@@ -72,14 +72,14 @@ class _Switch:
     def __init__(self, settings: Config) -> None:
         self.undo = ExitStack()
         self.handover = workers.hand_down(workers.MEGATRON, settings, self.verify)
-        self.census = Census(f"switch{next(_serial_numbers)}")
+        self.inventory = Inventory(f"switch{next(_serial_numbers)}")
         self.forward_hook: Any = None
         self.undo.callback(self._stop_awaiting_forward)
 
     def verify(self) -> None:
-        if self.census.saw_model:
-            self.census.require_a_swap(in_forward=False)
-            self.census.report()
+        if self.inventory.saw_model:
+            self.inventory.require_a_swap(in_forward=False)
+            self.inventory.report()
         # Of the launcher's children, only some are meant to build a model.
         elif self.handover.is_launcher() and not self.handover.is_used():
             raise SwitchError(
@@ -109,12 +109,12 @@ class _Switch:
             if isinstance(stock, type) and stock.__name__ == getattr(slot, "replaces", None):
                 other_attention.refuse_patched(stock)
         other_attention.guard_if_kept(slot)
-        self.census.note_slot(owner, slot)
+        self.inventory.note_slot(owner, slot)
 
     def _note_model(self, module: Module) -> None:
-        if not self.census.saw_model:
+        if not self.inventory.saw_model:
             self.handover.mark_used()
-        self.census.note_model(getattr(module, "config", None))
+        self.inventory.note_model(getattr(module, "config", None))
 
     def _await_forward(self) -> None:
         """Only a forward shows that building is over: a rank may hold several chunks or towers."""
@@ -133,6 +133,6 @@ class _Switch:
             for owner in module.modules():  # built too early, or unpickled from another process
                 if isinstance(slot := getattr(owner, "core_attention", None), Module):
                     self._note_slot(owner, slot)
-            self.census.require_a_swap(in_forward=True)
-            self.census.report()
+            self.inventory.require_a_swap(in_forward=True)
+            self.inventory.report()
             self._stop_awaiting_forward()  # later steps pay nothing

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...encoding import content_of, decode, encode
 from ...layout import Layout
-from ...plan.stripes import Stripes
+from ...plan.ownership import Ownership
 from ...runtime.groups import Ranks, name_of, ranks_named
 from ...sharding import gather
 from .host import host_function, on_host
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 def encoded_pack(pack: Row, tokens: int) -> Tensor:
     """Its note says that each row is one document."""
-    x = pack.stripes
+    x = pack.ownership
     is_dense = len(pack.starts) * tokens == x.tokens and (pack.lengths == tokens).all()
     arrays = [x.size], x.bounds, x.first, x.ranks, x.passes, pack.starts, pack.lengths
     return encode(arrays, note=int(is_dense))
@@ -34,8 +34,8 @@ def pack_in(encoded: Tensor, tokens: int) -> Row:
     """Its first `tokens`, which are some whole rows."""
     (size,), bounds, *columns, starts, lengths = decode(content_of(encoded))
     count, kept = bounds.searchsorted(tokens), starts < tokens
-    stripes = Stripes(int(size), bounds[: count + 1], *(column[:count] for column in columns))
-    return Row(stripes, starts[kept], lengths[kept])
+    ownership = Ownership(int(size), bounds[: count + 1], *(column[:count] for column in columns))
+    return Row(ownership, starts[kept], lengths[kept])
 
 
 def held_tokens(batch: Batch) -> Tensor:
@@ -48,7 +48,7 @@ def held_tokens(batch: Batch) -> Tensor:
 
 @host_function
 def _held(encoded: Tensor, total: int, rank: int) -> Tensor:
-    return torch.from_numpy(pack_in(encoded, total).stripes.indices(rank)).long()
+    return torch.from_numpy(pack_in(encoded, total).ownership.indices(rank)).long()
 
 
 def joined(x: Tensor, batch: Batch) -> Tensor:
@@ -62,5 +62,5 @@ def joined(x: Tensor, batch: Batch) -> Tensor:
 @host_function
 def _joined(x: Tensor, encoded: Tensor, groups: str) -> Tensor:
     ranks, shards = ranks_named(groups), x.flatten(-2).long()
-    layout = Layout.of(pack_in(encoded, shards.size(-1) * ranks.size).stripes)
+    layout = Layout.of(pack_in(encoded, shards.size(-1) * ranks.size).ownership)
     return gather(shards, ranks.groups.keys, seq_dim=-1, layout=layout).cpu().flatten()

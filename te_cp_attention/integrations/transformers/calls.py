@@ -34,7 +34,7 @@ from .inputs import Call, by_name, known_to, shape_of, tokens_of
 from .keys import refuse_unread, without_options
 from .markers import plain_padding
 from .masks import CausalMask, bind_handed_masks, masks_in
-from .obstacles import (
+from .objections import (
     decoder_of,
     other_layers,
     refuse_on_shards,

@@ -14,7 +14,7 @@ from . import losses
 from .calls import guarded, guarded_wrapper
 from .forwards import MARK, Mark, Role, registered
 from .heads import loss_function_of, own_loss_of, wrappers_around
-from .obstacles import adapter_obstacles, decoder_of, refuse_on_shards, refuse_shards
+from .objections import adapter_objections, decoder_of, refuse_on_shards, refuse_shards
 
 
 def set_context_parallel_group(
@@ -36,7 +36,7 @@ def set_context_parallel_group(
         choose("layout", layout, NAMES)
     if is_on := group is not None and group.size() > 1:
         refuse_shards(head)
-        refuse_on_shards(model, adapter_obstacles(model))
+        refuse_on_shards(model, adapter_objections(model))
     for module in head.modules():
         vars(module).pop(MARK, None)
     _unwrap(head, "forward", guarded)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...layout import CONTIGUOUS, check_divisible
 from ...offsets import preview
+from ...plan.ownership import Ownership
 from ...plan.runs import Ints
-from ...plan.stripes import Stripes
 from ...runtime.groups import Ranks, name_of, ranks_named
 from ...sharding import gather
 from .batches import Batch, encoded_pack
@@ -17,7 +17,7 @@ from .callers import refuse_stock_evaluation
 from .documents import counted
 from .host import host_function, on_host
 from .markers import Documents, numbers_in, offsets_in, unflattened
-from .rows import PADDING, Marks, Row, counted_shards, read_row, stripes_of_row
+from .rows import PADDING, Marks, Row, counted_shards, ownership_of_row, read_row
 from .shards import EVIDENCE, WHOLE, Planes, Shards, check_digests, message_of, whole_markers
 from .targets import check_targets_of_shards
 
@@ -114,7 +114,7 @@ def _read_shards(
         refuse_stock_evaluation()
     check_divisible(f"The input has {local} tokens per rank", np.array([0, length]), size, layout)
     if position_ids is None:
-        own = stripes_of_row(layout, None, length, size).runs(ranks.rank).expanded()
+        own = ownership_of_row(layout, None, length, size).runs(ranks.rank).expanded()
         position_ids = torch.from_numpy(own)[None]
     message = message_of(tokens, position_ids, evidence, others[len(EVIDENCE) :])
     messages = gather(message[None], ranks.groups.keys, layout=CONTIGUOUS).cpu().numpy()
@@ -141,9 +141,9 @@ def _in_row(offsets: Ints | None, number: int, tokens: int) -> Ints | None:
 
 
 def _checked_pack(rows: list[Row], offsets: Ints | None) -> Tensor:
-    tokens = rows[0].stripes.tokens
+    tokens = rows[0].ownership.tokens
     pack = Row(
-        Stripes.end_to_end([row.stripes for row in rows]),
+        Ownership.end_to_end([row.ownership for row in rows]),
         np.concatenate([row.starts + number * tokens for number, row in enumerate(rows)]),
         np.concatenate([row.lengths for row in rows]),
     )
@@ -155,7 +155,7 @@ def _checked_pack(rows: list[Row], offsets: Ints | None) -> Tensor:
 def _check_covering(offsets: Ints, pack: Row) -> None:
     """Offsets that count one shard, one row, or only the real tokens would part the wrong ones."""
     # Where no mask marks padding, it looks like documents of one token, and offsets may omit it.
-    is_text = (pack.lengths > 1) | (pack.lengths.sum() < pack.stripes.tokens)
+    is_text = (pack.lengths > 1) | (pack.lengths.sum() < pack.ownership.tokens)
     if (end := (pack.starts + pack.lengths)[is_text].max(initial=0)) > offsets[-1]:
         raise ValueError(
             f"cu_seq_lens_q or cu_seq_lens_k is {preview(offsets)}, but the batch's last document "

@@ -12,7 +12,7 @@ from .attention import attend
 from .calls import call_model
 from .forwards import NAME
 from .masks import describe_mask
-from .obstacles import fill_attention_tables, refuse_own_attention
+from .objections import fill_attention_tables, refuse_own_attention
 from .towers import keeping_towers, leave_towers_to_choose
 
 

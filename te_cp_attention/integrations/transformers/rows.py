@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...layout import BALANCED, ZIGZAG, stripes_named
+from ...layout import BALANCED, ZIGZAG, ownership_named
 from ...mask import Mask
 from ...offsets import preview
+from ...plan.ownership import Ownership
 from ...plan.runs import Ints, exclusive_sum, expand_runs
-from ...plan.stripes import Stripes
 from .documents import counted
 from .markers import check_numbers, marked_starts
 
@@ -22,7 +22,7 @@ PADDING = -1  # in place of the position of a token that the attention mask hide
 
 
 class Row(NamedTuple):
-    stripes: Stripes
+    ownership: Ownership
     starts: Ints  # of the documents, in the whole row
     lengths: Ints
 
@@ -42,18 +42,18 @@ def mask_of(starts: Ints, lengths: Ints, tokens: int, **options: Any) -> Mask:
     return Mask.documents(exclusive_sum(lengths), cu_seqlens_padded=stored, **options)
 
 
-def _in_order(shards: Ints, stripes: Stripes) -> Ints:
+def _in_order(shards: Ints, ownership: Ownership) -> Ints:
     whole = np.empty(shards.size, np.int64)
-    whole[stripes.order()] = shards.ravel()
+    whole[ownership.order()] = shards.ravel()
     return whole
 
 
-def _whole(shards: Ints, stripes: Stripes, real: NDArray[np.bool_] | None) -> Ints:
-    positions = _in_order(shards, stripes)
+def _whole(shards: Ints, ownership: Ownership, real: NDArray[np.bool_] | None) -> Ints:
+    positions = _in_order(shards, ownership)
     return positions if real is None else np.where(real, positions, PADDING)
 
 
-def _documents(positions: Ints, stripes: Stripes, marks: Marks | None) -> Row | None:
+def _documents(positions: Ints, ownership: Ownership, marks: Marks | None) -> Row | None:
     """None unless each document is one unbroken run that starts where a marker says so.
 
     Positions say so by returning to 0, or to where the first document starts.
@@ -61,14 +61,14 @@ def _documents(positions: Ints, stripes: Stripes, marks: Marks | None) -> Row | 
     real = positions != PADDING
     marked = np.zeros_like(real)
     if marks is not None:
-        numbers = [*marks.whole, *(_in_order(x, stripes) for x in marks.shards)]
+        numbers = [*marks.whole, *(_in_order(x, ownership) for x in marks.shards)]
         marked = marked_starts(np.array(numbers, np.int64).reshape(-1, len(real)), real)
     continues = np.append(False, real[:-1] & (np.diff(positions) == 1)) & ~marked
     starts = np.flatnonzero(real & ~continues)
     if not (np.isin(positions[starts], [0, *positions[starts[:1]]]) | marked[starts]).all():
         return None
     ends = np.flatnonzero(real & ~np.append(continues[1:], False)) + 1
-    return Row(stripes, starts, ends - starts)
+    return Row(ownership, starts, ends - starts)
 
 
 def _cuts_by_document(first_shard: Ints, size: int) -> Ints | None:
@@ -98,8 +98,8 @@ def _read_by_document(
     for cuts in _cuts_by_document(shards[0], size), offsets if can_cut else None:
         if cuts is None or len(cuts) == 2:
             continue
-        stripes = stripes_named(ZIGZAG, "position_ids", cuts, size)
-        row = _documents(_whole(shards, stripes, real), stripes, marks)
+        ownership = ownership_named(ZIGZAG, "position_ids", cuts, size)
+        row = _documents(_whole(shards, ownership, real), ownership, marks)
         # Unmasked zeros from `pad_packed` look like documents of one token. No other may lie there.
         if row and np.isin(row.starts[row.lengths > 1], cuts).all():
             return row
@@ -108,17 +108,17 @@ def _read_by_document(
 
 def _predecessors(row: Row) -> Ints:
     """For each stored token, where the one before it in its document is stored, or -1."""
-    order = row.stripes.order()
-    stored, before = row.stripes.places(), np.full(len(order), -1)
+    order = row.ownership.order()
+    stored, before = row.ownership.places(), np.full(len(order), -1)
     later = expand_runs(row.starts + 1, row.lengths - 1)
     before[later] = stored[later - 1]
     return before[order]
 
 
-def stripes_of_row(layout: str, offsets: Ints | None, tokens: int, size: int) -> Stripes:
+def ownership_of_row(layout: str, offsets: Ints | None, tokens: int, size: int) -> Ownership:
     """For zigzag, the reading as a whole row."""
     cuts = offsets if layout == BALANCED and offsets is not None else np.array([0, tokens])
-    return stripes_named(layout, "position_ids", cuts, size)
+    return ownership_named(layout, "position_ids", cuts, size)
 
 
 def counted_shards(
@@ -132,7 +132,7 @@ def counted_shards(
 
     `kept` and `real` are the attention mask, as shards and whole.
     """
-    order = stripes_of_row(layout, offsets, kept.size, len(kept)).order()
+    order = ownership_of_row(layout, offsets, kept.size, len(kept)).order()
     stored = order.argsort()
     whole = axes.reshape(len(axes), -1)[:, stored]
     is_real = kept.ravel()[stored] & (True if real is None else real)
@@ -163,9 +163,9 @@ def read_row(
     `offsets` are the row's part of `cu_seq_lens_q`, from 0 to its length.
     """
     size, is_balanced = len(shards), layout == BALANCED and len(shards) > 1
-    stripes = stripes_of_row(layout, offsets, shards.size, size)
-    positions = _whole(shards, stripes, real)
-    by_row = _documents(positions, stripes, marks)
+    ownership = ownership_of_row(layout, offsets, shards.size, size)
+    positions = _whole(shards, ownership, real)
+    by_row = _documents(positions, ownership, marks)
     if is_balanced and offsets is None and (by_row is None or len(by_row.starts) > 1):
         raise ValueError(
             "cu_seq_lens_q is missing, and position_ids are not those of one document in the "
@@ -176,13 +176,13 @@ def read_row(
     if by_row and by_document and (_predecessors(by_row) != _predecessors(by_document)).any():
         raise ValueError(
             "position_ids fit two packs: one sharded as a whole row, and one sharded with "
-            f"cu_seqlens_padded={preview(by_document.stripes.bounds)}. For the second, let "
+            f"cu_seqlens_padded={preview(by_document.ownership.bounds)}. For the second, let "
             "position_ids count on through each document's padding, with no attention_mask. "
             "For the first, reorder the documents."
         )
     if row := by_row or by_document:
         if marks is not None and len(marks.shards):
-            check_numbers(_in_order(marks.shards[0], row.stripes))
+            check_numbers(_in_order(marks.shards[0], row.ownership))
         return row
     how = (
         f"Give each of the {size} ranks shard(position_ids, ..., seq_dim=1, layout={layout!r}), "

@@ -85,7 +85,7 @@ def _pairs(row: Row, planes: Planes) -> Any:
     and whether the successor lies elsewhere.
     """
     ids, targets, local = planes.ids.ravel(), planes.targets.ravel(), planes.ids.shape[1]
-    stored = row.stripes.places()
+    stored = row.ownership.places()
     earlier = expand_runs(row.starts, row.lengths - 1)
     here, after = stored[earlier], stored[earlier + 1]
     is_seam = here // local != after // local
@@ -94,13 +94,13 @@ def _pairs(row: Row, planes: Planes) -> Any:
 
 
 def real_tokens(row: Row) -> Flags:
-    is_real = np.zeros(row.stripes.tokens, bool)
+    is_real = np.zeros(row.ownership.tokens, bool)
     is_real[expand_runs(row.starts, row.lengths)] = True
     return is_real
 
 
 def _has_target(row: Row, planes: Planes) -> Flags:
-    return planes.targets.ravel()[row.stripes.places()] >= 0
+    return planes.targets.ravel()[row.ownership.places()] >= 0
 
 
 def check_targets_of_shards(rows: list[Row], planes: list[Planes]) -> None:

@@ -46,7 +46,7 @@ def translate(rule: Rule, batch: Batch, queries: int, keys: int) -> Translation:
 
 @host_function
 def _layout(encoded: Tensor, total: int) -> Tensor:
-    return Layout.of(pack_in(encoded, total).stripes).encoded
+    return Layout.of(pack_in(encoded, total).ownership).encoded
 
 
 @host_function
@@ -115,7 +115,7 @@ def _spans(pack: Row, blocks: Tensor, is_sharded: bool) -> Ints | None:
 
 def _window_or_span(pack: Row, window: int, spans: Ints) -> Mask:
     """As PaliGemma 2's local layers, where a prefix sees all of itself, whatever the window."""
-    starts, stops = np.zeros((2, 1, pack.stripes.tokens), np.int64)
+    starts, stops = np.zeros((2, 1, pack.ownership.tokens), np.int64)
     real = expand_runs(pack.starts, pack.lengths)
     starts[0, real] = np.maximum(pack.starts.repeat(pack.lengths), real + 1 - window)
     stops[0, real] = real + 1

@@ -13,7 +13,7 @@ from .forwards import Forward
 from .inputs import Call, known_to, shape_of, tokens_of
 from .markers import counted_by_markers, documents_in, plain_padding
 from .masks import bind_handed_masks
-from .obstacles import other_layers, pack_obstacles, refuse_pack, refuse_unused
+from .objections import other_layers, pack_objections, refuse_pack, refuse_unused
 from .packs import refuse_dropped_pack
 from .shards import check_shapes
 from .squares import is_square, numbered_mask
@@ -71,7 +71,7 @@ def decode_whole_rows(decoder: Any, forward: Forward, plain: Call, args: Any, kw
     before = forward.tally.calls
     if may_be_packed:
         drops_positions = documents.position_ids is not None and not has_positions
-        refuse_pack(decoder, pack_obstacles(decoder, drops_positions), documents, padding, shape)
+        refuse_pack(decoder, pack_objections(decoder, drops_positions), documents, padding, shape)
     refuse_dropped_pack(documents, padding, shape)
     bind_handed_masks(forward, documents)
     output = plain(*args, **kwargs)

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from te_cp_attention.integrations.megatron import census, disable, enable
+from te_cp_attention.integrations.megatron import disable, enable, inventory
 from te_cp_attention.tools.main import main
 from tests.support.megatron_core.releases import ROOT, environment, small_packages
 from tests.support.snippets import snippet
@@ -152,7 +152,7 @@ def test_a_missing_module_is_one_line(capsys):
 def test_the_report_is_printed_when_every_handler_would_drop_it(capsys, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "te_cp_attention")
     monkeypatch.setattr(logging.root, "handlers", [logging.Handler(logging.WARNING)])
-    census.announce("swapped")
+    inventory.announce("swapped")
     assert capsys.readouterr().err == "te-cp-attention: swapped\n"
 
 
@@ -160,9 +160,9 @@ def test_a_stage_that_passed_with_the_others_is_not_judged_alone_at_exit(monkeyp
     store = torch.distributed.HashStore()
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
     stages = {"name": "model", "pipelined": True, "pipeline_ranks": [0, 1]}
-    census.Census(**stages, swapped=["ours"]).require_a_swap(in_forward=True)
-    last = census.Census(**stages, kept=["Subclass"], rank=1)
-    with pytest.raises(census.SwitchError):
+    inventory.Inventory(**stages, swapped=["ours"]).require_a_swap(in_forward=True)
+    last = inventory.Inventory(**stages, kept=["Subclass"], rank=1)
+    with pytest.raises(inventory.SwitchError):
         last.require_a_swap(in_forward=False)
     last.require_a_swap(in_forward=True)
     last.require_a_swap(in_forward=False)

@@ -9,7 +9,7 @@ import torch
 from te_cp_attention.integrations.transformers import calls
 from te_cp_attention.integrations.transformers.rows import Row
 from te_cp_attention.integrations.transformers.trainers.cuts import cut_of
-from te_cp_attention.layout import stripes_named
+from te_cp_attention.layout import ownership_named
 from tests.support.trainers import Script, run
 
 pytestmark = pytest.mark.cpu
@@ -25,7 +25,7 @@ def own_work(place):
         seen[start : start + length] = torch.arange(1, length + 1)
     seen = seen.view(len(ROWS), TOKENS)
     cut = cut_of(
-        Row(stripes_named("contiguous", "", np.array([0, seen.numel()]), 1), starts, lengths),
+        Row(ownership_named("contiguous", "", np.array([0, seen.numel()]), 1), starts, lengths),
         seen.shape,
         place.group,
         None,

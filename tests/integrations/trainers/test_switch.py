@@ -15,7 +15,7 @@ import torch.distributed as dist
 from te_cp_attention import Partition, functional
 from te_cp_attention.config import ConfigError
 from te_cp_attention.integrations.transformers import SwitchError, disable, enable, register
-from te_cp_attention.integrations.transformers.trainers import admission, calls
+from te_cp_attention.integrations.transformers.trainers import calls, checks
 from tests.support import trainers
 from tests.support.hugging_face import small_model
 from tests.support.trainers import Script, failure_of, run, streamed_evaluation
@@ -138,7 +138,7 @@ def test_swapping_nothing_is_an_error(words, script):
     assert f"nothing was swapped: {words}" in failure_of(None, script)
 
 
-@pytest.mark.parametrize("path", admission.HOOKS)
+@pytest.mark.parametrize("path", checks.HOOKS)
 def test_a_release_that_has_moved_a_hook_is_refused_at_start_up(path, monkeypatch):
     owner, _, name = path.rpartition(".")
     monkeypatch.delattr(pkgutil.resolve_name(owner), name)
@@ -151,7 +151,7 @@ def test_a_release_that_has_moved_a_hook_is_refused_at_start_up(path, monkeypatc
     [({"accelerate": "99"}, "accelerate 99 or later"), ({"no-such": "1"}, "no-such .* Install it")],
 )
 def test_an_old_or_missing_library_is_refused_at_start_up(oldest, words, monkeypatch):
-    monkeypatch.setattr(admission, "_OLDEST", oldest)
+    monkeypatch.setattr(checks, "_OLDEST", oldest)
     with pytest.raises(SwitchError, match=words):
         enable({"enabled": True})
 

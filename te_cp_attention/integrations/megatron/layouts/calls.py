@@ -10,7 +10,7 @@ KNOWN_RELEASES = "0.16 to 0.21"
 
 
 @dataclass(frozen=True)
-class Call:
+class PatchedCall:
     layout: str
     original: Callable[..., Any]
     arguments: dict[str, Any]  # by name, with the defaults filled in

@@ -1,4 +1,4 @@
-"""Which tokens of a batch this rank holds, and the receipts that show who cut the batch."""
+"""Which tokens of a batch this rank holds, and the tags that show who cut the batch."""
 
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.masks import LayerMasks
-from te_cp_attention.layout import ZIGZAG, Layout, layout_named, stripes_named
+from te_cp_attention.layout import ZIGZAG, Layout, layout_named, ownership_named
 from te_cp_attention.mask import Mask
 from te_cp_attention.partition import Partition
+from te_cp_attention.plan.ownership import Ownership
 from te_cp_attention.plan.runs import Ints
-from te_cp_attention.plan.stripes import Stripes
 from te_cp_attention.uploads import taken
 
 
@@ -62,16 +62,16 @@ class Cut:
         A middle pipeline stage has only the offsets, so the layout is the one that they name.
         """
         if self.masks is None:
-            mask, layout = Mask.documents(self._bounds), Layout.of(self._stripes(self.layout))
+            mask, layout = Mask.documents(self._bounds), Layout.of(self._ownership(self.layout))
         else:
             mask = self.masks.for_window(None)
             layout = layout_named(self.layout, mask, self.size)
         return Partition.of_rank(mask, self.size, self.rank, layout)
 
-    def _stripes(self, layout: str) -> Stripes:
+    def _ownership(self, layout: str) -> Ownership:
         if layout == WHOLE_ROW:
-            return stripes_named(ZIGZAG, "x", self._bounds[[0, -1]], self.size)
-        return stripes_named(layout, "cu_seqlens_padded", self._bounds, self.size)
+            return ownership_named(ZIGZAG, "x", self._bounds[[0, -1]], self.size)
+        return ownership_named(layout, "cu_seqlens_padded", self._bounds, self.size)
 
     @cached_property
     def positions(self) -> Ints:
@@ -84,7 +84,9 @@ class Cut:
     def is_zigzag(self) -> bool:
         if not self.divides_for_zigzag:
             return False
-        return np.array_equal(self.partition.layout.stripes.order(), self._stripes(ZIGZAG).order())
+        return np.array_equal(
+            self.partition.layout.ownership.order(), self._ownership(ZIGZAG).order()
+        )
 
     def looked_up(self, table: Tensor) -> Tensor:
         """For each of this rank's rows, the row of a RoPE table at its position."""
@@ -112,7 +114,7 @@ def dense_cut(layout: str, tokens: int, size: int, rank: int) -> Cut:
     return Cut(layout, (0, tokens), size, rank)
 
 
-class Receipt:
+class Tag:
     """On a batch's offsets, or on a tensor that was cut.
 
     It is no dataclass or tuple, which FSDP2 would take apart and rebuild in each layer.
@@ -138,37 +140,37 @@ def _version(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
-def leave_receipt(x: Tensor, receipt: Receipt) -> None:
+def leave_tag(x: Tensor, tag: Tag) -> None:
     """On the memory, since scripts drop the batch axis or unused entries, which makes a view."""
-    receipts = vars(x.untyped_storage()).setdefault("te_cp_receipts", {})
-    receipts[x.storage_offset()] = _version(x), receipt
+    tags = vars(x.untyped_storage()).setdefault("te_cp_tags", {})
+    tags[x.storage_offset()] = _version(x), tag
 
 
-def drop_receipt(x: Tensor) -> None:
+def drop_tag(x: Tensor) -> None:
     """A collective can fill the same memory with the next batch, and leaves its version alone."""
-    vars(x.untyped_storage()).get("te_cp_receipts", {}).pop(x.storage_offset(), None)
+    vars(x.untyped_storage()).get("te_cp_tags", {}).pop(x.storage_offset(), None)
 
 
 @torch._disable_dynamo
-def receipt_on(x: Tensor | None) -> Receipt | None:
+def tag_on(x: Tensor | None) -> Tag | None:
     """None also if the tensor has been written to since."""
     if x is None:
         return None
-    receipts = vars(x.untyped_storage()).get("te_cp_receipts", {})
-    version, receipt = receipts.get(x.storage_offset(), (None, None))
-    return receipt if version == _version(x) else None
+    tags = vars(x.untyped_storage()).get("te_cp_tags", {})
+    version, tag = tags.get(x.storage_offset(), (None, None))
+    return tag if version == _version(x) else None
 
 
-def leave_receipts(
+def leave_tags(
     cut: Cut, offsets: Tensor | None, shares: list[Tensor], cu_seqlens: Tensor | None = None
-) -> Receipt:
-    """For a slicer. Returns the receipt of the offsets."""
+) -> Tag:
+    """For a slicer. Returns the tag of the offsets."""
     for share in shares:
-        leave_receipt(share, Receipt(cut))
-    receipt = Receipt(cut, tuple(x for x in shares if not x.is_floating_point()), cu_seqlens)
+        leave_tag(share, Tag(cut))
+    tag = Tag(cut, tuple(x for x in shares if not x.is_floating_point()), cu_seqlens)
     if offsets is not None:
-        leave_receipt(offsets, receipt)
-    return receipt
+        leave_tag(offsets, tag)
+    return tag
 
 
 def storage_offsets(params: Any, side: str = "q") -> Tensor | None:
@@ -190,8 +192,8 @@ def require_same(wanted: Cut, found: Cut) -> None:
 
 
 def is_whole_row(x: Tensor | None) -> bool:
-    receipt = receipt_on(x)
-    return receipt is not None and receipt.cut.layout == WHOLE_ROW
+    tag = tag_on(x)
+    return tag is not None and tag.cut.layout == WHOLE_ROW
 
 
 def layout_behind(offsets: Tensor | None, followed: str) -> str:
@@ -201,8 +203,8 @@ def layout_behind(offsets: Tensor | None, followed: str) -> str:
 
 
 def has_own_positions(offsets: Tensor | None) -> bool:
-    receipt = receipt_on(offsets)
-    return receipt is not None and receipt.cut.own_positions is not None
+    tag = tag_on(offsets)
+    return tag is not None and tag.cut.own_positions is not None
 
 
 def cut_elsewhere(layout: str) -> SwitchError:
@@ -220,8 +222,8 @@ def cut_elsewhere(layout: str) -> SwitchError:
 
 def cut_behind(offsets: Tensor | None, layout: str, rows: int) -> Cut:
     """For the layers, which get a pack's offsets and `rows` of its tokens."""
-    receipt = receipt_on(offsets)
-    if receipt is None or receipt.cut.layout != layout_behind(offsets, layout):
+    tag = tag_on(offsets)
+    if tag is None or tag.cut.layout != layout_behind(offsets, layout):
         raise cut_elsewhere(layout)
-    receipt.cut.check_rows(rows)
-    return receipt.cut
+    tag.cut.check_rows(rows)
+    return tag.cut

@@ -14,14 +14,18 @@ from torch.nn.modules import module as torch_hooks
 from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import (
-    admission,
-    obstacles,
+    checks,
+    objections,
     recent,
     rolling,
     rotary,
     slicers,
 )
-from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.calls import (
+    KNOWN_RELEASES,
+    PatchedCall,
+    size_and_rank,
+)
 from te_cp_attention.integrations.megatron.layouts.cuts import is_whole_row
 from te_cp_attention.layout import ZIGZAG
 
@@ -33,7 +37,7 @@ _followed: list[str] = []
 class _Target(NamedTuple):
     module: str  # below megatron.core
     name: str
-    replacement: Callable[[Call], Any]
+    replacement: Callable[[PatchedCall], Any]
     # All of them, since one that we do not know may change the meaning; or some, and then "...".
     # Those that only some releases have end in "?".
     parameters: str
@@ -50,8 +54,8 @@ _HOW_TO_CUT = (
 )
 
 _DOORS = [
-    _Target("models.gpt.gpt_model", "GPTModel.forward", admission.admit, _BATCH),
-    _Target("models.gpt.gpt_model", "GPTModel.build_schedule_plan", admission.admit, _BATCH),
+    _Target("models.gpt.gpt_model", "GPTModel.forward", checks.check_batch, _BATCH),
+    _Target("models.gpt.gpt_model", "GPTModel.build_schedule_plan", checks.check_batch, _BATCH),
 ]
 # What finds a pack's tokens by its offsets.
 _READERS = [
@@ -174,7 +178,7 @@ def impose(layout: str, undo: ExitStack) -> None:
         after_import(module, functools.partial(_forbid, module, names, layout, undo), undo)
     if layout == ZIGZAG:
         return
-    refuse = functools.partial(obstacles.refuse_part, layout)
+    refuse = functools.partial(objections.refuse_part, layout)
     undo.callback(torch_hooks.register_module_module_registration_hook(refuse).remove)
 
 
@@ -228,7 +232,7 @@ def _difference(target: _Target) -> str | None:
 
 
 def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -> None:
-    def refuse(call: Call) -> Any:
+    def refuse(call: PatchedCall) -> Any:
         offsets = call.get("cu_seqlens")
         is_recut = recent.last_cut_a_pack() if offsets is None else is_whole_row(offsets)
         if layout == ZIGZAG and not is_recut:
@@ -243,7 +247,10 @@ def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -
 
 
 def _calling(
-    original: Function, layout: str, replacement: Callable[[Call], Any], why_not: str | None = None
+    original: Function,
+    layout: str,
+    replacement: Callable[[PatchedCall], Any],
+    why_not: str | None = None,
 ) -> Function:
     signature = inspect.signature(original)
     catch_alls = [x.name for x in signature.parameters.values() if x.kind is x.VAR_KEYWORD]
@@ -255,15 +262,18 @@ def _calling(
         arguments = bound.arguments
         for name in catch_alls:  # Frameworks replace these functions with their own.
             arguments |= arguments.pop(name)
-        return replacement(Call(layout, original, arguments, why_not))
+        return replacement(PatchedCall(layout, original, arguments, why_not))
 
     return calling
 
 
 def _following(
-    original: Function, layout: str, replacement: Callable[[Call], Any], why_not: str | None = None
+    original: Function,
+    layout: str,
+    replacement: Callable[[PatchedCall], Any],
+    why_not: str | None = None,
 ) -> Function:
-    def unless_disabled(call: Call) -> Any:
+    def unless_disabled(call: PatchedCall) -> Any:
         """Someone may have kept the patched function past `disable`."""
         return replacement(call) if _followed == [layout] else call.proceed()
 

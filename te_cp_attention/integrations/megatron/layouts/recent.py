@@ -1,4 +1,4 @@
-"""What Megatron's slicers cut lately, for the tensors of which no receipt can tell."""
+"""What Megatron's slicers cut lately, for the tensors of which no tag can tell."""
 
 from collections import deque
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import cannot_follow
-from te_cp_attention.integrations.megatron.layouts.cuts import Receipt, leave_receipt, receipt_on
+from te_cp_attention.integrations.megatron.layouts.cuts import Tag, leave_tag, tag_on
 
 _OF_A_BATCH = {"tokens", "input_ids", "decoder_input", "labels"}
 _PACK, _LOOSE = "a pack", "tensors that are no batch"
 
 _last_cut: list[tuple[str, int]] = []  # what it was, and its tokens over all ranks
 # Tokens and labels that were cut without offsets. A script may cut several microbatches ahead.
-_rows: deque[tuple[Tensor, Receipt]] = deque(maxlen=32)
+_rows: deque[tuple[Tensor, Tag]] = deque(maxlen=32)
 
 
 def forget() -> None:
@@ -50,16 +50,16 @@ def _note(layout: str, kind: str, tokens: int) -> None:
         raise cannot_follow(layout, what, "Cut them with it, or beside its cu_seqlens")
 
 
-def note_row(share: Tensor, receipt: Receipt) -> None:
-    leave_receipt(share, receipt)
-    _rows.append((share, receipt))
+def note_row(share: Tensor, tag: Tag) -> None:
+    leave_tag(share, tag)
+    _rows.append((share, tag))
 
 
 def recognize(x: Tensor | None) -> None:
-    """Give a copy of a recent row, as `.cuda()` makes, that row's receipt."""
-    if x is None or receipt_on(x) is not None:
+    """Give a copy of a recent row, as `.cuda()` makes, that row's tag."""
+    if x is None or tag_on(x) is not None:
         return
-    for share, receipt in reversed(_rows):
+    for share, tag in reversed(_rows):
         if share.numel() == x.numel() and share.flatten().to(x).equal(x.flatten()):
-            leave_receipt(x, receipt)
+            leave_tag(x, tag)
             return

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from te_cp_attention.integrations.megatron.layouts.calls import Call
+from te_cp_attention.integrations.megatron.layouts.calls import PatchedCall
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     cut_behind,
     dense_cut,
@@ -12,7 +12,7 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 
-def roll(call: Call) -> tuple[Tensor | None, Tensor | None]:
+def roll(call: PatchedCall) -> tuple[Tensor | None, Tensor | None]:
     """Each token's successor in its document, or the filling; and the sum of those on this rank."""
     x, axis, group = call["tensor"], call["dims"], call["cp_group"]
     offsets = storage_offsets(call["packed_seq_params"])

@@ -14,14 +14,14 @@ from te_cp_attention.integrations.megatron.batches import (
 )
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import recent
-from te_cp_attention.integrations.megatron.layouts.calls import Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts.calls import PatchedCall, size_and_rank
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
-    Receipt,
+    Tag,
     dense_cut,
-    drop_receipt,
-    leave_receipt,
-    leave_receipts,
+    drop_tag,
+    leave_tag,
+    leave_tags,
 )
 from te_cp_attention.integrations.megatron.mask_tensors import note_documents
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
@@ -39,7 +39,7 @@ _PER_TOKEN = {
 }
 
 
-def cut_batch(call: Call) -> dict[str, Any]:
+def cut_batch(call: PatchedCall) -> dict[str, Any]:
     """`get_batch_on_this_cp_rank`. A batch with offsets is a pack, however it asks to be cut."""
     _refuse_dynamic_cp(call)
     size, rank = size_and_rank(call["cp_group"])
@@ -62,12 +62,12 @@ def cut_batch(call: Call) -> dict[str, Any]:
         axis = 2 if key == "attention_mask" else 1
         cut = dense_cut(call.layout, batch[key].size(axis), size, rank)
         batch[key] = cut.partition.shard(batch[key], axis)
-        leave_receipt(batch[key], Receipt(cut))
+        leave_tag(batch[key], Tag(cut))
     note_documents(batch.get("attention_mask"), whole_mask)
     return batch
 
 
-def cut_whole_row(call: Call) -> dict[str, Any]:
+def cut_whole_row(call: PatchedCall) -> dict[str, Any]:
     """Megatron's zigzag over a whole row, which from 0.19 on is also given packs.
 
     The script then hands the layers the documents' offsets, as it does after a cut of each
@@ -91,12 +91,12 @@ def cut_whole_row(call: Call) -> dict[str, Any]:
     return batch
 
 
-def note_cut(call: Call) -> dict[str, Any]:
+def note_cut(call: PatchedCall) -> dict[str, Any]:
     """`get_batch_on_this_cp_rank` in zigzag. The caller may yet add offsets that it did not see."""
     whole_mask = call["batch"].get("attention_mask")
     for name in "cu_seqlens", "cu_seqlens_padded":
         if isinstance(offsets := call["batch"].get(name), Tensor):
-            drop_receipt(offsets)
+            drop_tag(offsets)
     batch = call.proceed()
     is_contiguous = call.get("use_contiguous_cp")
     is_dynamic = call.get("dynamic_cp") or call.get("is_hybrid_cp")
@@ -108,11 +108,11 @@ def note_cut(call: Call) -> dict[str, Any]:
     for x in batch.get("tokens"), batch.get("input_ids"), batch.get("labels"):
         if isinstance(x, Tensor) and size > 1:
             layout = CONTIGUOUS if is_contiguous else WHOLE_ROW
-            recent.note_row(x, Receipt(dense_cut(layout, x.size(1) * size, size, rank)))
+            recent.note_row(x, Tag(dense_cut(layout, x.size(1) * size, size, rank)))
     return batch
 
 
-def _refuse_dynamic_cp(call: Call) -> None:
+def _refuse_dynamic_cp(call: PatchedCall) -> None:
     for name in "dynamic_cp", "is_hybrid_cp":
         if call.get(name):
             raise cannot_follow(call.layout, f"the batch is cut with {name}=True", "Use static CP")
@@ -122,11 +122,11 @@ def _offsets_and_cut(
     batch: dict[str, Any], layout: str, size: int, rank: int
 ) -> tuple[Tensor, Cut]:
     name = "cu_seqlens" if batch.get("cu_seqlens_padded") is None else "cu_seqlens_padded"
-    drop_receipt(batch[name])
+    drop_tag(batch[name])
     return batch[name], Cut.of(layout, offsets_on_host(name, batch[name]).numpy(), size, rank)
 
 
-def cut_thd_batch(call: Call) -> tuple[dict[str, Any], Any]:
+def cut_thd_batch(call: PatchedCall) -> tuple[dict[str, Any], Any]:
     """`get_thd_batch_on_this_cp_rank` of megatron-core 0.16 and 0.17."""
     size, rank = call["cp_size"], call["cp_rank"]
     size = size_and_rank(None)[0] if size is None else size
@@ -144,7 +144,7 @@ def cut_thd_batch(call: Call) -> tuple[dict[str, Any], Any]:
     return call.proceed(cp_size=1, cp_rank=0, **offsets)  # which now only describes the pack
 
 
-def cut_batches(call: Call) -> Any:
+def cut_batches(call: PatchedCall) -> Any:
     """`get_batches_on_this_cp_rank` from megatron-core 0.20 on, which ends up in `cut_batch`."""
     group = call["cp_group"]
     _refuse_dynamic_cp(call)
@@ -201,9 +201,9 @@ def _cut_pack(batch: dict[str, Any], keys: list[str], cut: Cut, offsets: Tensor)
         return
     batch.update({key: cut.partition.shard(x, 1) for key, x in whole.items()})
     if _asks_for_indices(whole):
-        leave_receipt(offsets, Receipt(cut))
+        leave_tag(offsets, Tag(cut))
     else:
-        leave_receipts(cut, offsets, [batch[key] for key in whole])
+        leave_tags(cut, offsets, [batch[key] for key in whole])
 
 
 def _asks_for_indices(whole: dict[str, Tensor]) -> bool:

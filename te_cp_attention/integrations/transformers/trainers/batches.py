@@ -30,7 +30,7 @@ from ..targets import (
     refuse_targets_in_padding,
     targets_of,
 )
-from .cuts import Cut, cut_of
+from .cuts import BatchCut, cut_of
 from .positions import default_positions
 
 _UNCUT = "logits_to_keep", "support_ids", "score_ids"
@@ -120,7 +120,7 @@ def with_flat_mask(batch: Mapping[str, Any], head: Any) -> dict[str, Any]:
 
 def sharded(
     batch: Mapping[str, Any], head: Any, group: dist.ProcessGroup, layout: str | None
-) -> tuple[dict[str, Any], Cut]:
+) -> tuple[dict[str, Any], BatchCut]:
     """This rank's arguments for the model, with `shift_labels` in the place of `labels`.
 
     `batch` comes from `with_flat_mask`.

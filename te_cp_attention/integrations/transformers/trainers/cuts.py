@@ -12,7 +12,7 @@ from ....encoding import of_any_length
 from ....layout import BALANCED, ZIGZAG, Layout
 from ....mask import Mask
 from ....partition import Partition
-from ....plan.stripes import Stripes
+from ....plan.ownership import Ownership
 from ....runtime.groups import ranks_of
 from ..batches import Batch, encoded_pack
 from ..rows import Row, mask_of
@@ -20,7 +20,7 @@ from ..targets import padding_after_text, real_tokens
 
 
 @dataclass(frozen=True)
-class Cut:
+class BatchCut:
     """Its tensors are `[rows, tokens, ...]`, and its partition has the padded rows end to end."""
 
     partition: Partition
@@ -48,26 +48,28 @@ class Cut:
         return rows[:, : self.padding.size(1)].contiguous()
 
 
-def _stripes_of(mask: Mask, layout: str, size: int) -> Stripes:
+def _ownership_of(mask: Mask, layout: str, size: int) -> Ownership:
     """For one row. Zigzag cuts it whole, as its documents are not padded."""
     dealt = mask if layout == BALANCED else Mask.documents([0, mask.tokens])
-    return Partition.of_rank(dealt, size, 0, layout).layout.stripes
+    return Partition.of_rank(dealt, size, 0, layout).layout.ownership
 
 
-def cut_of(pack: Row, shape: tuple[int, int], group: dist.ProcessGroup, layout: str | None) -> Cut:
+def cut_of(
+    pack: Row, shape: tuple[int, int], group: dist.ProcessGroup, layout: str | None
+) -> BatchCut:
     """Each row is dealt on its own, since every rank needs equally many tokens of each."""
     size, (rows, tokens) = group.size(), shape
     padded, (row_of, starts) = tokens + -tokens % (2 * size), np.divmod(pack.starts, tokens)
     is_pack = bool((np.diff(row_of) == 0).any())
     layout = layout or (BALANCED if is_pack else ZIGZAG)
     masks = [mask_of(starts[row_of == n], pack.lengths[row_of == n], padded) for n in range(rows)]
-    stripes = Stripes.end_to_end([_stripes_of(mask, layout, size) for mask in masks])
+    ownership = Ownership.end_to_end([_ownership_of(mask, layout, size) for mask in masks])
 
-    dealt = Row(stripes, row_of * padded + starts, pack.lengths)
-    mask = mask_of(dealt.starts, dealt.lengths, stripes.tokens)
+    dealt = Row(ownership, row_of * padded + starts, pack.lengths)
+    mask = mask_of(dealt.starts, dealt.lengths, ownership.tokens)
     encoded = of_any_length(encoded_pack(dealt, padded)).tensor
-    return Cut(
-        Partition(mask, group, Layout.of(stripes)),
+    return BatchCut(
+        Partition(mask, group, Layout.of(ownership)),
         Batch(encoded, rows, padded, is_alike=rows == 1, ranks=ranks_of(group)),
         torch.from_numpy(padding_after_text(real_tokens(pack).reshape(shape))),
     )

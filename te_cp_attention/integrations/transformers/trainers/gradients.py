@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs import Edge, edge_of, edges_behind, operation_of, tensors_in
-from .cuts import Cut
+from .cuts import BatchCut
 from .results import whole_fields
 
 
@@ -30,7 +30,7 @@ class GradientWatch:
         self._calls.append(range(first, torch.autograd._get_sequence_nr()))
 
     def whole_fields(
-        self, output: Mapping[str, Any], cut: Cut, skipped: set[str]
+        self, output: Mapping[str, Any], cut: BatchCut, skipped: set[str]
     ) -> dict[str, Any]:
         fields = whole_fields(output, cut, skipped)
         returned = set(map(id, tensors_in(output)))

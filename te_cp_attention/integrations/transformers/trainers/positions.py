@@ -9,7 +9,7 @@ from torch import Tensor
 from ....adapters.transformers import counts_from_its_padding_id
 from ..markers import Documents, counted_by_markers
 from ..model import embedder_of
-from ..obstacles import decoder_of
+from ..objections import decoder_of
 from ..pictures import beside_text
 
 

@@ -14,7 +14,7 @@ from ....adapters.transformers import MARKERS
 from ..forwards import SEAM, apart, knowing, running
 from ..heads import has_stock_forward
 from ..model import embedder_of, set_context_parallel_group
-from ..obstacles import decoder_of, refuse_on_shards
+from ..objections import decoder_of, refuse_on_shards
 from .batches import sharded, with_flat_mask
 from .gradients import GradientWatch
 

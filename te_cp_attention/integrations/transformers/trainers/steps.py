@@ -13,8 +13,8 @@ from ..forwards import expecting_pack
 from ..heads import wrappers_around
 from ..packs import shape_of_pack
 from ..targets import refuse_targets_in_padding
-from .admission import cp_size_of
 from .calls import WholeBatchModel
+from .checks import cp_size_of
 from .replicas import Replica, drop_repeats
 from .swap import head_of, swap_attention
 

@@ -7,11 +7,11 @@ from weakref import WeakSet
 from ....config import Config
 from ....layout import BALANCED, ZIGZAG
 from ...errors import SwitchError
-from ...megatron.census import announce
+from ...megatron.inventory import announce
 from ..forwards import NAME
-from ..obstacles import decoder_of, refuse_own_attention, refuse_shards
+from ..objections import decoder_of, refuse_own_attention, refuse_shards
 from ..registration import register
-from . import admission
+from . import checks
 from .patched import refuse_patched_attention
 
 
@@ -58,9 +58,9 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     decoder.set_attn_implementation({"": NAME})
     if decoder.config._attn_implementation != NAME:
         raise _nothing_swapped(head, f"cannot change its attention from {before!r}")
-    how = f"backend={settings.backend or 'auto'}, cp_size={admission.cp_size_of(trainer)}"
-    if admission.cp_size_of(trainer) > 1:
-        admission.refuse_under_cp(trainer, list(admission.obstacles_in_adapters(model)))
+    how = f"backend={settings.backend or 'auto'}, cp_size={checks.cp_size_of(trainer)}"
+    if checks.cp_size_of(trainer) > 1:
+        checks.refuse_under_cp(trainer, list(checks.objections_in_adapters(model)))
         refuse_shards(head)
         how += f", layout={settings.layout or f'{BALANCED} for packs, else {ZIGZAG}'}"
     # Weakly, since `model_init` replaces the model.

@@ -16,7 +16,7 @@ from ... import workers
 from ...errors import SwitchError
 from ...imports import after_import
 from ..registration import register
-from . import admission, steps
+from . import checks, steps
 from .replicas import Replica
 from .swap import swap_attention
 
@@ -47,7 +47,7 @@ def enable(config: ConfigSource) -> Config:
     """
     settings = load_config(config)
     if settings.enabled:
-        admission.check_libraries()
+        checks.check_libraries()
     watch(settings)
     return settings
 
@@ -62,7 +62,7 @@ def watch(settings: Config) -> None:
     switch.undo.enter_context(switch.until_a_trainer)
     after_import("transformers.modeling_utils", partial(_watch_optimizers, switch), switch.undo)
     after_import("transformers.trainer", partial(_patch_transformers, switch), switch.undo)
-    after_import(admission.SFT_MODULE, partial(_patch_trl, switch), switch.undo)
+    after_import(checks.SFT_MODULE, partial(_patch_trl, switch), switch.undo)
 
 
 def enable_as_inherited() -> None:
@@ -132,28 +132,28 @@ def _wrap_constructor(owner: Any, wrapper: Callable[..., None], undo: ExitStack)
 def _patch_transformers(switch: _Switch) -> None:
     trainer = sys.modules["transformers.trainer"].Trainer
     _wrap_constructor(trainer, partial(_build_trainer, switch), switch.undo)
-    if admission.has_recent_transformers():
+    if checks.has_recent_transformers():
         register(switch.handover.settings)  # The script may ask for "te_cp" itself.
 
 
 def _patch_trl(switch: _Switch) -> None:
-    _wrap_constructor(sys.modules[admission.SFT_MODULE].SFTTrainer, _build_sft, switch.undo)
+    _wrap_constructor(sys.modules[checks.SFT_MODULE].SFTTrainer, _build_sft, switch.undo)
 
 
 def _build_trainer(switch: _Switch, trainer: Any, construct: Callable[[], None]) -> None:
-    admission.check_libraries()
+    checks.check_libraries()
     from accelerate.state import AcceleratorState
 
     with ExitStack() as undo:
         _extend_fsdp_to_cpus(AcceleratorState, undo)
         construct()
-    admission.check_trainer(trainer)
+    checks.check_trainer(trainer)
     swap_attention(trainer, trainer.model, switch.handover.settings)
     steps.take_over(trainer, switch.handover.settings)
     switch.has_swapped = True
     switch.handover.mark_used()
     switch.until_a_trainer.close()
-    if admission.cp_size_of(trainer) > 1 and admission.is_sft(trainer):
+    if checks.cp_size_of(trainer) > 1 and checks.is_sft(trainer):
         # The rest of its constructor refuses packing if it sees CP, which for torch's is right.
         trainer.accelerator = Replica(trainer.accelerator)
 

@@ -10,7 +10,7 @@ from typing import Any
 from packaging.version import Version
 
 from ...errors import SwitchError
-from ..obstacles import adapter_obstacles
+from ..objections import adapter_objections
 
 SFT_MODULE = "trl.trainer.sft_trainer"
 TESTED = "transformers 5.17 to 5.27, accelerate 1.15 and 1.16, and TRL 1.20"
@@ -101,7 +101,7 @@ def is_sft(trainer: Any) -> bool:
     return isinstance(trainer, getattr(sys.modules.get(SFT_MODULE), "SFTTrainer", ()))
 
 
-def _obstacles_in_class(kind: type) -> Iterator[str]:
+def _objections_in_class(kind: type) -> Iterator[str]:
     for base in kind.__mro__:
         if f"{base.__module__}.{base.__name__}" in _STOCK:
             continue
@@ -114,7 +114,7 @@ def _obstacles_in_class(kind: type) -> Iterator[str]:
             )
 
 
-def _obstacles_in_options(trainer: Any) -> Iterator[str]:
+def _objections_in_options(trainer: Any) -> Iterator[str]:
     args, accelerator = trainer.args, trainer.accelerator
     if not accelerator.is_fsdp2:
         yield "FSDP2 is off. Set fsdp=True, with fsdp_config={'version': 2}"
@@ -142,18 +142,18 @@ def _obstacles_in_options(trainer: Any) -> Iterator[str]:
         )
 
 
-def obstacles_in_adapters(model: Any) -> list[str]:
+def objections_in_adapters(model: Any) -> list[str]:
     """Of the adapters that can run on shards, only LoRA is known to train rightly under FSDP2."""
     others = [x for x in getattr(model, "peft_config", {}).values() if x.peft_type != "LORA"]
     named = [f"its adapter is a {type(x).__name__}. Use a LoraConfig" for x in others]
-    return named or [f"{reason}. Use plain LoRA" for reason in adapter_obstacles(model)]
+    return named or [f"{reason}. Use plain LoRA" for reason in adapter_objections(model)]
 
 
-def refuse_under_cp(trainer: Any, obstacles: list[str]) -> None:
-    if obstacles:
+def refuse_under_cp(trainer: Any, objections: list[str]) -> None:
+    if objections:
         raise SwitchError(
             f"{type(trainer).__name__} cannot run with cp_size={cp_size_of(trainer)}: "
-            f"{'. Also, '.join(obstacles)}. Or run without context parallelism."
+            f"{'. Also, '.join(objections)}. Or run without context parallelism."
         )
 
 
@@ -166,7 +166,9 @@ def check_trainer(trainer: Any) -> None:
         )
     if cp_size_of(trainer) == 1:
         return
-    refuse_under_cp(trainer, [*_obstacles_in_class(type(trainer)), *_obstacles_in_options(trainer)])
+    refuse_under_cp(
+        trainer, [*_objections_in_class(type(trainer)), *_objections_in_options(trainer)]
+    )
     if is_sft(trainer):
         _check_release("trl", _OLDEST_TRL)
         _check_hooks(_SFT_HOOKS)

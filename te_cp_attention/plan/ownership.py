@@ -10,7 +10,7 @@ from .runs import Ints, Runs, exclusive_sum, expand_runs
 
 
 @dataclass(frozen=True, eq=False)
-class Stripes:
+class Ownership:
     """Stretches of tokens, each dealt in equal chunks to some neighbouring ranks.
 
     A stretch has one pass over its ranks, or two, of which the second goes back. With one rank it
@@ -27,30 +27,30 @@ class Stripes:
     passes: Ints
 
     @staticmethod
-    def over_all(bounds: Ints, size: int, passes: int) -> "Stripes":
+    def over_all(bounds: Ints, size: int, passes: int) -> "Ownership":
         bounds = np.concatenate([bounds[:1], bounds[1:][bounds[1:] > bounds[:-1]]])
         ones = np.ones(len(bounds) - 1, np.int64)
-        return Stripes(size, bounds, 0 * ones, size * ones, passes * ones)
+        return Ownership(size, bounds, 0 * ones, size * ones, passes * ones)
 
     @staticmethod
-    def of_runs(runs: Runs, owners: Ints, size: int) -> "Stripes":
+    def of_runs(runs: Runs, owners: Ints, size: int) -> "Ownership":
         """`runs` cover every token."""
-        return Stripes(size, runs.row, owners, np.ones_like(owners), np.ones_like(owners))
+        return Ownership(size, runs.row, owners, np.ones_like(owners), np.ones_like(owners))
 
     @staticmethod
-    def of_starts(starts: Ints, owners: Ints, tokens: int, size: int) -> "Stripes":
+    def of_starts(starts: Ints, owners: Ints, tokens: int, size: int) -> "Ownership":
         """Of runs in any order, each of which ends where another starts, or at `tokens`."""
         order = starts.argsort()
         (first,) = np.diff(owners[order], prepend=-1).nonzero()
         bounds = np.append(starts[order][first], tokens)
-        return Stripes.of_runs(Runs(bounds[:-1], bounds[1:]), owners[order][first], size)
+        return Ownership.of_runs(Runs(bounds[:-1], bounds[1:]), owners[order][first], size)
 
     @staticmethod
-    def end_to_end(parts: Sequence["Stripes"]) -> "Stripes":
+    def end_to_end(parts: Sequence["Ownership"]) -> "Ownership":
         """The rows of a batch, each with a layout of its own, as one pack."""
         columns = [(np.diff(x.bounds), x.first, x.ranks, x.passes) for x in parts]
         lengths, first, ranks, passes = map(np.concatenate, zip(*columns, strict=True))
-        return Stripes(parts[0].size, exclusive_sum(lengths), first, ranks, passes)
+        return Ownership(parts[0].size, exclusive_sum(lengths), first, ranks, passes)
 
     @property
     def tokens(self) -> int:
@@ -110,15 +110,15 @@ class Stripes:
         greatest = np.minimum(np.minimum(high, 2 * turn - 1 - low), turn - 1)
         return which, self.first[at] + least, self.first[at] + greatest
 
-    def merged(self, ranks: int) -> "Stripes":
+    def merged(self, ranks: int) -> "Ownership":
         """With each `ranks` neighbours as one."""
         if not (self.first % ranks).any() and not (self.ranks % ranks).any():
             fewer = self.first // ranks, self.ranks // ranks
-            return Stripes(self.size // ranks, self.bounds, *fewer, self.passes)
+            return Ownership(self.size // ranks, self.bounds, *fewer, self.passes)
         runs, owners = self.chunks
-        return Stripes.of_runs(runs, owners // ranks, self.size // ranks)
+        return Ownership.of_runs(runs, owners // ranks, self.size // ranks)
 
 
 @lru_cache(maxsize=16)
-def _indices(stripes: Stripes, rank: int) -> Ints:
-    return stripes.runs(rank).expanded()
+def _indices(ownership: Ownership, rank: int) -> Ints:
+    return ownership.runs(rank).expanded()

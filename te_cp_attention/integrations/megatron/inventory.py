@@ -16,7 +16,7 @@ logger = logging.getLogger("te_cp_attention")
 
 
 @dataclass
-class Census:
+class Inventory:
     """The layers built in this process. It holds descriptions, so that models can be freed."""
 
     name: str  # the same on every rank

@@ -11,24 +11,28 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
-from te_cp_attention.integrations.megatron.layouts import obstacles, recent
-from te_cp_attention.integrations.megatron.layouts.calls import KNOWN_RELEASES, Call, size_and_rank
+from te_cp_attention.integrations.megatron.layouts import objections, recent
+from te_cp_attention.integrations.megatron.layouts.calls import (
+    KNOWN_RELEASES,
+    PatchedCall,
+    size_and_rank,
+)
 from te_cp_attention.integrations.megatron.layouts.cuts import (
     Cut,
-    Receipt,
+    Tag,
     cut_elsewhere,
     dense_cut,
-    drop_receipt,
+    drop_tag,
     is_whole_row,
-    leave_receipt,
-    receipt_on,
+    leave_tag,
     require_same,
     storage_offsets,
+    tag_on,
 )
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 
-def admit(call: Call) -> Any:
+def check_batch(call: PatchedCall) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
     _drop_inferred_cuts(call["packed_seq_params"])
     config, pack = call["self"].config, pack_of(call["packed_seq_params"])
@@ -41,8 +45,8 @@ def admit(call: Call) -> Any:
             _check(replace(call, layout=WHOLE_ROW))
         return call.proceed()
     if has_positions:
-        obstacles.refuse_own_positions(config)
-    if has_positions or obstacles.is_imposed(call.layout, config):
+        objections.refuse_own_positions(config)
+    if has_positions or objections.is_imposed(call.layout, config):
         _check(call)
     return call.proceed()
 
@@ -51,11 +55,11 @@ def admit(call: Call) -> Any:
 def _drop_inferred_cuts(params: Any) -> None:
     """They were worked out for an earlier batch, whose tensor of offsets this one reuses."""
     for offsets in storage_offsets(params), storage_offsets(params, "kv"):
-        if offsets is not None and (receipt := receipt_on(offsets)) and not receipt.is_from_slicer:
-            drop_receipt(offsets)
+        if offsets is not None and (tag := tag_on(offsets)) and not tag.is_from_slicer:
+            drop_tag(offsets)
 
 
-def _require_one_row(call: Call) -> None:
+def _require_one_row(call: PatchedCall) -> None:
     """Megatron joins a microbatch's packs into one row, but its pipeline still receives several."""
     received = getattr(getattr(call["self"], "decoder", None), "input_tensor", None)
     is_pack = storage_offsets(call["packed_seq_params"]) is not None
@@ -67,12 +71,12 @@ def _require_one_row(call: Call) -> None:
         )
 
 
-def _place(call: Call) -> tuple[int, int]:
+def _place(call: PatchedCall) -> tuple[int, int]:
     scheduled = getattr(call["packed_seq_params"], "cp_group", None)
     return size_and_rank(scheduled or getattr(call["self"], "cp_group", None))
 
 
-def _tokens_and_labels(call: Call) -> tuple[Tensor | None, Tensor | None]:
+def _tokens_and_labels(call: PatchedCall) -> tuple[Tensor | None, Tensor | None]:
     """A middle stage may be handed some, cut or not, but it reads only the offsets."""
     model = call["self"]
     reads_tokens = model.pre_process or getattr(model, "mtp_process", False)
@@ -86,14 +90,14 @@ def _cut_by(offsets: Tensor, layout: str, place: tuple[int, int]) -> Cut:
 
 
 @torch._disable_dynamo
-def _was_cut_as_a_whole_row(call: Call) -> bool:
-    """In zigzag a caller may cut by itself, so only a receipt that says otherwise counts."""
+def _was_cut_as_a_whole_row(call: PatchedCall) -> bool:
+    """In zigzag a caller may cut by itself, so only a tag that says otherwise counts."""
     model, params = call["self"], call["packed_seq_params"]
     offsets, tensors = storage_offsets(params), _tokens_and_labels(call)
-    if offsets is not None and receipt_on(offsets) is None:
+    if offsets is not None and tag_on(offsets) is None:
         for x in tensors:
             recent.recognize(x)
-    cuts = [receipt.cut for receipt in map(receipt_on, tensors) if receipt]
+    cuts = [tag.cut for tag in map(tag_on, tensors) if tag]
     if any(cut.layout == CONTIGUOUS for cut in cuts):
         raise cannot_follow(ZIGZAG, "the batch was cut contiguously", "Write `layout: contiguous`")
     if offsets is None:
@@ -117,21 +121,21 @@ def _was_cut_as_a_whole_row(call: Call) -> bool:
 
 
 @torch._disable_dynamo
-def _check(call: Call) -> None:
+def _check(call: PatchedCall) -> None:
     model, params = call["self"], call["packed_seq_params"]
     if call.why_not:
         raise cannot_follow(call.layout, call.why_not, f"Use megatron-core {KNOWN_RELEASES}")
     _inspect_once(call.layout, model)
     place, (tokens, labels) = _place(call), _tokens_and_labels(call)
     if storage_offsets(params) is not None:
-        _admit_pack(call, place, tokens, labels)
+        _check_pack(call, place, tokens, labels)
         return
     for x in tokens, labels:
         if x is None:
             continue
-        cut, receipt = dense_cut(call.layout, x.size(1) * place[0], *place), receipt_on(x)
-        if receipt is not None:
-            require_same(cut, receipt.cut)
+        cut, tag = dense_cut(call.layout, x.size(1) * place[0], *place), tag_on(x)
+        if tag is not None:
+            require_same(cut, tag.cut)
         elif not cut.is_zigzag:  # If it is, any slicer gives the right tokens.
             raise cut_elsewhere(call.layout)
 
@@ -142,42 +146,42 @@ def _inspect_once(layout: str, model: Any) -> None:
         return
     for owner in model.modules():
         for name, part in owner.named_children():
-            obstacles.refuse_part(layout, owner, name, part)
+            objections.refuse_part(layout, owner, name, part)
             if name == "core_attention":
                 part.has_checked_batches = True
     vars(model)["te_cp_layout"] = layout
 
 
-def _admit_pack(
-    call: Call, place: tuple[int, int], tokens: Tensor | None, labels: Tensor | None
+def _check_pack(
+    call: PatchedCall, place: tuple[int, int], tokens: Tensor | None, labels: Tensor | None
 ) -> None:
     model, params = call["self"], call["packed_seq_params"]
     offsets, key_offsets = storage_offsets(params), storage_offsets(params, "kv")
     assert offsets is not None
-    on_offsets = receipt_on(offsets)
-    candidates = on_offsets, receipt_on(tokens), receipt_on(labels)
-    receipts = [receipt for receipt in candidates if receipt and receipt.is_from_slicer]
-    if not receipts and (model.pre_process or model.post_process or model.mtp_process):
+    on_offsets = tag_on(offsets)
+    candidates = on_offsets, tag_on(tokens), tag_on(labels)
+    tags = [tag for tag in candidates if tag and tag.is_from_slicer]
+    if not tags and (model.pre_process or model.post_process or model.mtp_process):
         raise cut_elsewhere(call.layout)
     if on_offsets and on_offsets.is_from_slicer:
         cut = on_offsets.cut
         require_same(Cut(call.layout, cut.offsets, *place), cut)
     else:
         cut = _cut_by(offsets, call.layout, place)
-        leave_receipt(offsets, Receipt(cut, is_from_slicer=False))
-    for receipt in receipts:
-        if receipt.cut == dense_cut(WHOLE_ROW, cut.tokens, *place) != cut:
+        leave_tag(offsets, Tag(cut, is_from_slicer=False))
+    for tag in tags:
+        if tag.cut == dense_cut(WHOLE_ROW, cut.tokens, *place) != cut:
             _require_one_stage(model.config)
         else:
-            require_same(cut, receipt.cut)
-    on_keys = receipt_on(key_offsets)
+            require_same(cut, tag.cut)
+    on_keys = tag_on(key_offsets)
     if key_offsets is not None and (on_keys is None or on_keys.cut is not cut):
         require_same(cut, _cut_by(key_offsets, call.layout, place))
-        leave_receipt(key_offsets, Receipt(cut, is_from_slicer=False))
+        leave_tag(key_offsets, Tag(cut, is_from_slicer=False))
     if tokens is not None:
         cut.check_rows(tokens.size(1))
-        if receipt_on(tokens) is None and receipts[0].shares:
-            _require_a_copy(call.layout, tokens, receipts[0].shares)
+        if tag_on(tokens) is None and tags[0].shares:
+            _require_a_copy(call.layout, tokens, tags[0].shares)
     _refuse_regrouping(cut, model.config, params)
     # Megatron sizes its RoPE table by these, which a data set may give without the padding.
     for name in "max_seqlen_q", "max_seqlen_kv":

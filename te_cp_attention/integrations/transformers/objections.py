@@ -112,7 +112,7 @@ def _ropes_by_length(config: Any) -> list[Mapping[str, Any]]:
     return [rope for rope in ropes if rope.get("rope_type") in ("dynamic", "longrope")]
 
 
-def _obstacles(decoder: Any) -> dict[str, object]:
+def _objections(decoder: Any) -> dict[str, object]:
     config = decoder.config.get_text_config()
     takes = inspect.signature(decoder.forward).parameters
     other_layers = set(_layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
@@ -126,8 +126,8 @@ def _obstacles(decoder: Any) -> dict[str, object]:
     }
 
 
-def _reasons(obstacles: Mapping[str, object]) -> list[str]:
-    return [reason for reason, applies in obstacles.items() if applies]
+def _reasons(objections: Mapping[str, object]) -> list[str]:
+    return [reason for reason, applies in objections.items() if applies]
 
 
 def refuse_on_shards(model: Any, reasons: list[str]) -> None:
@@ -147,28 +147,28 @@ def refuse_shards(head: Any) -> None:
             f"with attn_implementation={NAME!r}."
         )
     ropes = sorted({rope["rope_type"] for rope in _ropes_by_length(decoder.config)})
-    obstacles = {
+    objections = {
         "it is an encoder-decoder model": head.config.is_encoder_decoder,
         f"its rope_type {ropes} would follow each shard's own length": ropes,
         "its head reads the whole sequence": type(head).__name__.endswith(_WHOLE_SEQUENCE_HEADS),
     }
-    refuse_on_shards(head, _reasons(_obstacles(decoder) | obstacles))
+    refuse_on_shards(head, _reasons(_objections(decoder) | objections))
 
 
-def adapter_obstacles(model: torch.nn.Module) -> list[str]:
+def adapter_objections(model: torch.nn.Module) -> list[str]:
     """Those of PEFT's adapters that add tokens, or search the text."""
     adapters = [x for each in model.modules() for x in getattr(each, "peft_config", {}).values()]
-    obstacles = {
+    objections = {
         "its adapter adds tokens to each shard": any(x.is_prompt_learning for x in adapters),
         "alora_invocation_tokens would be sought in one shard": any(
             getattr(x, "alora_invocation_tokens", None) for x in adapters
         ),
     }
-    return _reasons(obstacles)
+    return _reasons(objections)
 
 
-def pack_obstacles(decoder: Any, drops_positions: bool) -> list[str]:
-    return _reasons(_obstacles(decoder) | {"its head does not hand them on": drops_positions})
+def pack_objections(decoder: Any, drops_positions: bool) -> list[str]:
+    return _reasons(_objections(decoder) | {"its head does not hand them on": drops_positions})
 
 
 def refuse_pack(
