@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-GRAPHS_KEPT = 256
+GRAPHS_KEPT = 512
 OLDEST_CUDNN = 91002  # Earlier releases lack grouped ragged heads, or windows with dropout or bias.
 _FIRST_PYTHON_ENGINE = 20_000
 

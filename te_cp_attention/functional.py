@@ -177,20 +177,14 @@ def attend_rows(
         seed = torch.randint(SEEDS, (), device="cpu")
     elif options.dropout:
         seed = draw_seed(x.q.device, tracker.getter)
-    wanted = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in x[:5]]
     options = options._replace(
         tracker=tracker.number if is_traced else 0,
-        needs_grad=any(wanted),
-        bias_needs_grad=wanted[3],
+        needs_grad=any(map(operator.needs_grad, (x.q, x.k, x.v, x.bias, x.sinks))),
+        bias_needs_grad=operator.needs_grad(x.bias),
         is_traced=is_traced,
     )
     inputs = Inputs(*x, seed, mask, layout, layer)
-    results = dict(
-        zip(
-            result_names(inputs, options, ranks),
-            operator.attend(inputs, options, ranks),
-            strict=False,
-        )
-    )
+    found = operator.attend(inputs, options, ranks)
+    results = dict(zip(result_names(inputs, options, ranks), found, strict=False))
     lse = results["lse"].permute(2, 0, 1) if options.return_lse else None
     return results["out"], lse, results.get("max_logit")

@@ -73,7 +73,10 @@ _foreseen: set[object] = set()
 def _build_for_other_packs(spec: cudnn.Spec, sizes: Sizes, matrices: Matrices, call: Call) -> None:
     """Once for each kind of pack, since each graph would otherwise stall a later step."""
     token_strides = tuple([x[:2] for x in spec.strides])
-    kind = spec._replace(batch=0, keys=0, totals=None, strides=()), token_strides
+    kind = (
+        spec._replace(batch=0, keys=0, totals=spec.totals and (spec.totals[0], 0), strides=()),
+        token_strides,
+    )
     if kind not in _foreseen:
         _foreseen.add(kind)
         for other in sizes_of_other_packs(call.tile, sizes):
@@ -87,7 +90,8 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> None:
     geometry = geometry_of(tile, q.size(1), _needs_top_left(traits), traits)
     spec = _spec(geometry.sizes, matrices, call, given.get("bias"), q.get_device())
     graph, addresses = cudnn.graph_for(spec), {name: x.data_ptr() for name, x in given.items()}
-    if tile.usual_rows >= FORESEEN_FROM and not traits.deterministic_in_cudnn:
+    is_usual = tile.left is None or tile.shape.square  # A cut window may have any width.
+    if tile.usual_rows >= FORESEEN_FROM and is_usual and not traits.deterministic_in_cudnn:
         _build_for_other_packs(spec, geometry.sizes, matrices, call)
     if geometry.lengths is not None:
         ragged = matrices if tile.segments is not None else {}

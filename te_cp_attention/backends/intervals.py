@@ -22,6 +22,7 @@ from .objections import beyond_head_size, lacking, unless_16_bit
 from .protocol import Call, Gradients, Needs, Partial, Request
 
 SWITCH = "TE_CP_ATTENTION_INTERVALS"
+_MOST_SEQUENCES = 1024
 
 _plans: WeakKeyDictionary[Tile, dict[object, cudnn_intervals.Plan]] = WeakKeyDictionary()
 
@@ -81,6 +82,8 @@ class Intervals:
             reasons.append(f"it is switched off by {SWITCH}=0")
         elif os.environ.get(SWITCH) != "1" and not request.shape.irregular:
             reasons.append(f"it takes plain bands only with {SWITCH}=1")
+        if request.shape.sequences > _MOST_SEQUENCES:
+            reasons.append(f"it would give each of over {_MOST_SEQUENCES} documents a block")
         if reasons:
             return reasons
         missing = cudnn_intervals.why_unavailable()

@@ -80,7 +80,8 @@ class Plan:
         """A shape, query heads and K/V heads. They stand for every rank's calls."""
         found = []
         for wave in self.waves:
-            (_, _, heads, _), (_, _, kv_heads, _), *_ = self.sizes_in(wave).values()
+            sizes = self.sizes_in(wave)
+            (_, _, heads, _), (_, _, kv_heads, _) = sizes["q"], sizes["k"]
             found += [(shape, heads, kv_heads) for shape in wave.schedule.shapes]
         return found
 

@@ -71,8 +71,10 @@ class _Queries:
     def _calls(self, held: Runs, keys: Keys, positions: Rows) -> list[KernelCall]:
         x, locate_keys = self.pieces.of_keys(held), cache(lambda: positions.index)
         tiler = Tiler(self.problem, self.rows.count, (self.locate_rows, locate_keys))
-        # Kernels measure ALiBi from a sequence's own diagonal, which a join would leave.
-        return tiler.calls(x if self.problem.tensors.alibi else x.joined(), keys)
+        # Kernels measure ALiBi from a sequence's own diagonal, which a join would leave. In a
+        # pack's window it would give widths that no graph was built for.
+        stays_apart = self.problem.tensors.alibi or (self.problem.is_ragged and x.has_window)
+        return tiler.calls(x if stays_apart else x.joined(), keys)
 
     def calls_on_own_keys(self) -> list[KernelCall]:
         layout = self.problem.keys.layout

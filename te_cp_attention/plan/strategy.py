@@ -84,7 +84,10 @@ def _ring(traffic: Traffic, load: Load, peers: int, bytes_per_s: float) -> Estim
 
 def _rings(traffic: Traffic, bytes_per_s: float) -> Iterator[Candidate]:
     problem, tensors = traffic.problem, traffic.problem.tensors
-    held = problem.keys.share * (3 * tensors.kv_heads + tensors.heads) * _head_bytes(tensors)
+    kv_copies = 6 if problem.is_ragged else 3  # A pack's calls copy their keys, some of them twice.
+    held = (
+        problem.keys.share * (kv_copies * tensors.kv_heads + tensors.heads) * _head_bytes(tensors)
+    )
     most = max(1, min(problem.size - 1, STAGE_BYTES // max(1, held)))
     is_one_stage = traffic.fetched <= most * problem.keys.share
     busiest = max(traffic.loads)

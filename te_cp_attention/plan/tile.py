@@ -139,7 +139,9 @@ class Tile:
         A kernel multiplies whole blocks, and a weight of 0 does not stop a neighbour's NaN.
         """
         x = self.slices
-        (first,) = np.diff(x.document, prepend=-1).nonzero()
+        # By their keys, since `Mask.intervals` does not say where its documents begin.
+        reach, following = np.maximum.accumulate(x.k1), np.minimum.accumulate(x.k0[::-1])[::-1]
+        (first,) = np.append(True, reach[:-1] <= following[1:]).nonzero()
         if len(first) == 1 and not self.has_gaps:
             return None
         rows, row_shift = _filling_blocks(x.q0, x.q1, first)

@@ -29,6 +29,7 @@ LEAST_COVER = 0.75
 
 MOST_COPIES = 8  # of a buffer's keys, in one call
 MOST_DEPTH = 16  # of slices on the mean row, beyond which their hull takes too long to find
+MOST_BLANK_ROWS = 4096  # Tiny documents would fill their blocks mostly with zeros.
 
 Locate = Callable[[], Ints]  # the global position of each row of a buffer; seldom needed
 
@@ -158,6 +159,8 @@ class Tiler:
         rows = Rows(seeing.start, seeing.length)
         columns = self._select(seen.start, seen.stop, keys, _Band(), skips=False)[0]
         tile = Tile(rows.count, columns.count, irregular=hull)
+        if tile.in_blocks and tile.in_blocks[0].rows > max(2 * self.rows, MOST_BLANK_ROWS):
+            return None
         return KernelCall(rows, columns, tile, None, self.locate)
 
     def _dense(self, slices: Slices) -> Iterator[tuple[Slices, _Band]]:

@@ -191,7 +191,7 @@ def spread(
     message: Tensor, x: Tensor, table: Table, split: HeadSplit, first_slot: int, own: int
 ) -> None:
     width = message.size(2)
-    sizes = table.size, *split, first_slot, width, own
+    sizes = table.size, split.heads, split.repeat, split.ranks, split.slots, first_slot, width, own
     _launch(_spread, message, x, table, split.ranks * width, *sizes)
 
 
@@ -199,7 +199,7 @@ def collect(
     message: Tensor, x: Tensor, table: Table, split: HeadSplit, first_slot: int, own: int
 ) -> None:
     width = message.size(2)
-    sizes = table.size, *split, first_slot, width, own
+    sizes = table.size, split.heads, split.repeat, split.ranks, split.slots, first_slot, width, own
     _launch(_collect, message, x, table, split.ranks * width // split.repeat, *sizes)
 
 

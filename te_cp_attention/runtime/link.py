@@ -18,7 +18,7 @@ RANKS_PER_HOST = 8
 IN_HOST_GB_PER_S = 350.0
 BETWEEN_HOSTS_GB_PER_S = 45.0
 _MEASURED_BYTES = 64 << 20  # about one message of a layer
-_ROUNDS = 4  # The first also connects the ranks.
+_ROUNDS = 5  # The first connects the ranks, and other transfers may slow some.
 
 measured: WeakKeyDictionary[dist.ProcessGroup, float] = WeakKeyDictionary()
 
@@ -50,7 +50,6 @@ def _seconds_of_all_to_all(group: dist.ProcessGroup, rows: int, device: torch.de
     counts = [rows * (peer != group.rank()) for peer in range(group.size())]
     message, arrived = torch.zeros(2, sum(counts), dtype=torch.uint8, device=device)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_ROUNDS)]
-    torch.cuda.synchronize(device)  # Other transfers would share the link.
     for event in events:
         dist.all_to_all_single(arrived, message, counts, counts, group=group)
         event.record()

@@ -17,6 +17,10 @@ _SAVED = Inputs._fields.index("mask")  # The rest are small and on the host: no 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 
 
+def needs_grad(x: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and x is not None and x.requires_grad
+
+
 def _is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether no mode and no subclass wants to see an operator, so that none need be called."""
     return not torch._C._len_torch_dispatch_stack() and _PLAIN.issuperset(map(type, tensors))
@@ -29,6 +33,18 @@ def _forward(x: Inputs, options: Options, ranks: Ranks) -> tuple[passes.Planned 
         return None, compiled.attend(*x, *compiled.constants(options, ranks))
 
 
+def _unread(planned: passes.Planned | None, x: Inputs, options: Options, ranks: Ranks) -> set[str]:
+    """Those of Q, K, V and the output that the backward gets in another form, or makes again."""
+    if options.recompute:
+        return {"out"}
+    if ranks.size == 1:
+        return set()
+    if options.is_traced:
+        return {"q", "k", "v", "out"}
+    plan, _ = planned or passes.planned(x, x.q, Geometry.of(x), options, ranks)
+    return {"q", "k", "v", "out"}.difference(plan.saved)
+
+
 class _Attend(torch.autograd.Function):
     """Per-call state lives on the context, so that calls may interleave."""
 
@@ -36,28 +52,15 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Any:
         *differentiable, (others, options, ranks) = arguments
         x = Inputs(*differentiable, *others)
-        ctx.options, ctx.ranks, ctx.geometry, ctx.on_host = (
-            options,
-            ranks,
-            Geometry.of(x),
-            x[_SAVED:],
-        )
+        ctx.options, ctx.ranks, ctx.geometry = options, ranks, Geometry.of(x)
         ctx.planned, results = _forward(x, options, ranks)
         names = passes.result_names(x, options, ranks)
-        named, read = dict(zip(names, results, strict=False)), ["q", "k", "v", "out"]
-        if options.recompute:
-            read = ["q", "k", "v"]
-        elif ranks.size > 1 and options.is_traced:
-            read = []
-        elif ranks.size > 1:
-            read = list(
-                (ctx.planned or passes.planned(x, x.q, ctx.geometry, options, ranks))[0].saved
-            )
-        # Q, K, V and the output are dropped if the backward reads them in another form.
-        kept = [
-            None if name in ("q", "k", "v", "out") and name not in read else each
-            for name, each in [*zip(x._fields[:_SAVED], x, strict=False), *named.items()]
-        ]
+        named, unread = (
+            dict(zip(names, results, strict=False)),
+            _unread(ctx.planned, x, options, ranks),
+        )
+        inputs, ctx.on_host = zip(x._fields[:_SAVED], x, strict=False), x[_SAVED:]
+        kept = [None if name in unread else each for name, each in [*inputs, *named.items()]]
         in_pieces, ctx.wholes = pieces.split(results[len(names) :], ctx.geometry.rows)
         ctx.save_for_backward(*kept, *in_pieces)
         ctx.number, ctx.like = named.get("number"), (x.q.dtype, x.q.device)
@@ -84,13 +87,9 @@ class _Attend(torch.autograd.Function):
             *sizes, batch_major = of
             constants = compiled.constants(options, ctx.ranks)
             found = compiled.attend_backward(*given, sizes, batch_major, *constants)
-        dq, dk, dv, *more = found
-        needs_dsinks = ctx.needs_input_grad[Inputs._fields.index("sinks")]
-        dbias, dsinks = (
-            more[0] if options.bias_needs_grad else None,
-            more[-1] if needs_dsinks else None,
-        )
-        return dq, dk, dv, dbias, dsinks, None
+        gradients = dict(zip(passes.gradient_names(x, options), found, strict=True))
+        wanted = zip(Inputs._fields[:_DIFFERENTIABLE], ctx.needs_input_grad, strict=False)
+        return *(gradients[name] if is_wanted else None for name, is_wanted in wanted), None
 
 
 @torch._disable_dynamo
@@ -99,9 +98,7 @@ def _with_autograd(x: Inputs, options: Options, ranks: Ranks) -> Sequence[Tensor
     refuse_tangents("Attention", differentiable)
     if options.needs_grad:
         return _Attend.apply(*differentiable, (others, options, ranks))
-    if torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in differentiable
-    ):
+    if any(map(needs_grad, differentiable)):
         raise RuntimeError("This call of attention was traced without gradients. Trace it again.")
     return _forward(x, options, ranks)[1]
 
@@ -113,6 +110,9 @@ def attend(x: Inputs, options: Options, ranks: Ranks) -> Sequence[Tensor]:
     return _with_autograd(x, options, ranks)
 
 
-compiled.library.impl(
-    "attend", lambda *given: _with_autograd(*compiled.call_of(*given)), "Autograd"
-)
+@torch._disable_dynamo
+def _traced_with_autograd(*arguments: Any) -> Sequence[Tensor]:
+    return _with_autograd(*compiled.call_of(*arguments))
+
+
+compiled.library.impl("attend", _traced_with_autograd, "Autograd")

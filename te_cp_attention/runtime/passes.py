@@ -49,6 +49,10 @@ def _all_result_names(x: Inputs, plan: Plan, options: Options, ranks: Ranks) -> 
     return names + [name for name in plan.saved if name not in (*names, "q", "k", "v")]
 
 
+def gradient_names(x: Inputs, options: Options) -> list[str]:
+    return ["q", "k", "v", *["bias"] * options.bias_needs_grad, *["sinks"] * (x.sinks is not None)]
+
+
 def _placement(options: Options, ranks: Ranks, device: torch.device) -> Placement:
     if ranks.size == 1:
         return Placement()
@@ -126,14 +130,12 @@ def forward(x: Inputs, options: Options, ranks: Ranks) -> tuple[Planned, list[Te
             made = _attend(context, _operands(x))
             for group in ranks.distinct_groups if options.max_logit else ():
                 dist.all_reduce(context.max_logit, dist.ReduceOp.MAX, group=group)
-        if ranks.size > 1 and context.plan.is_ragged:
-            warm_up(context, _operands(x), ranks.size)
+            if ranks.size > 1 and context.plan.is_ragged:
+                warm_up(context, _operands(x), ranks.size)
 
     names = _all_result_names(x, context.plan, options, ranks)
-    results: dict[str, Any] = made | {
-        "out": geometry.in_order(made["out"]),
-        "max_logit": context.max_logit,
-    }
+    results: dict[str, Any] = made | {"max_logit": context.max_logit}
+    results["out"] = geometry.in_order(made["out"])
     if "lse" in result_names(x, options, ranks):
         results["lse"] = made["lse"].squeeze(3).permute(1, 2, 0).contiguous()
     if number is not None:  # It is saved as the others are, so a recompute renews it on all ranks.
@@ -152,7 +154,7 @@ def _by_token(lse: Tensor) -> Tensor:
     return lse.permute(2, 0, 1).unsqueeze(3)
 
 
-def _saved(context: Context, x: Inputs, results: Named, dtype: torch.dtype) -> Named:
+def _saved(context: Context, x: Inputs, ranks: Ranks, results: Named, dtype: torch.dtype) -> Named:
     """What the forward left, by the names of the plan, with a bias and a mask."""
     given = _operands(x)
     if context.options.recompute:
@@ -161,7 +163,7 @@ def _saved(context: Context, x: Inputs, results: Named, dtype: torch.dtype) -> N
         at_hand = saving.saved_in(results[ALL_SAVED], context.plan, dtype)
     else:
         at_hand = given | results
-        if "lse" in results and results["lse"].dim() == 3:
+        if "lse" in result_names(x, context.options, ranks):
             at_hand["lse"] = _by_token(results["lse"])
         if FETCHED_KEYS in results:  # A hook may have changed its strides.
             at_hand[FETCHED_KEYS] = results[FETCHED_KEYS].contiguous()
@@ -180,7 +182,7 @@ def backward(
     ranks: Ranks,
     first_run: Tensor | None = None,
 ) -> list[Tensor]:
-    """dQ, dK and dV, then the gradients of the bias and the sinks, if there are any.
+    """The gradients of `gradient_names`.
 
     `kept` are the forward's results. `first_run` is the number that the forward had, before any
     recompute gave it another.
@@ -192,7 +194,7 @@ def backward(
         facts = backward_of(int(results["number"]), None if first_run is None else int(first_run))
     with _on_device_of(dout), _compared(ranks, options, facts, dout):
         context = _context(x, found, geometry, options, ranks, dout)
-        given = _saved(context, x, results, dout.dtype) | {"dout": dout}
+        given = _saved(context, x, ranks, results, dout.dtype) | {"dout": dout}
         given |= {} if dlse is None else {"dlse": _by_token(dlse)}
         if x.sinks is not None:
             context = context._replace(dsinks=torch.zeros_like(x.sinks))
@@ -200,4 +202,5 @@ def backward(
             gradients = ulysses.backward(context, given)
         else:
             gradients = ring.backward(context, context.plan.waves[0], given)
-    return [*gradients.values(), *([] if context.dsinks is None else [context.dsinks])]
+    gradients |= {} if context.dsinks is None else {"sinks": context.dsinks}
+    return [gradients[name] for name in gradient_names(x, options)]

@@ -19,6 +19,7 @@ from ..layout import forget_layouts, ownership_for
 from ..mask import Contents
 from ..plan.planner import Plan, plan
 from ..plan.problem import Placement, Problem, Side, Tensors
+from ..plan.runs import ascend_apart
 from .context import Geometry, Inputs, Options
 
 # Packs change with every microbatch. Their plans must last until the recompute of each microbatch
@@ -80,9 +81,16 @@ _packed_plan = lru_cache(PACKED_PLANS_KEPT)(_new_plan)
 _dense_plan = lru_cache(DENSE_PLANS_KEPT)(_new_plan)
 
 
+@lru_cache(PACKED_PLANS_KEPT)
+def _is_irregular(content: bytes) -> bool:
+    """Plain documents never need the interval kernel, and so do not wait for its compiler."""
+    x = Contents.of(content).slices
+    return not ascend_apart(x.q0, x.q1) or x.has_window
+
+
 def forget_plans() -> None:
-    _packed_plan.cache_clear()
-    _dense_plan.cache_clear()
+    for cached in _packed_plan, _dense_plan, _is_irregular:
+        cached.cache_clear()
     forget_layouts()
 
 
@@ -147,7 +155,9 @@ def plan_for(
         slopes=0 if x.slopes is None else x.slopes.size(0),
         dropout=x.seed is not None,
         return_lse=options.return_lse,
-        irregular=is_packed and takes_irregular_tiles(traits_to_try[0], *heads, options.allowed),
+        irregular=is_packed
+        and _is_irregular(mask)
+        and takes_irregular_tiles(traits_to_try[0], *heads, options.allowed),
     )
     layout = options.layout if x.layout is None else content_of(x.layout)
     cached = _packed_plan if is_packed else _dense_plan

@@ -59,6 +59,7 @@ def forward(context: Context, wave: Wave, x: Named) -> Named:
         for call, number in _numbered(context, wave, stage):
             part = calls.forward(context, call, number, wave.first_head, inputs)
             merge(out, lse, call.rows, *part)
+            del part  # before the next kernel allocates
         if arrived is not None and schedule.saves_keys:
             results[FETCHED_KEYS] = arrived
 
@@ -93,21 +94,22 @@ class _HeadGroup:
         self.dq = new_sum("q", "rows_overlap_deeply")
         self.key_sums = [new_sum(name, "keys_overlap_deeply") for name in KEY_SIDE]
 
-    def _attend(self, stage: Stage, x: Named, key_sums: list[Sum]) -> None:
+    def _attend(self, stage: Stage, x: Named, dk_sum: Sum, dv_sum: Sum) -> None:
         context, first_head = self.context, self.wave.first_head
         for call, number in _numbered(context, self.wave, stage):
-            dq, *of_keys = calls.backward(context, call, number, first_head, x, self.dbias)
+            dq, dk, dv = calls.backward(context, call, number, first_head, x, self.dbias)
             self.dq.add(call.rows, dq)
-            for total, term in zip(key_sums, of_keys, strict=True):
-                total.add(call.keys, term)
+            dk_sum.add(call.keys, dk)
+            dv_sum.add(call.keys, dv)
+            del dq, dk, dv  # before the next kernel allocates
 
     def on_own_keys(self, stage: Stage) -> None:
-        self._attend(stage, self.x, self.key_sums)
+        self._attend(stage, self.x, *self.key_sums)
 
     def on_fetched_keys(self, stage: Stage, keys: Named, returning: Transfer) -> None:
         geometry, parts = self.context.geometry, [_half(x, self.half) for x in returning.message]
         sums = [Sum(geometry, x, x.shape, lambda: stage.keys_overlap_deeply, x) for x in parts]
-        self._attend(stage, self.x | {name: _half(x, self.half) for name, x in keys.items()}, sums)
+        self._attend(stage, self.x | {name: _half(x, self.half) for name, x in keys.items()}, *sums)
         for total in sums:
             total.result()
 
@@ -162,9 +164,7 @@ def backward(context: Context, wave: Wave, x: Named) -> Named:
     posted = returning and returning.post()
     for group in groups[own_before:] if schedule.stages[0].route is None else ():
         group.on_own_keys(schedule.stages[0])
-    for group in groups:
-        dq = group.dq.result()
+    dq = [group.dq.result() for group in groups]  # while the last gradients travel
     settle(posted)
-    for group in groups:
-        dk, dv = (total.result() for total in group.key_sums)
-    return {"q": dq, "k": dk, "v": dv} | totals
+    dk, dv = zip(*([total.result() for total in group.key_sums] for group in groups), strict=True)
+    return totals if schedule.in_halves else {"q": dq[0], "k": dk[0], "v": dv[0]} | totals

@@ -17,12 +17,12 @@ from torch import Tensor
 from .. import rowops
 from ..backends.protocol import Request
 from ..backends.selection import NoKernelError, require_kernel
-from ..plan.planner import Plan
+from ..capture import is_capturing
 from ..plan.problem import HeadSplit
 from ..plan.runs import Rows
 from ..plan.tile import KERNEL_BLOCK, Segments, Tile
 from ..plan.tiling import KernelCall
-from ..plan.waves import split_heads
+from ..plan.waves import cuts_by_heads, split_heads
 from . import calls
 from .context import Context, Named
 
@@ -36,28 +36,31 @@ class _Band(NamedTuple):
     left: int | None
     right: int | None
     is_square: bool = True
+    is_irregular: bool = False
 
 
-def _bands(plan: Plan) -> set[_Band]:
-    """A pack's own, and those that cutting its documents may give."""
-    bands = {_Band(x.tile.left, x.tile.right, x.tile.shape.square) for x in plan.calls}
-    has_window = any(band.left is not None for band in bands)
-    return bands | {_Band(None, None), _Band(None, 0), _Band(None, 0, is_square=not has_window)}
+def _kinds(context: Context, x: Named, size: int) -> Iterator[tuple[Named, _Band, int]]:
+    """Operands as a strategy gives them to a kernel, their band, and their usual rows."""
+    plan, comm_type = context.plan, context.options.comm_type
+    tiles = [call.tile for call in plan.waves[0].schedule.stages[0].calls]
+    irregular = {_Band(None, None, is_irregular=True)} if plan.tensors.irregular else set()
+    whole = {_Band(tile.left, tile.right) for tile in tiles if not tile.irregular} | irregular
+    # Fetched keys are unmasked, but for the far edge of a window, which is causal in reverse.
+    is_windowed = any(shape.windowed for shape, _, _ in plan.demands)
+    fetched = {_Band(None, None), *[_Band(None, 0), _Band(None, 0, False)] * is_windowed}
 
-
-def _operands(context: Context, x: Named, size: int) -> Iterator[tuple[Named, int]]:
-    """As each strategy gives them to a kernel, with the rows that it usually has."""
-    rows, given = context.plan.rows, {name: x[name][:KERNEL_BLOCK] for name in "qkv"}
+    given = {name: x[name][:KERNEL_BLOCK] for name in "qkv"}
     copied = {name: each.contiguous() for name, each in given.items()}
-    if context.options.comm_type != "a2a":
-        yield from ((each, rows) for each in (given, copied | {"q": given["q"]}, copied))
-    if context.options.comm_type in ("auto", "a2a"):
-        q_split, kv_split = split_heads(x["q"].size(2), x["k"].size(2), size)
-        for waves in (1, 2) if kv_split.slots % 2 == 0 and kv_split.is_exact else (1,):
-            slots = {"q": q_split.slots, "k": kv_split.slots, "v": kv_split.slots}
+    if comm_type in ("auto", "p2p", "all_gather"):
+        yield from product([given], whole, [plan.rows])
+        yield from product([copied, copied | {"q": given["q"]}], fetched, [plan.rows])
+    if comm_type in ("auto", "a2a"):
+        q_split, kv_split = split_heads(plan.tensors.heads, plan.tensors.kv_heads, size)
+        slots = {"q": q_split.slots, "k": kv_split.slots, "v": kv_split.slots}
+        for waves in (1, 2) if cuts_by_heads(plan.tensors, kv_split, 2) else (1,):
             moved = {name: _zeros(x[name], KERNEL_BLOCK, slots[name] // waves) for name in slots}
             # A wave of documents has any part of the tokens.
-            yield from ((moved, rows * size * quarters // 4) for quarters in (2, 3, 4))
+            yield from product([moved], whole, [plan.rows * size * n // 4 for n in (2, 3, 4)])
 
 
 def _zeros(like: Tensor, rows: int, heads: int) -> Tensor:
@@ -68,6 +71,7 @@ def _attend(context: Context, x: Named, band: _Band, usual: int) -> None:
     rows = KERNEL_BLOCK if band.is_square else KERNEL_BLOCK // 2
     segments = Segments(*np.array([[0], [rows], [0], [KERNEL_BLOCK]]))
     tile = Tile(rows, KERNEL_BLOCK, band.left, band.right, segments, usual_rows=usual)
+    tile = Tile(rows, KERNEL_BLOCK, irregular=tile.slices) if band.is_irregular else tile
     request = Request(context.traits, tile.shape, x["q"].size(1), x["q"].size(2), x["k"].size(2))
     require_kernel(request, context.options.allowed)
     call = KernelCall(Rows.range(0, rows), Rows.range(0, KERNEL_BLOCK), tile)
@@ -96,13 +100,14 @@ def warm_up(context: Context, x: Named, size: int) -> None:
     """For a pack under CP. It sends nothing, and changes no tensor."""
     plan, options = context.plan, context.options
     is_large = min(plan.rows, plan.keys) >= WARMED_FROM[x["q"].is_cuda]
-    if not is_large or plan.tensors.is_positional:
+    if not is_large or plan.tensors.is_positional or is_capturing():
         return
-    kind = size, plan.rows.bit_length(), plan.tensors, context.traits, options
+    is_windowed = any(shape.windowed for shape, _, _ in plan.demands)
+    kind = size, plan.rows.bit_length(), plan.tensors, is_windowed, context.traits, options
     if kind in _warm:
         return
     _warm.add(kind)
-    for (operands, usual), band in product(_operands(context, x, size), _bands(plan)):
+    for operands, band, usual in _kinds(context, x, size):
         # This pack may not need the kernel, so it must not fail for it.
         with suppress(NoKernelError, torch.cuda.OutOfMemoryError):
             _attend(context._replace(max_logit=None), operands, band, usual)

@@ -217,7 +217,8 @@ def _padding_as_mask(arranged: Arranged, ranks: Ranks) -> Arranged:
     padded_rows = ~_local(real_q, settings, ranks)[:, :, None, None]
     padded_keys = ~_local(real_k, settings, ranks)[:, :, None, None]
     hidden = padded_rows | ~real_k.T[None, :, None, :]
-    same_padding = queries[0] is keys[0] and queries[2] is keys[2] and x.q.size(0) == x.k.size(0)
+    same_padding = queries.cu_seqlens is keys.cu_seqlens and x.q.size(0) == x.k.size(0)
+    same_padding = same_padding and queries.padding_mask is keys.padding_mask
     if not same_padding and settings.window != (-1, -1):  # Each sequence has its own diagonal.
         diagonal = real_q.cumsum(0) + (real_k.sum(0) - real_q.sum(0)) * int(settings.bottom_right)
         diagonal = _local(diagonal, settings, ranks)[:, :, None, None]

@@ -81,7 +81,7 @@ def _text(report: dict[str, Any]) -> str:
     sections = {
         "Versions": _pairs(report["versions"], "not found"),
         "Hardware": _line(", ".join([hardware["kind"], *hardware["gpus"]])),
-        "Network": "\n".join(map(_line, report["network"])),
+        "Network": "\n".join(map(_line, NETWORK)),
         "Libraries": "\n".join(_libraries(report)),
         "Config": _pairs(report["config"], "follows the framework"),
         "Kernel for each call (bf16 training, 32/8 heads of 128)": _pairs(report["chosen"], "NONE"),

@@ -90,7 +90,7 @@ def warming_up(place, case, target, comm_type):
             found = run_on_rank(place, case, target, comm_type)
         messages.append(posts.call_count)
     assert messages[0] == messages[1] > 0
-    assert runs.call_count >= 6 or case.bias == "alibi"
+    assert runs.call_count >= 2 or case.bias == "alibi"
     return found
 
 

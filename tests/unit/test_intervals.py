@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from te_cp_attention import Mask, attend
 from te_cp_attention.adapters import cudnn, cudnn_intervals
 from te_cp_attention.backends import blockwise, intervals, launch, selection, trial
 from te_cp_attention.backends.blockwise import BLOCKWISE
@@ -159,6 +160,27 @@ def test_no_block_of_the_kernel_has_two_documents(kind):
             tokens = locate()[taken.index[side.index[places]]]
             documents = mask.query_offsets.searchsorted(tokens, "right")
             assert len(set(zip(places // 128, documents, strict=True))) == len(set(places // 128))
+
+
+def test_documents_that_are_given_as_intervals_get_blocks_of_their_own():
+    query = np.arange(512)[None]
+    start, stop = np.where(query < 200, 0, 200), np.minimum(query - query % 8 + 8, 512)
+    problem = problem_of(
+        Mask.intervals(start, stop).contents, "zigzag", 1, Tensors(1, 1, 1, 8, 8, irregular=True)
+    )
+    (call,) = plan(problem, Placement()).calls
+    for side in call.tile.in_blocks[1:]:
+        assert side.index[199] == 199 and (side.index[200:256] < 0).all() and side.index[256] == 200
+
+
+def test_plain_documents_do_not_ask_for_the_kernel():
+    q = torch.randn(16, 1, 8)
+    with fresh_plans(), mock.patch("te_cp_attention.runtime.plans.takes_irregular_tiles") as asked:
+        asked.return_value = False
+        attend(q, q, q, Mask.documents([0, 5, 16]))
+        assert not asked.called
+        attend(q, q, q, Mask.documents([0, 5, 16], spans=[(6, 9)]))
+        assert asked.called
 
 
 def test_no_kernel_of_bands_takes_an_irregular_tile():
