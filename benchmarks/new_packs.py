@@ -1,4 +1,4 @@
-"""Stalls: one layer's step on each of many new packs, as a replay of one rank.
+"""What a new pack costs, and its stalls: one layer's step on many, as a replay of one rank.
 
 python -m benchmarks.new_packs
 """
@@ -15,14 +15,15 @@ import torch
 
 from te_cp_attention.tools.bench.link import replayed_rank
 from te_cp_attention.tools.bench.measure import AUTO, AUTO_IN_ZIGZAG
-from te_cp_attention.tools.bench.steps import MOST_PACKS, Step
+from te_cp_attention.tools.bench.steps import MOST_PACKS, Step, forget_packs
 from te_cp_attention.tools.bench.tables import REAL_PACKS
+from te_cp_attention.tools.bench.timing import Holds
 
-STALL_MS = 20
+STALL_MS, HELD_PACKS = 20, 15
 
 
 def first_and_second_ms(step: Step, seed: int) -> list[float]:
-    """What the first run takes beyond the second is the price of the pack's being new."""
+    """With nothing to hide behind, so that a stall in either pass shows whole."""
     run, found = step.prepared(seed, layers=1), []
     for _ in range(2):
         torch.cuda.synchronize()
@@ -31,6 +32,17 @@ def first_and_second_ms(step: Step, seed: int) -> list[float]:
         torch.cuda.synchronize()
         found.append(1e3 * (time.perf_counter() - start))
     return found
+
+
+def idle_ms(step: Step, seed: int) -> float:
+    """How much longer the GPU waits inside a model, for a new pack than for a known one."""
+    run, found = step.prepared(seed, layers=1), []
+    forget_packs()
+    for _ in range(2):
+        holds = Holds()
+        run(holds.hold)
+        found.append(holds.milliseconds_between())
+    return found[0] - found[1]
 
 
 def main() -> None:
@@ -51,11 +63,12 @@ def main() -> None:
         with replayed_rank(workload.cp_size, 2, link) as group:
             step = Step.of(workload, contender, group, link_gb_per_s=link)
             times = [first_and_second_ms(step, seed) for seed in range(MOST_PACKS)]
+            idle = statistics.median(idle_ms(step, seed) for seed in range(HELD_PACKS))
         first_step, *later = [first - second for first, second in times]
         print(
-            f"{workload.name:16} first step {first_step / 1e3:4.1f} s, later packs "
-            f"{statistics.median(later):4.1f} ms; over {STALL_MS} ms: "
-            f"{[round(ms) for ms in later if ms > STALL_MS]}",
+            f"{workload.name:16} first step {first_step / 1e3:4.1f} s; a new pack idles the GPU "
+            f"{idle:3.1f} ms; stalls of over {STALL_MS} ms: "
+            f"{[round(abs(ms)) for ms in later if abs(ms) > STALL_MS]}",
             flush=True,
         )
 

@@ -20,7 +20,7 @@ from ..options import positive, positive_number
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
 from . import flex, report, tables
-from .measure import AUTO, AUTO_IN_ZIGZAG, MODES, ROUNDS, measure
+from .measure import AUTO, AUTO_IN_ZIGZAG, AUTO_WITH_PARTITION, MODES, ROUNDS, measure
 from .steps import FLEX, OURS, TE, Contender
 from .verify import compare_at_full_size
 
@@ -90,7 +90,7 @@ def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bo
             if wrong := [error for error in found.errors if not error.passed]:
                 progress(f"{workload.name}, {contender}: {wrong[0]}")
                 return 1
-        others = [AUTO_IN_ZIGZAG] * (workload.layout != ZIGZAG) + theirs
+        others = [AUTO_WITH_PARTITION, AUTO_IN_ZIGZAG] * (workload.layout != ZIGZAG) + theirs
         if workload.pattern:
             others = [Contender(FLEX, balancer) for balancer in flex.BALANCERS]
         how = link, cluster, ours + others, options.backend, options.one_rank

@@ -19,6 +19,7 @@ from .steps import FLEX, OURS, TE, Contender, Step
 MODES = ("p2p", "all_gather", "a2a")
 AUTO = Contender(OURS, "auto")
 AUTO_IN_ZIGZAG = Contender(OURS, "auto", keeps_zigzag=True)
+AUTO_WITH_PARTITION = Contender(OURS, "auto", has_partition=True)
 TE_A2A = Contender(TE, "a2a")
 ROUNDS = 3
 # On the first rank every mode is timed. Only those this close to their library's best go on.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from tabulate import tabulate
 
-from .measure import AUTO, AUTO_IN_ZIGZAG, Row
+from .measure import AUTO, AUTO_IN_ZIGZAG, AUTO_WITH_PARTITION, Row
 from .steps import OURS, TE, Contender
 
 
@@ -34,8 +34,9 @@ def speed_up(row: Row) -> float | None:
 def _cells(row: Row) -> dict[str, str]:
     cells = {"Case": row.workload.name, "Ideal, ms": f"{row.ideal_ms:.2f}"}
     cells |= {"Ours, ms": f"{row.ms[AUTO]:.2f}", "Ours, auto": _efficiency(row, AUTO)}
-    if AUTO_IN_ZIGZAG in row.ms:
-        cells["Ours in zigzag"] = _efficiency(row, AUTO_IN_ZIGZAG)
+    for name, contender in ("with a Partition", AUTO_WITH_PARTITION), ("in zigzag", AUTO_IN_ZIGZAG):
+        if contender in row.ms:
+            cells[f"Ours {name}"] = _efficiency(row, contender)
     if forced := row.best_forced(OURS):
         cells["Ours, best forced"] = _efficiency(row, forced, with_mode=True)
     cells["Peak, MiB"] = f"{row.peak_mib[AUTO]:.0f}"

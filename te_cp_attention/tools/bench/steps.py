@@ -31,9 +31,11 @@ class Contender(NamedTuple):
     library: str
     mode: str  # a cp_comm_type, or a balancer of FlexAttention
     keeps_zigzag: bool = False  # whatever the workload's layout, as all other libraries do
+    has_partition: bool = False  # made from offsets on the CPU, in place of `cu_seqlens` on the GPU
 
     def __str__(self) -> str:
-        return f"{self.library} {self.mode}" + " in zigzag" * self.keeps_zigzag
+        how = " in zigzag" * self.keeps_zigzag + " with a Partition" * self.has_partition
+        return f"{self.library} {self.mode}{how}"
 
     def sees(self, workload: Workload) -> Workload:
         follows = self.library in (OURS, FLEX) and not self.keeps_zigzag
@@ -73,6 +75,7 @@ class Step:
     workload: Workload
     layers: list[torch.nn.Module]
     group: dist.ProcessGroup | None
+    has_partition: bool = False
 
     @staticmethod
     def of(
@@ -81,29 +84,27 @@ class Step:
         if contender.library == FLEX:
             assert group is not None
             return Step(workload, [FlexLayer(group, contender.mode)] * LAYERS, group)
-        how = (
-            group,
-            contender.mode,
-            _te_attention if contender.library == TE else DotProductAttention,
-        )
+        attention = _te_attention if contender.library == TE else DotProductAttention
+        how = group, contender.mode, attention
         workload = contender.sees(workload) if group else replace(workload, layout=CONTIGUOUS)
-        return Step(workload, [layer_for(workload, *how, **ours) for _ in range(LAYERS)], group)
+        layers = [layer_for(workload, *how, **ours) for _ in range(LAYERS)]
+        return Step(workload, layers, group, contender.has_partition or bool(workload.pattern))
 
     def prepared(self, seed: int, layers: int) -> Callable[..., None]:
         """A function that runs the step. It calls its argument, if any, after each layer."""
-        arguments, size = (
-            pack_arguments(self.workload, seed),
-            self.group.size() if self.group else 1,
-        )
-        rows = self.workload.offsets(seed)[-1] // size
+        workload, size = self.workload, self.group.size() if self.group else 1
+        arguments, rows = pack_arguments(workload, seed), workload.offsets(seed)[-1] // size
+        mask = workload.mask(seed) if self.has_partition else None
         *shared, dout = (x[:rows] for x in tensors_for(self.workload, size))
         inputs = [[x.detach().requires_grad_() for x in shared] for _ in range(layers)]
-        takes_partition = "mask" in arguments and isinstance(self.layers[0], DotProductAttention)
 
         def step(after_layer: Callable[[], None] = lambda: None) -> None:
             given, outs = arguments, []
-            if takes_partition:
-                given = {"mask": Partition(arguments["mask"], self.group, self.workload.layout)}
+            if mask is not None:
+                given = {
+                    "mask": Partition(mask, self.group, workload.layout),
+                    "window_size": (-1, -1),
+                }
             for layer, x in zip(self.layers, inputs, strict=False):
                 outs.append(layer(*x, **given))
                 after_layer()
