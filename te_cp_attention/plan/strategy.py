@@ -126,6 +126,9 @@ def ulysses_candidates(traffic: Traffic, ranks: int, link_gb_per_s: float) -> It
             # Only zigzag gives every rank the same share of each wave of documents.
             if not layout.is_zigzag or ranks < problem.size or len(layout.first) < waves:
                 continue
+            # Inside a model they gained 15% where the link outlasts the kernels, and else nothing.
+            if transfer < compute:
+                continue
             tails += _second_waves_tail(traffic)
         # The first wave's way in and the last one's way out are never hidden.
         exposed = max(transfer / waves, transfer - compute * (1 - 1 / waves))

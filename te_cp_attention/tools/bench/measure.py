@@ -103,7 +103,11 @@ def measure(
     for done, (rank, place) in enumerate(places):
         progress(f"{workload.name}: rank {rank}")
         if done >= RANKS_OF_ZIGZAG and not workload.pattern:
-            contenders = [each for each in contenders if each.sees(workload).layout != ZIGZAG]
+            contenders = [
+                each
+                for each in contenders
+                if each.sees(workload).layout != ZIGZAG and each != AUTO_WITH_PARTITION
+            ]
         with place as group:
             expected, steps = _slowest(whole_ms[0], group, cluster is None) / workload.cp_size, {}
             for contender in contenders:

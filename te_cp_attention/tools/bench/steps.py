@@ -22,6 +22,7 @@ from .timing import Holds, peak_mib
 
 LAYERS = 8  # that share each pack
 PACKS, MOST_PACKS = 6, 201  # that are timed, and that a step may be prepared for
+MASKS = 2  # of other kinds, which take the peer far longer
 LONGEST_STEP_MS = 64  # Slow cases take fewer layers.
 
 OURS, TE, FLEX = "ours", "TE", "Flex"
@@ -114,7 +115,7 @@ class Step:
 
     @property
     def _seeds(self) -> range:
-        return range(PACKS if self.workload.is_packed else 1)
+        return range(MASKS if self.workload.pattern else PACKS if self.workload.is_packed else 1)
 
     def warm_up(self) -> float:
         """Build every kernel that `time` will need. Returns one layer's peak memory, in MiB."""
