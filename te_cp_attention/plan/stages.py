@@ -19,8 +19,8 @@ from .traffic import Traffic
 # Fetched keys are saved for backward if they add no more than this to Q, K, V and the output. A
 # pack of mostly whole documents has too little work to hide a second fetch, so it may save more.
 SAVED_SHARE, SAVED_SHARE_IF_WHOLE = 1 / 16, 1 / 3
-# Queries times heads. Half as many still fill an H100 four times over. Halves take 9% off a ring of
-# 64k causal tokens over 45 GB/s.
+# Queries times heads. Half as many still fill an H100 four times over. Halves take 9% off a ring
+# of 64k causal tokens over 45 GB/s.
 HALVED_FROM = 1 << 17
 
 

@@ -17,8 +17,8 @@ from .survey import survey
 NETWORK = (
     "The speed between CP ranks is measured in the first call and logged, unless link_gb_per_s is "
     "set. `te-cp-attention check` shows it.",
-    "NCCL connects every pair of CP ranks, which takes about 2.6 GiB on each of 8 H100s, outside "
-    "torch's allocator. NCCL_MAX_P2P_NCHANNELS bounds that.",
+    "NCCL connects every pair of CP ranks, which is reported to take 2.6 GiB on each of 8 H100s, "
+    "outside torch's allocator. NCCL_MAX_P2P_NCHANNELS bounds that.",
     "Keys go straight to each rank that needs them, and no rank passes them on. So under p2p and "
     "all_gather, a host of 8 GPUs receives 4.3, 6.2 and 7.1 times a ring's bytes at CP=16, 32 and "
     "64. If its GPUs share a network card, use a2a+p2p with each a2a group inside a host.",
