@@ -4,7 +4,7 @@ Overlap is only the order of the lines: each transfer is posted before the kerne
 Without CP, and after Ulysses, there is one stage, which has the keys at hand.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -86,13 +86,13 @@ class _HeadGroup:
         self.x = {name: _half(each, half) for name, each in x.items() if name != FETCHED_KEYS}
         schedule, sizes = wave.schedule, context.plan.sizes_in(wave)
 
-        def new_sum(name: str, overlap: str) -> Sum:
+        def new_sum(name: str, is_deep: Callable[[], bool]) -> Sum:
             into = _half(totals[name], half) if name in totals else None
             shape = sizes[name] if into is None else into.shape
-            return Sum(context.geometry, x["q"], shape, partial(getattr, schedule, overlap), into)
+            return Sum(context.geometry, x["q"], shape, is_deep, into)
 
-        self.dq = new_sum("q", "rows_overlap_deeply")
-        self.key_sums = [new_sum(name, "keys_overlap_deeply") for name in KEY_SIDE]
+        self.dq = new_sum("q", lambda: schedule.rows_overlap_deeply)
+        self.key_sums = [new_sum(name, lambda: schedule.keys_overlap_deeply) for name in KEY_SIDE]
 
     def _attend(self, stage: Stage, x: Named, dk_sum: Sum, dv_sum: Sum) -> None:
         context, first_head = self.context, self.wave.first_head

@@ -31,8 +31,9 @@ class Sum:
         self._waiting: list[tuple[Rows, Tensor]] = []
 
     def _new(self, dtype: torch.dtype) -> Tensor:
-        is_given = self._into is not None and self._into.dtype == dtype
-        return self._into if is_given else self._geometry.new(self._like, self._shape, dtype)  # type: ignore[return-value]
+        if self._into is not None and self._into.dtype == dtype:
+            return self._into
+        return self._geometry.new(self._like, self._shape, dtype)
 
     @property
     def _dtype(self) -> torch.dtype:

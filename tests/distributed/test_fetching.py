@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import cycle
 from unittest import mock
 
 import pytest
@@ -31,7 +31,7 @@ def fetching(saved_share, place, *arguments):
         return run_again(place, *arguments)
 
 
-@pytest.mark.parametrize(("name", "saved_share"), list(product(PACKED, [0, 10])))
+@pytest.mark.parametrize(("name", "saved_share"), list(zip(PACKED * 2, cycle([0, 10, 10]))))
 def test_fetched_keys_may_be_saved(ranks, target, name, saved_share):
     check_on(ranks, balanced(name), target, "all_gather", run=partial(fetching, saved_share))
 

@@ -141,7 +141,8 @@ def test_spread_splits_heads_and_collect_sums_them_back(target, split, first, wi
 
 
 def test_a_reversed_array_of_one_reaches_the_device(target):
-    assert on_device(np.array([7])[::-1], torch.empty(0, device=target.device).device).tolist() == [7]
+    device = torch.empty(0, device=target.device).device
+    assert on_device(np.array([7])[::-1], device).tolist() == [7]
 
 
 @pytest.mark.gpu
