@@ -1,4 +1,8 @@
-"""Who holds what: the integers behind a `Layout`."""
+"""Who holds what: the integers behind a `Layout`.
+
+The tokens 0:8 in two passes over the ranks 1 and 2 give rank 1 the runs 0:2 and 6:8, and rank 2
+the runs 2:4 and 4:6.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,9 +19,6 @@ class Ownership:
 
     A stretch has one pass over its ranks, or two, of which the second goes back. With one rank it
     is a plain run, so any layout can be written. A rank keeps its tokens in ascending order.
-
-    The tokens 0:8 in two passes over the ranks 1 and 2 give rank 1 the runs 0:2 and 6:8, and rank 2
-    the runs 2:4 and 4:6.
     """
 
     size: int

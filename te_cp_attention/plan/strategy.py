@@ -2,9 +2,9 @@
 
 The host's time has no price, since it passes while the GPU runs a model's other layers.
 
-At 32k causal tokens on 8 ranks with 32/8 heads of 128, either computes for about 6.5 ms. A ring
-then moves 24k keys of 4 KiB three times, mostly behind its kernels, but it takes 8 calls and their
-merges. Ulysses takes one call, and waits 0.4 ms for 4k tokens of 40 KiB over 350 GB/s. It wins.
+At 32k causal tokens on 8 ranks, with 32/8 heads of 128 over 350 GB/s, Ulysses computes for 6.5 ms,
+copies for 0.25 and waits 0.4 for its all-to-alls. The ring computes for 7.1 ms, in two stages,
+copies for 0.65, and waits 0.4 for its last gradients. So Ulysses wins.
 """
 
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""The torch operator, and the interpreter that runs a program behind it."""
+"""What runs a plan: the ring, Ulysses, their transport, and the operator around them."""

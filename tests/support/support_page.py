@@ -62,7 +62,7 @@ FEATURES = {
 
 
 class Planned(Exception):
-    """Carries the job that would have run."""
+    """Carries the context that would have run."""
 
 
 class Group:
@@ -72,8 +72,8 @@ class Group:
         self.size, self.rank = lambda: size, lambda: size - 1
 
 
-def _stop(job, _):
-    raise Planned(job)
+def _stop(context, _):
+    raise Planned(context)
 
 
 def _call(feature, layout, size):
