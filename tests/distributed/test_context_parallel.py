@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from te_cp_attention.plan import stages
+from te_cp_attention.plan import planner, stages, waves
+from te_cp_attention.plan.problem import Strategy
 from tests.support.cases import (
     COMM_TYPES,
     LAYOUTS,
@@ -106,3 +107,34 @@ def in_halves(place, *arguments):
 )
 def test_a_ring_whose_backward_runs_in_halves(ranks, target, options):
     check_on(ranks, Case(**options), target, "p2p", run=in_halves)
+
+
+def in_two_waves(place, *arguments):
+    made = []
+
+    def recorded(*given):
+        made.append(waves.ulysses_waves(*given))
+        return made[-1]
+
+    with (
+        mock.patch.object(planner, "choose", lambda *_: Strategy(place.size, 1, waves=2)),
+        mock.patch.object(planner, "ulysses_waves", recorded),
+        fresh_plans(),
+    ):
+        found = run_again(place, *arguments)
+    assert made and all(len(each) == 2 for each in made)
+    return found
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"heads": (4, 2)},
+        {"heads": (3, 1), "softmax": "learnable", "window": (9, 0)},
+        {"heads": (8, 4)},
+    ],
+    ids=["documents", "documents with repeated heads", "heads"],
+)
+def test_ulysses_in_two_waves(ranks, target, options):
+    """Small problems never choose a second wave by their price."""
+    check_on(ranks, case_for("thd", **options), target, "a2a", 2, in_two_waves)
