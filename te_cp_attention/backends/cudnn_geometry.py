@@ -15,7 +15,7 @@ from .splitting import BLOCK, power_of_two
 
 Result = TypeVar("Result")
 
-# Buckets of sequences. Fetched keys have few, and 56 idle ones cost a balanced pack 3 to 5%.
+# Buckets of sequences. Fetched keys have few, and a bucket of 64 costs a balanced pack 3 to 5%.
 FEW_SEQUENCES, MANY_SEQUENCES = 8, 64
 SHORTEST_BUCKET = 1024
 MOST_KEYS = 8  # times a rank's rows; one call rarely has more
@@ -83,9 +83,8 @@ def _loose(totals: tuple[int, int], usual_rows: int) -> tuple[int, int]:
 
 def _ragged(tile: Tile, parts: Segments, tight: bool, longest_first: bool) -> Geometry:
     count = len(parts.q_len)
-    batch = power_of_two(
-        count, 1 if tight else FEW_SEQUENCES if count <= FEW_SEQUENCES else MANY_SEQUENCES
-    )
+    bucket = FEW_SEQUENCES if count <= FEW_SEQUENCES else MANY_SEQUENCES
+    batch = power_of_two(count, 1 if tight else bucket)
     given = np.array([parts.q_len, parts.k_len, parts.q_start, parts.k_start])
     lengths, starts = np.zeros((2, batch), np.int32), np.empty((2, batch + 1), np.int64)
     starts[:, count:] = given[2:, -1:] + given[:2, -1:]

@@ -1,8 +1,8 @@
 """cuDNN's experimental interval-mask kernel. A mask is data to it, so a new pack compiles nothing.
 
 A whole tile runs as one sequence, so each document is copied into blocks of its own, which keeps an
-inf or NaN inside it. That costs what the kernel gains on plain packs. So unless it is asked to take
-those too, it takes the tiles for which others need several calls, or skip no block.
+inf or NaN inside it. On plain packs it gains little even without the copies. So unless it is asked
+to take them too, it takes the tiles for which others need several calls, or skip no block.
 """
 
 import os
@@ -34,8 +34,7 @@ def is_fastest(request: Request) -> bool:
     """
     traits = request.traits
     is_measured = traits.hardware.capability == (9, 0) and traits.qk_dim == traits.v_dim == 128
-    is_asked = request.shape.irregular or (request.shape.varlen and os.environ.get(SWITCH) == "1")
-    return is_measured and is_asked and traits.needs_grad and not traits.deterministic
+    return is_measured and request.shape.varlen and traits.needs_grad and not traits.deterministic
 
 
 def interval_ends(tile: Tile, batch: int) -> Ints:

@@ -70,8 +70,8 @@ class _Queries:
         return self.problem.slices.of_queries(self.rows)[0]
 
     def _calls(self, held: Runs, keys: Keys, positions: Rows) -> list[KernelCall]:
-        x, locate_keys = self.pieces.of_keys(held), cache(lambda: positions.index)
-        tiler = Tiler(self.problem, self.rows.count, (self.locate_rows, locate_keys))
+        x, locate = self.pieces.of_keys(held), (self.locate_rows, lambda: positions.index)
+        tiler = Tiler(self.problem, self.rows.count, locate)
         # Kernels measure ALiBi from a sequence's own diagonal, which a join would leave. In a
         # pack's window it would give widths that no graph was built for.
         stays_apart = self.problem.tensors.alibi or (self.problem.is_ragged and x.has_window)
@@ -137,16 +137,11 @@ def rounds_of(traffic: Traffic, peers: int) -> list[list[int]]:
 def ring_schedule(traffic: Traffic, rank: int, peers: int) -> Schedule:
     """Every exchange follows from the global problem, so all ranks post the same ones."""
     problem, rounds = traffic.problem, rounds_of(traffic, peers)
-    queries, size, tensors, x = (
-        _Queries(problem, rank),
-        problem.size,
-        problem.tensors,
-        problem.slices,
-    )
+    queries, size, x = _Queries(problem, rank), problem.size, problem.slices
     going, coming = shares_for(traffic.needs, problem.keys.layout, rank)
 
     # Only in one call with all its keys does a query keep the diagonal that fast ALiBi needs.
-    is_one_call = len(rounds) == 1 and tensors.alibi
+    is_one_call = len(rounds) == 1 and problem.tensors.alibi
     own = [rank] if is_one_call else []
     stages = [] if is_one_call else [Stage(0, None, queries.calls_on_own_keys)]
     for distances in rounds:

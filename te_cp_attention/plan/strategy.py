@@ -107,11 +107,8 @@ def _second_waves_tail(traffic: Traffic) -> float:
 
 
 def ulysses_candidates(traffic: Traffic, ranks: int, link_gb_per_s: float) -> Iterator[Candidate]:
-    problem, tensors, layout = (
-        traffic.problem,
-        traffic.problem.tensors,
-        traffic.problem.queries.layout,
-    )
+    problem = traffic.problem
+    tensors, layout = problem.tensors, problem.queries.layout
     q_split, kv_split = split_heads(tensors.heads, tensors.kv_heads, ranks)
     rows, keys = ranks * problem.queries.share, ranks * problem.keys.share
     work = traffic.whole_work * ranks / problem.size

@@ -86,11 +86,8 @@ def _backward(
     batch_major: bool,
     *given: Any,
 ) -> list[Tensor]:
-    x, geometry, (options, ranks) = (
-        Inputs(*inputs),
-        Geometry._make([*sizes, batch_major]),
-        _from_constants(*given),
-    )
+    x, geometry = Inputs(*inputs), Geometry._make([*sizes, batch_major])
+    options, ranks = _from_constants(*given)
     found = passes.planned(x, dout, geometry, options, ranks)
     dq, dk, dv, *others = passes.backward(found, dout, dlse, x, results, geometry, options, ranks)
     # The compiler relies on the strides that the fake operator reports.
@@ -106,11 +103,8 @@ def _fake_backward(
     batch_major: bool,
     *given: Any,
 ) -> list[Tensor]:
-    x, of, (options, _) = (
-        Inputs(*inputs),
-        Geometry._make([*sizes, batch_major]),
-        _from_constants(*given),
-    )
+    x, of = Inputs(*inputs), Geometry._make([*sizes, batch_major])
+    options, _ = _from_constants(*given)
     shapes = (
         (of.rows, of.batch, of.heads, of.qk_dim),
         (of.keys, of.batch, of.kv_heads, of.qk_dim),

@@ -57,7 +57,7 @@ def _seconds_of_all_to_all(group: dist.ProcessGroup, rows: int, device: torch.de
     return min(map(torch.cuda.Event.elapsed_time, events, events[1:])) / 1e3
 
 
-def measure(group: dist.ProcessGroup, device: torch.device) -> float:
+def measure(group: dist.ProcessGroup, device: torch.device) -> None:
     """The slowest rank counts, in steps of a factor of 1.4, so that noise seldom changes a plan."""
     require_warm_up()
     peers = group.size() - 1
@@ -73,4 +73,3 @@ def measure(group: dist.ProcessGroup, device: torch.device) -> float:
         "te-cp-attention measured %.3g GB/s between %d CP ranks, and plans for link_gb_per_s=%g."
     )
     logger.log(level, words, gb_per_s, group.size(), measured[group])
-    return measured[group]

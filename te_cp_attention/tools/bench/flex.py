@@ -58,7 +58,7 @@ def _block_mask(mask: Mask, rows: Tensor, keys: Tensor) -> Any:
     return create(sees, None, None, len(rows), len(keys), device=rows.device)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=16)
 def token_order(mask: Mask, balancer: str, size: int, device: str) -> Tensor:
     """Of all ranks' rows, end to end."""
     from torch.distributed.tensor.experimental._context_parallel import _load_balancer as torchs
@@ -72,7 +72,7 @@ def token_order(mask: Mask, balancer: str, size: int, device: str) -> Tensor:
     return chosen._generate_indices()[0].to(tokens)
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=16)
 def ranks_block_mask(mask: Mask, balancer: str, size: int, rank: int, device: str) -> Any:
     order = token_order(mask, balancer, size, device)
     return _block_mask(mask, order.view(size, -1)[rank], order)
