@@ -5,6 +5,7 @@ from .config import load_config
 from .functional import attend
 from .layout import Layout
 from .mask import Mask, tree_position_ids
+from .mixers.functional import convolve, recur
 from .partition import Partition
 from .sharding import gather, pad_packed, shard, unshard
 
@@ -14,9 +15,11 @@ __all__ = [
     "Mask",
     "Partition",
     "attend",
+    "convolve",
     "gather",
     "load_config",
     "pad_packed",
+    "recur",
     "shard",
     "tree_position_ids",
     "unshard",

@@ -277,7 +277,8 @@ class DotProductAttention(torch.nn.Module):
             else:
                 encoded = mask.encoded
             assumed = name if placed is None else placed
-            check_marks(arguments.q, arguments.k, arguments.v, encoded, assumed, ranks)
+            named = {"queries": arguments.q, "keys": arguments.k, "values": arguments.v}
+            check_marks(named, encoded, assumed, ranks)
             return arranged, encoded, options
 
         arranged, encoded, options = sharing_refusals(translated, ranks, self.check_ranks)

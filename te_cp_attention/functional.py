@@ -110,7 +110,7 @@ def attend(
             check_ranks=compares,
         )
         assumed = layout.encoded if isinstance(layout, Layout) else options.layout
-        check_marks(q, k, v, mask.encoded, assumed, ranks)
+        check_marks({"queries": q, "keys": k, "values": v}, mask.encoded, assumed, ranks)
         return operands, options, _layer_as_tensor(layer_number)
 
     x, options, layer = sharing_refusals(arranged, ranks, compares)

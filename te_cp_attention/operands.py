@@ -28,7 +28,7 @@ class Operands(NamedTuple):
 def _dtype_under_autocast(x: Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else x.device.type
     if kind == "meta":
-        raise ValueError("Attention got meta tensors. It needs real ones, on the CPU or a GPU.")
+        raise ValueError("The call got meta tensors. It needs real ones, on the CPU or a GPU.")
     follows = torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if follows else x.dtype
 
@@ -41,16 +41,32 @@ def by_name(names: tuple[str, str, str], q: object, k: object, v: object) -> str
     return f"{names[0]} {q}, {names[1]} {k} and {names[2]} {v}"
 
 
+def checked_dtype(named: dict[str, Tensor]) -> torch.dtype:
+    """The one that they share, which is that of autocast if it is on."""
+    dtype, *others = dtypes = [_dtype_under_autocast(x) for x in named.values()]
+    if dtype not in _DTYPES or any(other != dtype for other in others):
+        *first, last = [f"{name} {each}" for name, each in zip(named, dtypes, strict=True)]
+        found = f"dtypes are {', '.join(first)} and {last}" if first else f"dtype is {last}"
+        raise TypeError(
+            f"The {found}. Cast {'all three' if first else 'it'} to one of bfloat16, float16 or "
+            "float32, or run under torch.autocast."
+        )
+    return dtype
+
+
+def check_tokens(tokens: int, cp_size: int) -> None:
+    if tokens > MOST_TOKENS_PER_RANK or tokens * cp_size > MOST_TOKENS:
+        raise ValueError(
+            f"The batch has {tokens} tokens on each of {cp_size} ranks. The limits are "
+            f"{MOST_TOKENS_PER_RANK} per rank and {MOST_TOKENS} in all; use a smaller microbatch."
+        )
+
+
 def checked_qkv(
     names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor, axes: str, cp_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """In the dtype of autocast, if that is on. `axes` names those before the heads."""
-    dtype, k_dtype, v_dtype = (_dtype_under_autocast(x) for x in (q, k, v))
-    if not dtype == k_dtype == v_dtype or dtype not in _DTYPES:
-        raise TypeError(
-            f"The dtypes are {by_name(names, dtype, k_dtype, v_dtype)}. Cast all three to one of "
-            "bfloat16, float16 or float32, or run under torch.autocast."
-        )
+    dtype = checked_dtype(dict(zip(names, (q, k, v), strict=True)))
     if not q.device == k.device == v.device:
         devices = by_name(names, q.device, k.device, v.device)
         raise ValueError(f"The devices are {devices}. Use one.")
@@ -69,12 +85,7 @@ def checked_qkv(
             "size], with one non-empty batch, one size in Q and K, the same tokens and heads in K "
             "and V, and K/V heads that divide those of Q."
         )
-    tokens = max(q.numel() // rows[-2], k.numel() // keys[-2]) // rows[-1]
-    if tokens > MOST_TOKENS_PER_RANK or tokens * cp_size > MOST_TOKENS:
-        raise ValueError(
-            f"The batch has {tokens} tokens on each of {cp_size} ranks. The limits are "
-            f"{MOST_TOKENS_PER_RANK} per rank and {MOST_TOKENS} in all; use a smaller microbatch."
-        )
+    check_tokens(max(q.numel() // rows[-2], k.numel() // keys[-2]) // rows[-1], cp_size)
     return _cast(q, dtype), _cast(k, dtype), _cast(v, dtype)
 
 

@@ -32,7 +32,7 @@ from .runtime.groups import address_of, group_at, group_of, groups_in, ranks_of
 @lru_cache(maxsize=64)
 def _shift(mask: bytes, layout: bytes, rank: int, by: int) -> Shift:
     """Labels, loss masks and each layer of a model shift alike."""
-    return shift_for(Contents.of(mask).real_tokens, by, ownership_in(layout), rank)
+    return shift_for(Contents.of(mask).real_tokens, [by], ownership_in(layout), rank)
 
 
 def _single(group: Any) -> dist.ProcessGroup | None:

@@ -46,13 +46,11 @@ def _mark_on(x: Tensor) -> _Mark | None:
     return _Mark(*found) if found and not x.is_inference() and found[0] == x._version else None
 
 
-def check_marks(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, layout: Tensor | str, ranks: Ranks
-) -> None:
+def check_marks(named: dict[str, Tensor], mask: Tensor, layout: Tensor | str, ranks: Ranks) -> None:
     """A compiled graph would be traced again for each mark, so it looks at none."""
     if ranks.size == 1 or torch.compiler.is_compiling():
         return
-    for name, x in ("queries", q), ("keys", k), ("values", v):
+    for name, x in named.items():
         if (mark := _mark_on(x)) is None:
             continue
         contents = Contents.of(content_of(mask))
@@ -66,7 +64,7 @@ def check_marks(
                 f"shard() gave the {name} the tokens {_in_words(mark.edges)}, but in this call's "
                 f"layout CP rank {ranks.rank} holds {_in_words(edges)}. Give shard() this rank, "
                 "and the call's layout: a Layout of its mask, or its name and cu_seqlens_padded.",
-                q.device,
+                x.device,
             )
 
 

@@ -97,29 +97,47 @@ def route_between(
 
 
 class Shift(NamedTuple):
-    """How each row gets another token of its document."""
+    """How each row gets other tokens of its document."""
 
     route: Route | None  # None if no rank needs a row of another
-    sources: Ints  # for each row, among: this rank's rows, those that arrive, and one of filling
+    # [distances, rows], among: this rank's rows, those that arrive, and one of filling
+    sources: Ints
 
 
-def shift_for(documents: Runs, by: int, layout: Ownership, rank: int) -> Shift:
-    """`documents` are the real tokens. With `by=1`, those in 0:5 give the rows 0:4 a successor."""
-    chunks, owners = layout.chunks
-    served = documents.start + max(-by, 0), documents.stop - max(by, 0)
-    _, chunk, start, stop = chunks.meeting(served[0], np.maximum(*served))
-    order = by_rank(owners[chunk])
-    needs = Needs(owners[chunk][order], start[order] + by, stop[order] + by)
+def _needs_of_shifts(documents: Runs, by: Ints, layout: Ownership) -> Needs:
+    """The tokens that lie beyond the chunk of the row that reads them."""
+    (chunks, owners), ahead = layout.chunks, by[:, None]
+    start, stop = documents.start + np.maximum(-ahead, 0), documents.stop - np.maximum(ahead, 0)
+    which, chunk, start, stop = chunks.meeting(start.ravel(), np.maximum(start, stop).ravel())
+    ahead = by.repeat(len(documents.start))[which]
+    start = np.where(ahead < 0, start + ahead, np.maximum(start + ahead, chunks.stop[chunk]))
+    stop = np.where(ahead < 0, np.minimum(stop + ahead, chunks.start[chunk]), stop + ahead)
+    # With the ranks' tokens laid far apart on one line, a single union serves them all.
+    apart, is_any = layout.tokens + 1, stop > start
+    line = apart * owners[chunk].astype(np.int64)
+    union = Runs.union((line + start)[is_any], (line + stop)[is_any])
+    return Needs(union.start // apart, union.start % apart, union.stop % apart)
 
+
+def shift_for(documents: Runs, distances: Sequence[int], layout: Ownership, rank: int) -> Shift:
+    """`documents` are the real tokens. At a distance of 1, those in 0:5 give the rows 0:4 one."""
+    by, own, (chunks, owners) = np.array(distances), layout.indices(rank), layout.chunks
+    needs = _needs_of_shifts(documents, by, layout)
     others = [peer for peer in range(layout.size) if peer != rank]
     route, arriving = route_between(*shares_for(needs, layout, rank), others, others)
     need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
     is_local = (needs.rank[need] == owners[chunk]).all()
 
-    own, is_mine = layout.indices(rank), needs.rank == rank
-    at_hand = np.concatenate([own, arriving.index])
-    wanted = expand_runs(needs.start[is_mine], (needs.stop - needs.start)[is_mine])
+    # Most rows read a row just as far away. Only those near the edge of a run have to search.
+    at_hand, held = np.concatenate([own, arriving.index]), layout.runs(rank)
+    sources = np.full((len(by), len(own)), len(at_hand), np.int32)
     in_order = at_hand.argsort(kind="stable")
-    sources = np.full(len(own), len(at_hand))
-    sources[own.searchsorted(wanted - by)] = in_order[at_hand.searchsorted(wanted, sorter=in_order)]
+    for source, ahead in zip(sources, distances, strict=True):
+        start, stop = documents.start + max(-ahead, 0), documents.stop - max(ahead, 0)
+        first, last = held.before(start), held.before(np.maximum(start, stop))
+        rows = expand_runs(first, last - first)
+        wanted, found = own[rows] + ahead, (rows + ahead).clip(0, len(own) - 1)
+        (far,) = (own[found] != wanted).nonzero()
+        found[far] = in_order[at_hand.searchsorted(wanted[far], sorter=in_order)]
+        source[rows] = found
     return Shift(None if is_local else route, sources)

@@ -82,7 +82,7 @@ def document_waves(offsets: Ints, waves: int) -> list[Ints]:
     return [order[:cut], order[cut:]] if 0 < totals[cut] < totals[-1] else [order]
 
 
-def _route(side: Side, chosen: Ints, rank: int, ranks: int) -> tuple[Route, Rows]:
+def route_to_heads(side: Side, chosen: Ints, rank: int, ranks: int) -> tuple[Route, Rows]:
     """Among `ranks` neighbours, who each get all their rows of the `chosen` documents.
 
     With where those belong, once the documents lie end to end in that order.
@@ -162,9 +162,9 @@ def ulysses_waves(problem: Problem, rank: int, strategy: Strategy) -> list[Wave]
         parts = [(chosen, whole_documents(problem, chosen)) for chosen in groups]
     waves: list[Wave] = []
     for documents, schedule in parts:
-        q_route = k_route = _route(problem.queries, documents, rank, ranks)
+        q_route = k_route = route_to_heads(problem.queries, documents, rank, ranks)
         if problem.keys is not problem.queries:
-            k_route = _route(problem.keys, documents, rank, ranks)
+            k_route = route_to_heads(problem.keys, documents, rank, ranks)
         for low, high in pairwise(range(0, kv_split.slots + 1, kv_split.slots // by_heads)):
             queries = AllToAll(*q_route, q_split, range(low * unit, high * unit), own)
             keys = AllToAll(*k_route, kv_split, range(low, high), own)

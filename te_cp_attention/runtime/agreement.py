@@ -101,7 +101,7 @@ def _device_for_waiting(ranks: Ranks) -> torch.device:
 
 
 @contextmanager
-def _compared(
+def _comparing(
     ranks: Ranks, facts: Facts, device: torch.device | None, checksum: Tensor | None = None
 ) -> Iterator[int]:
     """Only with a GPU for `device` does the block start before the comparison is over."""
@@ -121,7 +121,7 @@ def _compared(
 
 
 def compare_now(ranks: Ranks, facts: Facts) -> None:
-    with _compared(ranks, facts, None):
+    with _comparing(ranks, facts, None):
         pass
 
 
@@ -138,7 +138,7 @@ def agreement(
     `checksum` is an int64 on a GPU, and stands for facts that the host would have to wait for.
     """
     with (
-        _compared(ranks, facts, None if check_ranks else device, checksum) as number,
+        _comparing(ranks, facts, None if check_ranks else device, checksum) as number,
         noting_failure(ranks),
     ):
         yield number
@@ -148,12 +148,21 @@ def is_checked(ranks: Ranks, check_ranks: bool | None) -> bool:
     return ranks.size > 1 and check_ranks is not False
 
 
+def compared(
+    ranks: Ranks, check_ranks: bool | None, facts: Facts, device: torch.device
+) -> AbstractContextManager[int | None]:
+    """`agreement`, if this call has one."""
+    if not is_checked(ranks, check_ranks):
+        return nullcontext()
+    return agreement(ranks, check_ranks, facts, device)
+
+
 def _share(error: Exception, ranks: Ranks, check_ranks: bool | None) -> None:
     """If it is sent, the error takes the place of this rank's facts, where the others look."""
     if isinstance(error, RankMismatchError) or not is_checked(ranks, check_ranks):
         return
     if isinstance(error, ShardError):
-        with _compared(ranks, {_SHARD_ERROR: str(error)}, None if check_ranks else error.device):
+        with _comparing(ranks, {_SHARD_ERROR: str(error)}, None if check_ranks else error.device):
             pass
     elif check_ranks:
         compare_now(ranks, {"error": f"{type(error).__name__}: {error}"})

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from hashlib import blake2b
 
+from torch import Tensor
+
 from ..encoding import content_of
 from ..mask import Contents
 from ..offsets import preview
@@ -37,15 +39,22 @@ class _Mask:
         return f"{lengths}, seeing up to {back} keys back and {ahead} ahead ({self!r})"
 
 
+def facts_of_batch(mask: Tensor, layout: Tensor | str) -> Facts:
+    """Those that every forward has. The two are encoded, or the layout is a name."""
+    return {
+        DIRECTION: "forward",
+        PATH: "te_cp_attention",
+        "mask": _Mask(content_of(mask)),
+        "layout": layout if isinstance(layout, str) else _digest(content_of(layout)),
+    }
+
+
 def facts_of(x: Inputs, options: Options, placement: Placement, strategy: Strategy) -> Facts:
     given = {name: getattr(x, name) for name in _SHAPED}
     return {
         **{f"shape of {name}": None if t is None else tuple(t.shape) for name, t in given.items()},
         **{name: value for name, value in options._asdict().items() if name not in _OWN_OPTIONS},
-        DIRECTION: "forward",
-        PATH: "te_cp_attention",
-        "mask": _Mask(content_of(x.mask)),
-        "layout": options.layout if x.layout is None else _digest(content_of(x.layout)),
+        **facts_of_batch(x.mask, options.layout if x.layout is None else x.layout),
         "dtype": x.q.dtype,
         "dtype of the bias": None if x.bias is None else x.bias.dtype,
         "link_gb_per_s": float(placement.link_gb_per_s),

@@ -21,14 +21,14 @@ def needs_grad(x: Tensor | None) -> bool:
     return torch.is_grad_enabled() and x is not None and x.requires_grad
 
 
-def _is_unobserved(*tensors: Tensor | None) -> bool:
+def is_unobserved(*tensors: Tensor | None) -> bool:
     """Whether no mode and no subclass wants to see an operator, so that none need be called."""
     return not torch._C._len_torch_dispatch_stack() and _PLAIN.issuperset(map(type, tensors))
 
 
 def _forward(x: Inputs, options: Options, ranks: Ranks) -> tuple[passes.Planned | None, list[Any]]:
     with torch._C._AutoDispatchBelowAutograd():
-        if _is_unobserved(*x):
+        if is_unobserved(*x):
             return passes.forward(x, options, ranks)
         return None, compiled.attend(*x, *compiled.constants(options, ranks))
 
@@ -81,7 +81,7 @@ class _Attend(torch.autograd.Function):
             dlse = torch.zeros(of.batch, of.heads, of.rows, dtype=sum_dtype(dtype), device=device)
         x = Inputs(*kept[:_SAVED], *ctx.on_host)
         given = dout, dlse, x, kept[_SAVED:]
-        if ctx.planned is not None and _is_unobserved(dout, dlse, *kept):
+        if ctx.planned is not None and is_unobserved(dout, dlse, *kept):
             found = passes.backward(ctx.planned, *given, of, options, ctx.ranks, ctx.number)
         else:
             *sizes, batch_major = of
@@ -105,7 +105,7 @@ def _with_autograd(x: Inputs, options: Options, ranks: Ranks) -> Sequence[Tensor
 
 def attend(x: Inputs, options: Options, ranks: Ranks) -> Sequence[Tensor]:
     """The results begin with those of `passes.result_names`."""
-    if options.is_traced or torch._C._is_torch_function_mode_enabled() or not _is_unobserved(*x):
+    if options.is_traced or torch._C._is_torch_function_mode_enabled() or not is_unobserved(*x):
         return compiled.attend(*x, *compiled.constants(options, ranks))
     return _with_autograd(x, options, ranks)
 

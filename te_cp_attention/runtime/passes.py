@@ -15,7 +15,7 @@ from ..randomness import seed_of_rank, with_tracker
 from ..rowops import sum_dtype
 from ..streams import wait_for_tables
 from . import link, ring, saving, ulysses
-from .agreement import agreement, backward_of, is_checked, sharing_errors
+from .agreement import backward_of, compared, is_checked, sharing_errors
 from .context import Context, Geometry, Inputs, Named, Options
 from .facts import facts_of
 from .fingerprints import Facts
@@ -64,18 +64,10 @@ def planned(x: Inputs, like: Tensor, geometry: Geometry, options: Options, ranks
     return plan_for(x, like, geometry, options, ranks.size, _placement(options, ranks, like.device))
 
 
-def _on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """cuDNN and Triton launch on the current device, not on that of their arguments."""
     elsewhere = x.is_cuda and x.get_device() != torch.cuda.current_device()
     return torch.cuda.device(x.device) if elsewhere else nullcontext()
-
-
-def _compared(
-    ranks: Ranks, options: Options, facts: Facts, like: Tensor
-) -> AbstractContextManager[int | None]:
-    if not is_checked(ranks, options.check_ranks):
-        return nullcontext()
-    return agreement(ranks, options.check_ranks, facts, like.device)
 
 
 def _agreed_plan(
@@ -88,7 +80,8 @@ def _agreed_plan(
     facts = facts_of(x, options, _placement(options, ranks, x.q.device), found[0].strategy)
     if not link.is_due(ranks, options, x.q.device):
         return found, facts
-    with _compared(ranks, options, facts | {"link_gb_per_s": "to be measured"}, x.q):
+    unmeasured = facts | {"link_gb_per_s": "to be measured"}
+    with compared(ranks, options.check_ranks, unmeasured, x.q.device):
         link.measure(ranks.distinct_groups[0], x.q.device)
     return _agreed_plan(x, geometry, options, ranks)
 
@@ -118,7 +111,7 @@ def _attend(context: Context, x: Named) -> Named:
 def forward(x: Inputs, options: Options, ranks: Ranks) -> tuple[Planned, list[Tensor]]:
     """The results begin with those of `result_names`."""
     geometry, q = Geometry.of(x), x.q
-    with _on_device_of(q):
+    with on_device_of(q):
         found, facts = _agreed_plan(x, geometry, options, ranks)
         if x.seed is not None and options.is_traced:
             x = x._replace(seed=with_tracker(x.seed, q.device, getter_of(options.tracker)))
@@ -126,7 +119,7 @@ def forward(x: Inputs, options: Options, ranks: Ranks) -> tuple[Planned, list[Te
         if options.max_logit:
             lowest = q.new_full([geometry.heads], -torch.inf, dtype=sum_dtype(q.dtype))
             context = context._replace(max_logit=lowest)
-        with _compared(ranks, options, facts, q) as number:
+        with compared(ranks, options.check_ranks, facts, q.device) as number:
             made = _attend(context, _operands(x))
             for group in ranks.distinct_groups if options.max_logit else ():
                 dist.all_reduce(context.max_logit, dist.ReduceOp.MAX, group=group)
@@ -192,7 +185,7 @@ def backward(
     facts: Facts = {}
     if "number" in results:
         facts = backward_of(int(results["number"]), None if first_run is None else int(first_run))
-    with _on_device_of(dout), _compared(ranks, options, facts, dout):
+    with on_device_of(dout), compared(ranks, options.check_ranks, facts, dout.device):
         context = _context(x, found, geometry, options, ranks, dout)
         given = _saved(context, x, ranks, results, dout.dtype) | {"dout": dout}
         given |= {} if dlse is None else {"dlse": _by_token(dlse)}

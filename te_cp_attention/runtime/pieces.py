@@ -51,7 +51,9 @@ def _whole_of(pieces: Sequence[Tensor], whole: Whole) -> Tensor:
 
 def split(buffers: Sequence[Any], share: int) -> tuple[list[Tensor], list[Whole | None]]:
     """A multiple of the rank's `share` of rows is among a few shapes already, and stays whole."""
-    found = [_pieces_of(x) if len(x) % max(share, 1) else ([x], None) for x in buffers]
+    found = [
+        ([x], None) if x is None or len(x) % max(share, 1) == 0 else _pieces_of(x) for x in buffers
+    ]
     return [piece for pieces, _ in found for piece in pieces], [whole for _, whole in found]
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..plan.routes import Route, Shift
-from ..uploads import taken
+from ..uploads import beside, taken
 
 Item = TypeVar("Item")
 Posted = TypeVar("Posted")
@@ -101,4 +101,4 @@ def arriving(x: Tensor, route: Route, group: dist.ProcessGroup | None) -> Tensor
 def shifted(x: Tensor, shift: Shift, fill: Any, group: dist.ProcessGroup | None) -> Tensor:
     arrived = [] if shift.route is None else [arriving(x, shift.route, group)]
     at_hand = torch.cat([x, *arrived, x.new_full((1, *x.shape[1:]), fill)])
-    return taken(at_hand, 0, shift.sources)
+    return at_hand.index_select(0, beside(x, shift.sources)[0])

@@ -3,87 +3,45 @@
 While one wave is computed, the next travels to its heads, and the one before back to its tokens.
 """
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
 
-from .. import rowops
 from ..plan.planner import KEY_SIDE, name_in_wave
 from ..plan.problem import HeadSplit
-from ..plan.waves import AllToAll, Wave
-from . import ring
+from ..plan.waves import Wave
+from . import ring, trades
 from .context import Context, Named
-from .route import Transfer, one_ahead, parts_of
+from .route import one_ahead
 
 
-class _Message(NamedTuple):
-    transfer: Transfer
-    ways: dict[str, AllToAll]  # of the tensors in it
-
-
-def _messages(context: Context, wave: Wave, local: Named, back: bool) -> Iterator[_Message]:
-    """For tensors in the caller's layout. Those of one route, dtype and batch share a message."""
-    kinds: dict[object, dict[str, AllToAll]] = {}
+def _ways(wave: Wave, local: Named) -> trades.Ways:
+    """For tensors in the caller's layout."""
+    ways = {}
     for name, x in local.items():
         way = wave.keys if name in KEY_SIDE else wave.queries
         assert way is not None
         if x.size(2) != way.split.heads:  # A bias that all heads share goes to every rank.
             ranks = way.split.ranks
             way = way._replace(split=HeadSplit(1, ranks, ranks, 1), slots=range(1))
-        kinds.setdefault((way.order, x.dtype, x.size(1)), {})[name] = way
-    for ways in kinds.values():
-        widths = [(len(way.slots), local[name].size(3)) for name, way in ways.items()]
-        name, way = next(iter(ways.items()))
-        yield _Message(Transfer(way.route, context.groups.heads, local[name], widths, back), ways)
-
-
-def _post_to_heads(context: Context, wave: Wave, local: Named) -> list[_Message]:
-    messages = list(_messages(context, wave, local, back=False))
-    for transfer, ways in messages:
-        for part, (name, way) in zip(transfer.message, ways.items(), strict=True):
-            rowops.spread(part, local[name], way.route.rows, way.split, way.slots.start, way.rank)
-        transfer.post()
-    return messages
-
-
-def _wait_for_heads(context: Context, messages: list[_Message]) -> Named:
-    moved = {}
-    for transfer, ways in messages:
-        parts = parts_of(transfer.wait(), transfer.widths)
-        for part, (name, way) in zip(parts, ways.items(), strict=True):
-            moved[name] = context.geometry.new(part, part.shape)
-            rowops.put(moved[name], way.order, part)
-    return moved
-
-
-def _post_to_tokens(context: Context, wave: Wave, moved: Named, local: Named) -> list[_Message]:
-    messages = list(_messages(context, wave, local, back=True))
-    for transfer, ways in messages:
-        for part, (name, way) in zip(transfer.message, ways.items(), strict=True):
-            rowops.copy(part, moved[name], way.order)
-        transfer.post()
-    return messages
-
-
-def _wait_for_tokens(messages: list[_Message], local: Named) -> None:
-    for transfer, ways in messages:
-        parts = parts_of(transfer.wait(), transfer.widths)
-        for part, (name, way) in zip(parts, ways.items(), strict=True):
-            rowops.collect(part, local[name], way.route.rows, way.split, way.slots.start, way.rank)
+        ways[name] = way
+    return ways
 
 
 def _in_waves(context: Context, inputs: Named, attend: Callable[[Wave, Named], Named]) -> Named:
     """Bring `inputs` to each wave's heads, and what `attend` makes of them back to the tokens."""
-    local, returning, sizes = Named(), list[_Message](), context.plan.sizes_in(None)
+    local, returning, sizes = Named(), list[trades.Message](), context.plan.sizes_in(None)
     sizes |= {"bias": inputs["bias"].shape} if "bias" in inputs else {}  # type: ignore[dict-item]
-    arrivals = one_ahead(context.plan.waves, lambda wave: _post_to_heads(context, wave, inputs))
+    group = context.groups.heads
+    arrivals = one_ahead(
+        context.plan.waves, lambda wave: trades.post_to_heads(_ways(wave, inputs), inputs, group)
+    )
     for wave, arriving in arrivals:
-        made = attend(wave, _wait_for_heads(context, arriving))
+        made = attend(wave, trades.wait_for_heads(arriving, context.geometry.new))
         # Allocated late, once the kernel's workspace is free again.
         local = local or {name: context.geometry.new(x, sizes[name]) for name, x in made.items()}
-        earlier, returning = returning, _post_to_tokens(context, wave, made, local)
+        earlier, returning = returning, trades.post_to_tokens(_ways(wave, local), made, group)
         del made
-        _wait_for_tokens(earlier, local)
-    _wait_for_tokens(returning, local)
+        trades.wait_for_tokens(earlier, local)
+    trades.wait_for_tokens(returning, local)
     return local
 
 

@@ -1,0 +1,1 @@
+"""The layers that hybrid models put beside attention: convolutions and recurrences."""

@@ -1,0 +1,78 @@
+"""The forward and backward of `convolve`. Each tap is a shift, and all taps share one route.
+
+The gradient of `x` is the same convolution with each tap looking ahead. So backward fetches the
+rows after a piece as forward fetched those before it, and no rank adds to another's rows.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..plan.routes import Shift, shift_for
+from ..runtime.plans import PACKED_PLANS_KEPT
+from ..runtime.route import Transfer
+from ..uploads import on_device
+from .batch import Batch, documents_of
+from .kernels.protocol import Taps
+from .kernels.selection import convolution_kernel
+
+OUTPUT_LIKE = 0
+
+
+class Settings(NamedTuple):
+    channels: int
+    width: int
+    dilation: int
+    has_bias: bool
+    silu: bool
+
+
+class Plan(NamedTuple):
+    earlier: Shift
+    batch: Batch
+    settings: Settings
+
+
+@lru_cache(2 * PACKED_PLANS_KEPT)
+def _shift(batch: Batch, width: int, step: int) -> Shift:
+    documents, layout = documents_of(batch)
+    return shift_for(documents, [step * n for n in reversed(range(width))], layout, batch.rank)
+
+
+def plan_for(batch: Batch, settings: Settings) -> Plan:
+    return Plan(_shift(batch, settings.width, -settings.dilation), batch, settings)
+
+
+def _by_channel(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _taps(x: Tensor, shift: Shift, group: Any) -> Taps:
+    if shift.route is None:
+        return Taps(x, x.new_empty(0, x.size(1)), shift.sources)
+    transfer = Transfer(shift.route, group, x[:, None], [(1, x.size(1))], back=False)
+    going = on_device(shift.route.rows.index, x.device)
+    torch.index_select(x, 0, going, out=transfer.message[0][:, 0, 0])
+    return Taps(x, transfer.post().wait()[:, 0, 0], shift.sources)
+
+
+def forward(
+    operands: list[Tensor], plan: Plan, scale: float, group: Any
+) -> tuple[Tensor, list[Tensor | None]]:
+    x, weight, bias, *_ = *operands, None
+    assert x is not None and weight is not None
+    kernel = convolution_kernel(plan.settings.width, plan.settings.silu, x.dtype, x.device)
+    taps = _taps(_by_channel(x), plan.earlier, group)
+    return kernel.forward(taps, weight, bias, plan.settings.silu), [x, weight, bias, taps.fetched]
+
+
+def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:
+    (x, weight, bias, fetched), (_, width, dilation, _, silu) = saved, plan.settings
+    kernel = convolution_kernel(width, silu, x.dtype, x.device)
+    taps = Taps(_by_channel(x), fetched, plan.earlier.sources)
+    dtotal, dweight, dbias = kernel.backward(taps, weight, bias, silu, _by_channel(dout))
+    later = _taps(dtotal, _shift(plan.batch, width, dilation), group)
+    dx = kernel.forward(later, weight, None, False)
+    return [dx, dweight.to(weight.dtype), *([] if bias is None else [dbias.to(bias.dtype)])]

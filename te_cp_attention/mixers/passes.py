@@ -1,0 +1,99 @@
+"""One call of a mixer, forward and backward: find the plan, compare the ranks, and run it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..capture import is_capturing, keep_for_replay
+from ..encoding import content_of
+from ..runtime.agreement import backward_of, compared, sharing_errors
+from ..runtime.facts import facts_of_batch
+from ..runtime.fingerprints import Facts
+from ..runtime.groups import Ranks
+from ..runtime.passes import on_device_of
+from ..streams import wait_for_tables
+from . import convolution, recurrent
+from .batch import Batch
+
+MIXERS: dict[str, Any] = {"convolve": convolution, "recur": recurrent}
+
+
+class Options(NamedTuple):
+    """Literals, which reach a compiled graph as one string."""
+
+    mixer: str
+    settings: tuple[Any, ...]  # the fields of that mixer's `Settings`
+    check_ranks: bool | None
+    needs_grad: bool = False
+    is_traced: bool = False  # so what is saved must have sizes that no mask changes
+
+
+class Call(NamedTuple):
+    """All but the operands, whose rows are those of `sequences` sequences, end to end."""
+
+    mask: Tensor
+    layout: Tensor | None
+    sequences: int
+    scale: float
+    ranks: Ranks
+    options: Options
+
+
+def _plan(call: Call, rows: int) -> Any:
+    mixer, ranks = MIXERS[call.options.mixer], call.ranks
+    contents = content_of(call.mask), None if call.layout is None else content_of(call.layout)
+    batch = Batch(*contents, call.sequences, rows // call.sequences, ranks.size, ranks.rank)
+    return mixer.plan_for(batch, mixer.Settings(*call.options.settings))
+
+
+def _facts(call: Call, x: Tensor) -> Facts:
+    options = call.options
+    return {
+        **facts_of_batch(call.mask, "none" if call.layout is None else call.layout),
+        "function": options.mixer,
+        **MIXERS[options.mixer].Settings(*options.settings)._asdict(),
+        "batch": call.sequences,
+        "dtype": x.dtype,
+        "scale": call.scale,
+        "needs_grad": options.needs_grad,
+        "compiled": options.is_traced,  # Its backward sends more.
+    }
+
+
+@contextmanager
+def _running(call: Call, plan: Any, facts: Facts, like: Tensor) -> Iterator[int | None]:
+    with on_device_of(like), torch.autocast(like.device.type, enabled=False):
+        wait_for_tables(like.device)
+        if is_capturing():
+            keep_for_replay(plan)
+        with compared(call.ranks, call.options.check_ranks, facts, like.device) as number:
+            yield number
+
+
+def forward(x: list[Tensor], call: Call) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """The output, the call's number on its group, and what backward needs."""
+    with sharing_errors(call.ranks, call.options.check_ranks):
+        plan = _plan(call, len(x[0]))
+    facts = _facts(call, x[0]) if call.ranks.size > 1 else {}
+    with _running(call, plan, facts, x[0]) as number:
+        out, saved = MIXERS[call.options.mixer].forward(x, plan, call.scale, call.ranks.groups.keys)
+    return out, torch.full((), number or 0, dtype=torch.int64, device="cpu"), saved
+
+
+def backward(
+    saved: Sequence[Any], dout: Tensor, call: Call, number: Tensor, first_run: Tensor | None
+) -> list[Tensor]:
+    """A traced call saves only its operands, and so runs its forward again.
+
+    `first_run` is the number that the forward had, before any recompute gave it another.
+    """
+    mixer, plan = MIXERS[call.options.mixer], _plan(call, len(dout))
+    facts = backward_of(int(number), None if first_run is None else int(first_run))
+    given = plan, call.scale, call.ranks.groups.keys
+    with _running(call, plan, facts, dout):
+        if call.options.is_traced:
+            saved = mixer.forward(list(saved), *given)[1]
+        return mixer.backward(list(saved), dout, *given)
