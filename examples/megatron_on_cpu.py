@@ -17,6 +17,11 @@ from unittest import mock
 import torch
 
 CPU = torch.device("cpu")
+_IMPORT_TRITON = (
+    "transformer.moe.ops.paged_stash",
+    "ssm.ops.common.causal_conv1d_varlen",
+    "ssm.ops.mamba2.batch_invariant_decode",
+)
 
 
 def import_megatron(device: str) -> None:
@@ -84,7 +89,7 @@ def _allocating_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., to
 
 def _allow_importing_megatron_0_21() -> None:
     if importlib.util.find_spec("triton") is None:
-        for module in ("transformer.moe.ops.paged_stash", "ssm.ops.common.causal_conv1d_varlen"):
+        for module in _IMPORT_TRITON:
             sys.modules[f"megatron.core.{module}"] = mock.MagicMock()
     if sys.version_info < (3, 12):
         warn = warnings.warn

@@ -11,15 +11,10 @@ from te_cp_attention.attention import CpGroup, DotProductAttention
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations.megatron import groups, options
 from te_cp_attention.integrations.megatron.batches import pack_of
-from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
-from te_cp_attention.integrations.megatron.layouts import cuts, objections
-from te_cp_attention.integrations.megatron.layouts.patching import (
-    followed_layout,
-    follows_whole_rows,
-    guard_whole_row_slicer,
-)
+from te_cp_attention.integrations.megatron.layouts import cuts, layers, objections
+from te_cp_attention.integrations.megatron.layouts.patching import guard_whole_row_slicer
 from te_cp_attention.integrations.megatron.mask_arguments import Layer, mask_arguments
-from te_cp_attention.layout import BALANCED, ZIGZAG
+from te_cp_attention.layout import BALANCED
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
 from te_cp_attention.te.settings import layout_of
@@ -33,7 +28,7 @@ class CoreAttention(DotProductAttention):
     """
 
     replaces: str | None = None  # the stock class, if the switch put this module in its place
-    has_checked_batches = False  # True in a GPTModel that refuses batches of another layout
+    has_checked_batches = False  # True in a model that refuses batches of another layout
 
     def __init__(
         self,
@@ -65,10 +60,10 @@ class CoreAttention(DotProductAttention):
         if settings.layout is not None:
             objections.refuse_config(settings.layout, config)
             if objections.is_imposed(settings.layout, config):
-                _require_patches(settings.layout)
+                layers.require_patches(settings.layout)
         guard_whole_row_slicer()
         if config.context_parallel_size > 1:
-            _refuse_other_patches(settings.layout or objections.framework_layout(config))
+            layers.refuse_other_patches(settings.layout or objections.framework_layout(config))
         integer("layer_number", layer_number, 0)
         cp_comm_type = options.framework_cp_comm_type(config, layer_number, cp_comm_type)
         cp_comm_type = settings.layer_cp_comm_type(cp_comm_type, layer_number, config.num_layers)
@@ -192,41 +187,17 @@ class CoreAttention(DotProductAttention):
     def _check_layout(
         self, packed_seq_params: Any, pack: cuts.Tag | None, group: CpGroup, query: Tensor
     ) -> None:
-        """Tokens in another layout than this layer's would give a wrong result, and no error."""
         layout = layout_of(self.load_balancing_strategy)
-        given, offsets = pack and pack.cut, cuts.storage_offsets(packed_seq_params)
-        if given and given.layout != layout:
-            raise ValueError(
-                f"The batch was sharded with layout={given.layout!r}, but this layer's "
-                f"is {layout!r}. Give shard_packed_batch the layout of the cp_attention block, or "
-                "without one, Megatron's attention_cp_layout."
-            )
-        is_followed = self.has_checked_batches and followed_layout() == layout
-        if given and given.own_positions is not None and not is_followed:
-            raise unread_positions()
-        ranks = ranks_of(group)
-        if ranks.size == 1:
-            return
-        _refuse_other_patches(layout)
-        if offsets is not None and cuts.is_whole_row(offsets):
-            if not (layout == ZIGZAG and follows_whole_rows() and self.has_checked_batches):
-                what = "only a GPTModel in zigzag under the switch finds those tokens' positions"
-                raise cannot_follow(WHOLE_ROW, what, "Launch one through `run` or enable(config)")
-            return
         is_megatrons = self.settings.layout in (None, objections.framework_layout(self.config))
-        if is_megatrons and layout != BALANCED:  # which a caller may have bound by hand
-            return
-        _require_patches(layout)
-        if offsets is not None:
-            cut = cuts.cut_behind(offsets, layout, len(query))
-            if (cut.size, cut.rank) != (ranks.size, ranks.rank):
-                what = f"the batch was cut for rank {cut.rank} of {cut.size}"
-                raise cannot_follow(layout, what, f"Cut it for rank {ranks.rank} of {ranks.size}")
-        elif not self.has_checked_batches:
-            cut = cuts.dense_cut(layout, len(query) * ranks.size, ranks.size, ranks.rank)
-            if not cut.is_zigzag:
-                what = "outside a GPTModel, nothing shows how a dense batch was cut"
-                raise cannot_follow(layout, what, "Pass a pack from shard_packed_batch")
+        layers.check_layout(
+            layout,
+            packed_seq_params,
+            pack,
+            ranks_of(group),
+            len(query),
+            is_megatrons=is_megatrons and layout != BALANCED,  # which a caller may bind by hand
+            has_checked_batches=self.has_checked_batches,
+        )
 
     def sharded_state_dict(
         self,
@@ -250,16 +221,3 @@ def _name_of(attn_mask_type: Any) -> str:
     if not isinstance(getattr(attn_mask_type, "name", None), str):
         raise refusal("attn_mask_type", attn_mask_type, "a member of Megatron's AttnMaskType")
     return attn_mask_type.name
-
-
-def _require_patches(layout: str) -> None:
-    if followed_layout() != layout:
-        what = "the switch is not on with it, so Megatron's RoPE would still assume zigzag"
-        raise cannot_follow(layout, what, "Launch through `run` or call enable(config)")
-
-
-def _refuse_other_patches(layout: str) -> None:
-    followed = followed_layout()
-    if followed is not None and followed != layout:
-        what = f"an attention layer has settings of its own, under which its layout is {layout}"
-        raise cannot_follow(followed, what, "Build it after the switch and without layer_spec")

@@ -1,4 +1,4 @@
-"""Which attention layers were really built, and whether that shows the switch to have worked."""
+"""Which layers were really built, and whether that shows the switch to have worked."""
 
 import logging
 import sys
@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.errors import SwitchError
+from te_cp_attention.integrations.megatron.layouts.objections import why_left_alone
 
 logger = logging.getLogger("te_cp_attention")
 
@@ -22,8 +23,10 @@ class Inventory:
     name: str  # the same on every rank
     swapped: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
+    served_mixers: list[str] = field(default_factory=list)
+    kept_mixers: list[str] = field(default_factory=list)
     seen: WeakSet[Module] = field(default_factory=WeakSet)
-    reported: tuple[int, int] | None = None
+    reported: tuple[int, ...] | None = None
     saw_model: bool = False
     pipelined: bool = False
     judged_with_other_stages: bool = False
@@ -49,6 +52,16 @@ class Inventory:
         entries, entry = self._place(attention)
         entries.append(entry)
 
+    def note_mixer(self, mixer: Any) -> None:
+        """Without CP there is nothing to swap in a recurrent layer."""
+        if mixer in self.seen or mixer.config.context_parallel_size == 1:
+            return
+        self.seen.add(mixer)
+        if reason := why_left_alone(mixer):
+            self.kept_mixers.append(f"{type(mixer).__name__} ({reason})")
+        else:
+            self.served_mixers.append(type(mixer).__name__)
+
     def _place(self, attention: Module) -> tuple[list[str], str]:
         if not isinstance(attention, CoreAttention):
             return self.kept, type(attention).__name__
@@ -62,14 +75,18 @@ class Inventory:
 
     def report(self) -> None:
         """From rank 0, and from one rank of each later pipeline stage."""
-        counts = len(self.swapped), len(self.kept)
+        lists = self.swapped, self.kept, self.served_mixers, self.kept_mixers
+        counts = tuple(map(len, lists))
         is_news, self.reported = counts != self.reported, counts
         if not is_news or 0 not in (self.pipeline_ranks or [self.rank]):
             return
-        message = f"rank {self.rank} swapped {counts[0]} of its {sum(counts)} attention layers"
+        layers = len(self.swapped) + len(self.kept)
+        message = f"rank {self.rank} swapped {len(self.swapped)} of its {layers} attention layers"
         announce(message + (f": {_tally(self.swapped)}" if self.swapped else ""))
-        if self.kept:
-            announce(f"rank {self.rank} left alone: {_tally(self.kept)}", logging.WARNING)
+        if served := self.served_mixers:
+            announce(f"rank {self.rank} runs through convolve and recur: {_tally(served)}")
+        if kept := self.kept + self.kept_mixers:
+            announce(f"rank {self.rank} left alone: {_tally(kept)}", logging.WARNING)
 
     def require_a_swap(self, in_forward: bool) -> None:
         if not self._nothing_swapped(in_forward):
@@ -82,14 +99,15 @@ class Inventory:
         )
 
     def _nothing_swapped(self, in_forward: bool) -> bool:
+        swaps = len(self.swapped) + len(self.served_mixers)
         if not self.pipelined:
-            return not self.swapped
+            return not swaps
         if not in_forward or self.pipeline_ranks is None:
-            return bool(self.kept) and not self.swapped and not self.judged_with_other_stages
+            return bool(self.kept) and not swaps and not self.judged_with_other_stages
         # A stage may rightly hold no attention, and a collective here would deadlock the pipeline.
         # But the last stage starts after all the others, so it finds their counts in the store.
         store = dist.distributed_c10d._get_default_store()
-        total = store.add(f"te_cp_attention/{self.name}", len(self.swapped))
+        total = store.add(f"te_cp_attention/{self.name}", swaps)
         nothing = total == 0 and self.rank == self.pipeline_ranks[-1]
         self.judged_with_other_stages = not nothing
         return nothing

@@ -1,19 +1,23 @@
 """Every change that the switch makes to Megatron. Each one is undone by closing an ExitStack.
 
-The constructors of the two stock classes are patched, and not the specs that name them. Builders
+The constructors of the stock classes are patched, and not the specs that name them. Builders
 derive, copy and overwrite specs up to the last moment, and some models assert that a spec holds
 TE's class, but every route ends in one of these constructors.
 """
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.config import Config
+from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.layouts.patching import impose
+from te_cp_attention.integrations.megatron.mixers import become_served
 from te_cp_attention.integrations.megatron.specs import stock_classes
 from te_cp_attention.layout import ZIGZAG
 
@@ -24,19 +28,32 @@ def patch_megatron(settings: Config, undo: ExitStack) -> None:
     impose(settings.layout or ZIGZAG, undo)
     for stock in stock_classes():
         if isinstance(stock, type):  # not the placeholder for an absent TE
-            _wrap_constructor(stock, functools.partial(_become_ours, stock, settings), undo)
-    _wrap_constructor(TransformerLayer, _allow_a_list_of_cp_comm_types, undo)
+            _wrap(stock, "__init__", functools.partial(_become_ours, stock, settings), undo)
+    _wrap(TransformerLayer, "__init__", _allow_a_list_of_cp_comm_types, undo)
+    if adapter.is_known_release():
+        for owner, name in adapter.head_checks():
+            _wrap(owner, name, adapter.without_head_limit, undo)
+        for module in adapter.SERVED:  # They import kernels that only a hybrid model needs.
+            after_import(module, functools.partial(_patch_mixers, module, settings, undo), undo)
 
 
-def _wrap_constructor(owner: Any, wrapper: Callable[..., None], undo: ExitStack) -> None:
-    original = owner.__init__
+def _patch_mixers(module: str, settings: Config, undo: ExitStack) -> None:
+    if module == adapter.DELTA_RULES:
+        adapter.find_moved_kernels()
+    for name in adapter.SERVED[module]:
+        stock, ours = getattr(sys.modules[module], name), adapter.subclass_of(module, name)
+        _wrap(stock, "__init__", functools.partial(become_served, stock, ours, settings), undo)
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., None], undo: ExitStack) -> None:
+    original = getattr(owner, name)
 
     @functools.wraps(original)
-    def construct(module: Any, *args: Any, **kwargs: Any) -> None:
-        wrapper(original, module, *args, **kwargs)
+    def wrapped(instance: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper(original, instance, *args, **kwargs)
 
-    owner.__init__ = construct
-    undo.callback(setattr, owner, "__init__", original)
+    setattr(owner, name, wrapped)
+    undo.callback(setattr, owner, name, original)
 
 
 def _become_ours(

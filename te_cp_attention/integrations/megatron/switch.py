@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.modules import module as torch_hooks
 
+from te_cp_attention.adapters.megatron import is_mixer
 from te_cp_attention.config import Config, ConfigSource, load_config
 from te_cp_attention.integrations import workers
 from te_cp_attention.integrations.errors import SwitchError
@@ -25,6 +26,7 @@ def enable(config: ConfigSource) -> Config:
     `config` is anything that `load_config` takes; the settings are returned. Call this before the
     model is built. The model's first forward logs what was swapped, or raises SwitchError if
     nothing was. A process that ends without having built a model exits with status 2.
+    Under CP, the recurrent layers of megatron-core 0.21 run through `convolve` and `recur`.
     A `layout` other than zigzag also patches Megatron's slicers, RoPE and multi-token prediction,
     and what cannot follow it raises SwitchError. With `enabled: false` nothing happens.
     """
@@ -103,6 +105,9 @@ class _Switch:
         if name == "core_attention" and child is not None:
             self._note_slot(owner, child)
             self._await_forward()
+        elif child is not None and is_mixer(child):
+            self._note_mixer(child)
+            self._await_forward()
 
     def _note_slot(self, owner: Module, slot: Module) -> None:
         for stock in self.stock_classes:
@@ -110,6 +115,10 @@ class _Switch:
                 other_attention.refuse_patched(stock)
         other_attention.guard_if_kept(slot)
         self.inventory.note_slot(owner, slot)
+
+    def _note_mixer(self, mixer: Module) -> None:
+        other_attention.guard_if_kept(mixer)
+        self.inventory.note_mixer(mixer)
 
     def _note_model(self, module: Module) -> None:
         if not self.inventory.saw_model:
@@ -133,6 +142,8 @@ class _Switch:
             for owner in module.modules():  # built too early, or unpickled from another process
                 if isinstance(slot := getattr(owner, "core_attention", None), Module):
                     self._note_slot(owner, slot)
+                if is_mixer(owner):
+                    self._note_mixer(owner)
             self.inventory.require_a_swap(in_forward=True)
             self.inventory.report()
             self._stop_awaiting_forward()  # later steps pay nothing

@@ -86,10 +86,10 @@ def check_multi_latent_attention():
 
 
 def hybrid(config, pattern):
-    """Of attention (*) and MLP (-) layers. The state-space mixer runs only on a GPU."""
+    """Of attention (*) and MLP (-) layers. `hybrid_checks` has the recurrent ones."""
     if __version__.startswith("0.12"):
         raise SkipTest("this release's hybrid stack imports TE")
-    if not importlib.util.find_spec("triton"):  # the mixers import it unguarded
+    if __version__ < "0.21" and not importlib.util.find_spec("triton"):  # which the mixers import
         for mixer in ("mamba_mixer", "gated_delta_product"):
             sys.modules.setdefault(f"megatron.core.ssm.{mixer}", mock.MagicMock())
     local = vars(gpt_layer_specs.get_gpt_layer_local_spec().submodules)

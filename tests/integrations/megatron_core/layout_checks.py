@@ -112,7 +112,7 @@ def check_dense_batches_of_a_length_that_zigzag_could_not_cut():
     def cut(documents, _):
         return packs.cut_dense(dict(documents[0])), None
 
-    with _multi_token_prediction():
+    with multi_token_prediction_without_te():
         _assert_matches_stock({"cp": 4}, cut, [[28], [32]], num_layers=1, mtp_num_layers=1)
 
 
@@ -134,7 +134,7 @@ def _without_the_ranks_ratio():
 
 
 @contextlib.contextmanager
-def _multi_token_prediction():
+def multi_token_prediction_without_te():
     needs_te = {"is_inference_column_parallel_linear": lambda _: False}
     multi_token_prediction.MTPLossLoggingHelper.tracker.clear()  # The first model sizes it.
     with mock.patch.dict(vars(multi_token_prediction), needs_te), _without_the_ranks_ratio():
@@ -146,7 +146,7 @@ def check_multi_token_prediction():
     fields = {"num_layers": 2, "mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
     # With any attention, 0.16 and 0.17 fail to recompute all of such a layer on packed input.
     recompute = {"recompute_granularity": "selective"} if __version__ < "0.18" else RECOMPUTE
-    with _multi_token_prediction():
+    with multi_token_prediction_without_te():
         _assert_matches_stock({"cp": 2, "pp": 2, **recompute}, **fields)
 
 
@@ -171,12 +171,12 @@ def check_each_token_gets_its_successor_and_gradients_go_back():
         assert total == found.sum()
 
 
-def _experts():
+def experts_without_te():
     return mock.patch.object(moe_utils, "te_general_gemm", None, create=True)  # unset without TE
 
 
 def check_a_mixture_of_experts():
-    with _experts():
+    with experts_without_te():
         _assert_matches_stock({"cp": 2, "pp": 2}, moe_router_load_balancing_type="none", **EXPERTS)
 
 
@@ -188,7 +188,7 @@ def check_the_experts_auxiliary_loss_is_as_in_zigzag():
     def in_zigzag(documents, _):
         return packs.cut_by_us(documents, layout="zigzag")
 
-    with _experts():
+    with experts_without_te():
         zigzag = _step(config_for(cp=2, **fields), in_zigzag, unpadded, "zigzag")
         found = _step(config_for(cp=2, **fields), _by_us, unpadded)
     _assert_close(found, packs.summed(zigzag, zigzag))

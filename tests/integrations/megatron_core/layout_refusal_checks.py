@@ -5,7 +5,7 @@ import sys
 from unittest import SkipTest, mock
 
 import torch
-from megatron.core import parallel_state, utils
+from megatron.core import __version__, parallel_state, utils
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -23,7 +23,7 @@ from te_cp_attention.integrations.megatron import (
 from tests.integrations.megatron_core.family_checks import hybrid
 from tests.support.megatron_core import packs
 from tests.support.megatron_core.layers import LocalAttention, ours, raises
-from tests.support.megatron_core.steps import announcements, gpt, slots, small_config
+from tests.support.megatron_core.steps import all_ours, announcements, gpt, slots, small_config
 from tests.support.snippets import run_snippet
 
 BALANCED = {"layout": "balanced"}
@@ -106,8 +106,11 @@ def check_a_loss_that_is_not_per_token():
     gpt(small_config(calculate_per_token_loss=False))  # Without CP there is no layout.
 
 
-def check_state_space_models():
+def check_hybrids_need_the_release_whose_mixers_are_known():
     enable(BALANCED)
+    if __version__.startswith("0.21"):
+        assert all_ours(hybrid(small_config(cp=2), "*-*-"))
+        return
     with raises(SwitchError, "the model has a (Mamba|Hybrid)Model.*state-space layers"):
         hybrid(small_config(cp=2), "*-*-")
 
@@ -132,7 +135,7 @@ def check_features_that_assume_zigzag():
         "hybrid_context_parallel": True,
         "dynamic_context_parallel": True,
         "sequence_packing_scheduler": "dp_balanced",
-        "experimental_attention_variant": "gated_delta_net",
+        "experimental_attention_variant": "dsa",
         "mtp_hsm": True,
         "mrope_section": [2, 1, 1],
     }

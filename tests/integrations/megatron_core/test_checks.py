@@ -18,6 +18,7 @@ RECENT = ["batch_checks", "call_checks", "construction_checks", "model_checks", 
 RECENT += ["layout_checks", "layout_refusal_checks", "mask_checks", "other_attention_checks"]
 RECENT += ["whole_row_checks", "travel_checks", "reset_mask_checks"]
 LAYOUTS = ["layout_checks", "whole_row_checks", "switch_checks"]
+HYBRIDS = ["hybrid_checks", "hybrid_refusal_checks"]
 # Variations of a check that runs by default.
 LONG = {
     "layout_checks.check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker",
@@ -29,10 +30,20 @@ LONG = {
     "whole_row_checks.check_rows_that_were_cut_and_then_joined",
     "whole_row_checks.check_latent_attention_and_experts",
 }
+# Each of these takes a few seconds, and the default ones reach every mixer and both models.
+LONG |= {name for module in HYBRIDS for name in check_names(module)} - {
+    "hybrid_checks.check_all_three_mixers_on_more_ranks_than_they_have_heads",
+    "hybrid_checks.check_a_gpt_with_gated_delta_layers_a_pipeline_and_recompute",
+    "hybrid_checks.check_dense_batches_of_two_rows",
+    "hybrid_refusal_checks.check_settings_that_ask_for_other_kernels",
+    "hybrid_refusal_checks.check_other_mixers",
+    "hybrid_refusal_checks.check_a_caller_that_slices_zigzag_itself",
+    "hybrid_refusal_checks.check_masks_other_than_causal_documents",
+}
 # Each release of megatron-core, its checks, and the frameworks that are built on it.
 SUITES = {
     "installed": ([*RECENT, *EVERY_RELEASE], {}),
-    NEWEST: ([*RECENT, *EVERY_RELEASE, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
+    NEWEST: ([*RECENT, *EVERY_RELEASE, *HYBRIDS, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
     **dict.fromkeys(("0.20.1", "0.19.2", "0.17.1"), (LAYOUTS, {})),
     "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
     "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),

@@ -179,12 +179,13 @@ def on_each_document(config, packs, device="cpu", positions="rope"):
 
 
 def summed(found, like, device="cpu"):
-    """Over the ranks of one replica, of which each has only some of the names in `like`."""
+    """Over the CP and pipeline ranks, of which each has only some of the names in `like`."""
     assert found.keys() <= like.keys()
     flat = torch.cat([found.get(name, 0 * x).flatten() for name, x in like.items()]).to(device)
-    dist.all_reduce(flat)
-    flat = flat.cpu() / parallel_state.get_data_parallel_world_size()
-    parts = flat.split([x.numel() for x in like.values()])
+    dist.all_reduce(flat, group=parallel_state.get_context_parallel_group())
+    if parallel_state.get_pipeline_model_parallel_world_size() > 1:
+        dist.all_reduce(flat, group=parallel_state.get_pipeline_model_parallel_group())
+    parts = flat.cpu().split([x.numel() for x in like.values()])
     return {name: part.view_as(like[name]) for name, part in zip(like, parts, strict=True)}
 
 

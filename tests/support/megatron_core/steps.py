@@ -70,7 +70,8 @@ def gpt(config, spec=None, **arguments):
 def chunks_of(config, build):
     """Form the groups that `config` asks for, and call `build` for each chunk of this rank."""
     count = config.virtual_pipeline_model_parallel_size
-    use_layout(cp=config.context_parallel_size, pp=config.pipeline_model_parallel_size, vpp=count)
+    sizes = config.tensor_model_parallel_size, config.context_parallel_size
+    use_layout(*sizes, config.pipeline_model_parallel_size, count)
     chunks = []
     for index in range(count or 1):
         arguments = ends()

@@ -1,6 +1,6 @@
-"""A GPTModel's door: a batch gets in only if its tokens are known to lie in our layout.
+"""A model's door: a batch gets in only if its tokens are known to lie in our layout.
 
-Its offsets then carry the cut, for RoPE, multi-token prediction and the attention to read.
+Its offsets then carry the cut, for RoPE, multi-token prediction and the layers to read.
 """
 
 from dataclasses import replace
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.integrations.megatron.batches import offsets_on_host, pack_of
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow, unread_positions
 from te_cp_attention.integrations.megatron.layouts import objections, recent
@@ -49,6 +50,16 @@ def check_batch(call: PatchedCall) -> Any:
     if has_positions or objections.is_imposed(call.layout, config):
         _check(call)
     return call.proceed()
+
+
+def check_hybrid_batch(call: PatchedCall) -> Any:
+    """`HybridModel.forward`."""
+    pack = pack_of(call["packed_seq_params"])
+    if pack is not None and pack.cut.own_positions is not None:
+        raise unread_positions()
+    if call.layout == ZIGZAG and adapter.layouts_in(call["self"].decoder) - {ZIGZAG}:
+        return call.proceed()  # Megatron cuts and converts the batch, and we changed neither.
+    return check_batch(call)
 
 
 @torch._disable_dynamo
@@ -147,7 +158,7 @@ def _inspect_once(layout: str, model: Any) -> None:
     for owner in model.modules():
         for name, part in owner.named_children():
             objections.refuse_part(layout, owner, name, part)
-            if name == "core_attention":
+            if hasattr(part, "has_checked_batches"):
                 part.has_checked_batches = True
     vars(model)["te_cp_layout"] = layout
 

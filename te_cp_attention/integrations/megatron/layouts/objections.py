@@ -4,8 +4,11 @@ from typing import Any
 
 from torch.nn import Module
 
+from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
 from te_cp_attention.layout import BALANCED, ZIGZAG
+
+NOTE = "te_cp_objection"  # on a mixer: why it was left to Megatron
 
 _CUTS_BY_ITSELF = "cuts each microbatch in zigzag by itself"
 # Fields of a TransformerConfig, with the reason why they must be unset.
@@ -14,7 +17,6 @@ _SCHEDULERS = dict.fromkeys(
 )
 _FEATURES = {
     "sequence_packing_scheduler": _CUTS_BY_ITSELF,
-    "experimental_attention_variant": "brings linear or sparse attention, which assumes zigzag",
     "mtp_hsm": "shifts hidden states as they lie in zigzag",
     "mrope_section": "asks for multimodal RoPE, which assumes zigzag",
 }
@@ -25,21 +27,25 @@ _NEEDS_ONE_ORDER = {
     "mrope_section": "asks for multimodal RoPE, which has positions of its own",
 }
 
-_STATE_SPACE = "state-space layers put tokens in order by undoing zigzag"
-_HYBRID = "such models are built around state-space layers, which assume zigzag"
+_OTHER_MIXER = (
+    f"only the GatedDeltaNet, KimiDeltaAttention and MambaMixer of megatron-core {adapter.RELEASE} "
+    "run through convolve and recur, if they are built after the switch is on and not subclassed"
+)
 _MULTIMODAL = "multimodal models cut their sequences in zigzag by themselves"
 # Classes, with their subclasses.
 _CLASSES = {
-    **dict.fromkeys(("MambaModel", "HybridModel", "MambaStack", "HybridStack"), _HYBRID),
-    **dict.fromkeys(("MambaLayer", "MambaMixer", "GatedDeltaNet"), _STATE_SPACE),
     **dict.fromkeys(("LLaVAModel", "MimoModel"), _MULTIMODAL),
-    **dict.fromkeys(("BertModel", "T5Model"), "only the batches of a GPTModel are checked"),
+    **dict.fromkeys(("BertModel", "T5Model"), "its batches are not checked"),
     "MultimodalRotaryEmbedding": "multimodal RoPE assumes zigzag",
 }
 # The only classes that may fill these slots. A subclass may work out positions by itself.
 _SLOTS = {
     "core_attention": ("CoreAttention",),
-    "self_attention": ("SelfAttention", "MLASelfAttention", "FusedMLASelfAttention", "IdentityOp"),
+    "self_attention": (
+        *("SelfAttention", "MLASelfAttention", "FusedMLASelfAttention", "IdentityOp"),
+        *adapter.SERVED[adapter.DELTA_RULES],
+    ),
+    "mixer": adapter.SERVED[adapter.MAMBA],
     "cross_attention": ("IdentityOp",),
 }
 
@@ -63,6 +69,10 @@ def refuse_config(layout: str, config: Any) -> None:
         what = f"attention_cp_layout={framework_layout(config)!r}"
         raise cannot_follow(layout, what, "Leave that at its default")
     _refuse_fields(layout, config, _FEATURES)
+    variant = getattr(config, "experimental_attention_variant", None)
+    if variant and not adapter.serves_variant(variant):
+        what = f"experimental_attention_variant={variant!r} assumes zigzag in this release"
+        raise cannot_follow(layout, what, f"Use 'gdn' in megatron-core {adapter.RELEASE}")
     if layout == BALANCED and not config.calculate_per_token_loss:
         what = (
             "calculate_per_token_loss=False: the loss would be a mean of the ranks' means, and "
@@ -93,15 +103,38 @@ def refuse_part(layout: str, owner: Module, name: str, part: Module | None) -> N
     if part is None or not hasattr(config, "calculate_per_token_loss"):
         return
     refuse_config(layout, config)
+    _refuse_conversions(layout, config, part)
     if not is_imposed(layout, config):
         return
     for module in owner, part:
-        for kind in type(module).__mro__:
-            if kind.__name__ in _CLASSES and kind.__module__.startswith("megatron."):
-                what = f"the model has a {type(module).__name__}, and {_CLASSES[kind.__name__]}"
-                raise cannot_follow(layout, what)
+        if reason := _why_not(module):
+            raise cannot_follow(layout, f"the model has a {type(module).__name__}, and {reason}")
     kind = type(part)
     is_known = kind.__module__.startswith(("megatron.core.", "te_cp_attention."))
     if name in _SLOTS and not (is_known and kind.__name__ in _SLOTS[name]):
         what = f"the model's {name} is a {kind.__name__}, which may assume zigzag"
         raise cannot_follow(layout, what, "Build it with Megatron's own class, after the switch")
+
+
+def why_left_alone(mixer: Module) -> str | None:
+    """None if it runs through `convolve` and `recur`."""
+    return None if isinstance(mixer, adapter.Served) else vars(mixer).get(NOTE, _OTHER_MIXER)
+
+
+def _why_not(module: Module) -> str | None:
+    if adapter.is_mixer(module):
+        reason = why_left_alone(module)
+        return reason and f"Megatron's own code for it assumes zigzag: {reason}"
+    if adapter.derives_from(module, *adapter.HYBRIDS) and not adapter.is_known_release():
+        return f"its state-space layers assume zigzag, except in megatron-core {adapter.RELEASE}"
+    if adapter.has_custom_layers(module):
+        return "the layers that its configs name by layer_type may assume zigzag"
+    return next((why for name, why in _CLASSES.items() if adapter.derives_from(module, name)), None)
+
+
+def _refuse_conversions(layout: str, config: Any, part: Module) -> None:
+    """A hybrid stack would take our rows for those of its own layouts, and reorder them."""
+    others = adapter.layouts_in(part) - {framework_layout(config)}
+    if others and config.context_parallel_size > 1:
+        what = f"the model converts its rows to {min(others)} for some layers"
+        raise cannot_follow(layout, what, "Make linear_cp_layout and attention_cp_layout equal")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.nn.modules import module as torch_hooks
 
+from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import (
@@ -57,6 +58,9 @@ _DOORS = [
     _Target("models.gpt.gpt_model", "GPTModel.forward", checks.check_batch, _BATCH),
     _Target("models.gpt.gpt_model", "GPTModel.build_schedule_plan", checks.check_batch, _BATCH),
 ]
+_HYBRID_DOOR = _Target(
+    adapter.HYBRID_MODEL, "HybridModel.forward", checks.check_hybrid_batch, _BATCH
+)
 # What finds a pack's tokens by its offsets.
 _READERS = [
     _Target(
@@ -153,6 +157,8 @@ def impose(layout: str, undo: ExitStack) -> None:
     """Zigzag suits any release: only a pack that was cut as a whole row needs one that we know."""
     guard_whole_row_slicer()
     wanted = [*_DOORS, *_READERS, *([_ZIGZAG_SLICER] if layout == ZIGZAG else _SLICERS)]
+    if adapter.is_known_release():
+        wanted.append(_HYBRID_DOOR)
     wanted = [target for target in wanted if not target.is_optional or _exists(target)]
     differences = {target: found for target in wanted if (found := _difference(target))}
     why_not = _described(list(differences.values())) if differences else None
