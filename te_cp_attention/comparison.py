@@ -135,7 +135,11 @@ def _bound(without_cp: float, dtype: torch.dtype, is_parameter: bool) -> float:
 
 
 def compare_shards(
-    group: dist.ProcessGroup, found: Results, exact: Results, without_cp: Results | None = None
+    group: dist.ProcessGroup,
+    found: Results,
+    exact: Results,
+    without_cp: Results | None = None,
+    per_token: tuple[str, ...] = _PER_TOKEN,
 ) -> Comparison:
     """Collective. Each holds this rank's rows, and parameters' gradients summed over the ranks.
 
@@ -149,7 +153,7 @@ def compare_shards(
         parts = [torch.empty_like(norms) for _ in range(group.size())]
         dist.all_gather(parts, norms, group=group)
         *gaps, sizes = torch.stack(parts, 1)
-        is_parameter = name not in _PER_TOKEN
+        is_parameter = name not in per_token
         measures = ("overall",) if is_parameter else ("overall", "worst token")
         sharded, unsharded = (_relative_errors(gap, sizes) for gap in gaps)
         for measure, ours, theirs in zip(measures, sharded, unsharded, strict=False):

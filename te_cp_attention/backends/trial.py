@@ -6,8 +6,10 @@ on the CPU, and says what this build does on this device. It knows nothing of pl
 
 import math
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +29,9 @@ LOGARITHM_BOUND = 0.03  # absolute, for the LSE and the greatest score
 
 _DROPOUT = 0.25
 _LARGEST_PAIRED_GROUP = 8  # of query heads. A second K/V head would double the reference's time.
+
+
+Measure = tuple[str, float, float]  # a name, an error and its bound
 
 
 class Verdict(NamedTuple):
@@ -56,10 +61,9 @@ def verdict_on(kernel: Kernel, request: Request) -> Verdict:
     """Runs the trial if this kind is new, and warns then if the kernel fails."""
     kind = kind_of(kernel, request)
     if (kernel, kind) not in verdicts:
-        require_warm_up()
-        # A new thread has none of the caller's autocast, grad mode, checkpointing or compiler.
-        with ThreadPoolExecutor(1, "te_cp_attention trial") as thread:
-            verdict = verdicts[kernel, kind] = thread.submit(_judge, kernel, kind).result()
+        device = kind.traits.hardware.device
+        assert device is not None
+        verdict = verdicts[kernel, kind] = judged(partial(_measures, kernel, kind, device), device)
         if not verdict.passed:
             warnings.warn(
                 f"{kernel.name} ({kernel.version}) failed its trial for attention ({request}), and "
@@ -77,12 +81,17 @@ def objections(kernel: Kernel, request: Request) -> list[str]:
     return [] if passed else [f"it failed its trial ({kernel.version}): {detail}"]
 
 
-def _judge(kernel: Kernel, kind: Request) -> Verdict:
-    device = kind.traits.hardware.device
-    assert device is not None
+def judged(measured: Callable[[], list[Measure]], device: torch.device) -> Verdict:
+    require_warm_up()
+    # A new thread has none of the caller's autocast, grad mode, checkpointing or compiler.
+    with ThreadPoolExecutor(1, "te_cp_attention trial") as thread:
+        return thread.submit(_judge, measured, device).result()
+
+
+def _judge(measured: Callable[[], list[Measure]], device: torch.device) -> Verdict:
     try:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            measures = _measures(kernel, kind, device)
+            measures = measured()
     except torch.cuda.OutOfMemoryError:  # That says nothing about the kernel.
         raise
     except Exception as error:
@@ -146,10 +155,7 @@ def _kept_weights(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -
     return torch.cat(parts, 3)[..., :keys] != 0
 
 
-def _measures(
-    kernel: Kernel, kind: Request, device: torch.device
-) -> list[tuple[str, float, float]]:
-    """Each is a name, an error and its bound."""
+def _measures(kernel: Kernel, kind: Request, device: torch.device) -> list[Measure]:
     inputs, call_on_cpu = _problem(kind)
     q, k, v, dout = (x.to(device) for x in inputs)
     call = Call._make(x.to(device) if isinstance(x, Tensor) else x for x in call_on_cpu)
@@ -166,17 +172,17 @@ def _measures(
         found |= {"dQ": grads.dq, "dK": grads.dk, "dV": grads.dv}
         if call.traits.bias_needs_grad:
             found["the bias's gradient"] = grads.dbias
-    measures = [each for name, x in found.items() for each in _errors(name, x, wanted[name])]
+    measures = [each for name, x in found.items() for each in errors_of(name, x, wanted[name])]
     if kept is not None:
         share = float(wanted["dropped share"])
         measures.append(("the share of dropped weights", abs(share - _DROPOUT), 0.1))
     return measures
 
 
-def _errors(name: str, found: Tensor | None, wanted: Tensor) -> list[tuple[str, float, float]]:
+def errors_of(name: str, found: Tensor | None, wanted: Tensor) -> list[Measure]:
     if found is None or found.shape != wanted.shape:
         raise ValueError(f"{name} is missing, or does not have the shape {tuple(wanted.shape)}")
-    found = found.cpu().float()
+    found = found.to(wanted.device).float()
     gap = torch.where(found == wanted, 0, found - wanted).nan_to_num(math.inf).abs()
     if wanted.dim() < 4:
         return [(name, float(gap.max()), LOGARITHM_BOUND)]

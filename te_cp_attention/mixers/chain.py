@@ -7,12 +7,12 @@
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..plan.recurrence import End, Pieces, Relay, Sizes
+from ..plan.recurrence import CHUNK, End, Pieces, Relay, Sizes
 from ..plan.runs import Ints
 from ..rowops import sum_dtype
 from ..runtime.route import Transfer
@@ -24,13 +24,15 @@ from .kernels.protocol import ChainKernel, Scan, Walk
 class RelayedChain:
     """The backward's is built with what the forward's has kept, so it passes only gradients."""
 
+    chunk: ClassVar[int] = CHUNK
+
     kernel: ChainKernel
     sizes: Sizes
     pieces: Pieces
     scale: float
     device: torch.device
     relay: Relay | None = None
-    group: Any = None
+    group: Any = None  # None for a rank that has all the pieces, as in a trial
     first: Tensor | None = None  # the states that this rank's pieces took
     summaries: Tensor | None = None  # of the heads that this rank scans
 

@@ -15,8 +15,8 @@ from ..runtime.plans import PACKED_PLANS_KEPT
 from ..runtime.route import Transfer
 from ..uploads import on_device
 from .batch import Batch, documents_of
-from .kernels.protocol import Taps
-from .kernels.selection import convolution_kernel
+from .kernels.protocol import Convolution, ConvolutionKind, Taps
+from .kernels.selection import convolution_choice
 
 OUTPUT_LIKE = 0
 
@@ -36,13 +36,19 @@ class Plan(NamedTuple):
 
 
 @lru_cache(2 * PACKED_PLANS_KEPT)
-def _shift(batch: Batch, width: int, step: int) -> Shift:
+def shift_of(batch: Batch, width: int, step: int) -> Shift:
     documents, layout = documents_of(batch)
     return shift_for(documents, [step * n for n in reversed(range(width))], layout, batch.rank)
 
 
 def plan_for(batch: Batch, settings: Settings) -> Plan:
-    return Plan(_shift(batch, settings.width, -settings.dilation), batch, settings)
+    return Plan(shift_of(batch, settings.width, -settings.dilation), batch, settings)
+
+
+def _kernel(settings: Settings, x: Tensor) -> Convolution:
+    channels, width, _, has_bias, silu = settings
+    kind = ConvolutionKind(channels, width, has_bias, silu, x.dtype, x.device)
+    return convolution_choice(kind).kernel
 
 
 def _by_channel(x: Tensor) -> Tensor:
@@ -63,16 +69,16 @@ def forward(
 ) -> tuple[Tensor, list[Tensor | None]]:
     x, weight, bias, *_ = *operands, None
     assert x is not None and weight is not None
-    kernel = convolution_kernel(plan.settings.width, plan.settings.silu, x.dtype, x.device)
+    kernel = _kernel(plan.settings, x)
     taps = _taps(_by_channel(x), plan.earlier, group)
     return kernel.forward(taps, weight, bias, plan.settings.silu), [x, weight, bias, taps.fetched]
 
 
 def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:
     (x, weight, bias, fetched), (_, width, dilation, _, silu) = saved, plan.settings
-    kernel = convolution_kernel(width, silu, x.dtype, x.device)
+    kernel = _kernel(plan.settings, x)
     taps = Taps(_by_channel(x), fetched, plan.earlier.sources)
     dtotal, dweight, dbias = kernel.backward(taps, weight, bias, silu, _by_channel(dout))
-    later = _taps(dtotal, _shift(plan.batch, width, dilation), group)
+    later = _taps(dtotal, shift_of(plan.batch, width, dilation), group)
     dx = kernel.forward(later, weight, None, False)
     return [dx, dweight.to(weight.dtype), *([] if bias is None else [dbias.to(bias.dtype)])]

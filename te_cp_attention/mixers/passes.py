@@ -16,7 +16,7 @@ from ..runtime.groups import Ranks
 from ..runtime.passes import on_device_of
 from ..streams import wait_for_tables
 from . import convolution, recurrent
-from .batch import Batch
+from .batch import Batch, documents_of
 
 MIXERS: dict[str, Any] = {"convolve": convolution, "recur": recurrent}
 
@@ -40,6 +40,11 @@ class Call(NamedTuple):
     scale: float
     ranks: Ranks
     options: Options
+
+
+def forget_mixer_plans() -> None:
+    for cached in documents_of, convolution.shift_of, recurrent.plan_for:
+        cached.cache_clear()
 
 
 def _plan(call: Call, rows: int) -> Any:

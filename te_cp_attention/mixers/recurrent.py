@@ -14,7 +14,7 @@ from .batch import Batch, documents_of
 from .chain import RelayedChain
 from .kernels import recurrent_torch
 from .kernels.protocol import Kind, Operands, Recurrent
-from .kernels.selection import recurrent_kernel
+from .kernels.selection import recurrent_choice
 
 OUTPUT_LIKE = Operands._fields.index("v")
 
@@ -52,7 +52,7 @@ def _kernel_and_chain(
     (pieces, _, relay, trade), sizes = plan.recurrence, plan.settings.sizes
     if trade is not None:
         sizes = sizes._replace(key_heads=len(trade.keys.slots), heads=len(trade.values.slots))
-    kernel = recurrent_kernel(Kind(sizes, plan.settings.normalize, like.dtype, like.device))
+    kernel = recurrent_choice(Kind(sizes, plan.settings.normalize, like.dtype, like.device)).kernel
     if not pieces.chunk_count:  # A rank that has only padding still scans for the others.
         kernel = recurrent_torch.KERNEL
     return kernel, RelayedChain(kernel.chain, sizes, pieces, scale, like.device, relay, group)

@@ -36,6 +36,7 @@ class Transfer:
         self.route, self.group, self.widths, self.back = route, group, widths, back
         tokens, width = route.arriving if back else route.leaving, sum(h * d for h, d in widths)
         self._buffers = [like.new_empty(tokens, like.size(1), 1, width)]
+        self._work: Any = None
 
     @property
     def message(self) -> list[Tensor]:
@@ -43,6 +44,9 @@ class Transfer:
 
     def post(self) -> "Transfer":
         route, (message,) = self.route, self._buffers
+        if self.group is None:  # A rank that is alone gets all that it sends.
+            self._buffers.append(message)
+            return self
         tokens = route.leaving if self.back else route.arriving
         arrived = message.new_empty(tokens, *message.shape[1:])
         if self.back:
@@ -54,7 +58,7 @@ class Transfer:
             going, kept = message.split([sum(sent), route.kept])
             own, coming = arrived.split([route.kept, sum(received)])
         self._buffers.append(arrived)
-        self._work: Any = dist.all_to_all_single(
+        self._work = dist.all_to_all_single(
             coming, going, received, sent, group=self.group, async_op=True
         )
         if route.kept:
@@ -63,7 +67,8 @@ class Transfer:
 
     def wait(self) -> Tensor:
         """What arrived. It then holds neither buffer, so each is freed after its last use."""
-        self._work.wait()
+        if self._work is not None:
+            self._work.wait()
         (_, arrived), self._buffers, self._work = self._buffers, [], None
         return arrived
 

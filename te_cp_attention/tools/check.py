@@ -1,4 +1,4 @@
-"""Check that attention under context parallelism matches attention without it.
+"""Check that attention, or a hybrid's mixer, gives the same with context parallelism as without.
 
 Started alone, it starts its own ranks, which share the GPUs or use the CPU. Under torchrun it uses
 the launched ranks. It exits with 1 on a mismatch or a failed rank, and with 2 on bad options.
@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -25,7 +26,9 @@ from ..choices import BACKENDS, CP_COMM_TYPES
 from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from ..config import Config
 from ..layout import BALANCED
+from . import mixer_check
 from .layers import layer_for, pack_arguments, random_inputs
+from .mixers import MIXERS
 from .options import (
     A2A_SIZE,
     UsageError,
@@ -47,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--softcap", type=positive_number, default=0.0, metavar="X", help="cap the scores")
     add("--sinks", action="store_true", help="learnable attention sinks")
+    add("--mixer", choices=MIXERS, help="a convolution and this recurrence, in place of attention")
     add("--backend", choices=BACKENDS, help="wins over the config's")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     add("--timeout", type=positive_number, default=300.0, metavar="S", help="to wait for a rank")
@@ -61,12 +65,13 @@ class Task:
     a2a_size: int
     device: str
     timeout: float
+    mixer: str | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     case: Workload
-    comm_type: str
+    comm_type: str  # or a mixer's strategy
     first_rank: int  # of its CP group
     kernels: list[str]
     comparison: Comparison
@@ -93,6 +98,22 @@ def _own_group(members: np.ndarray, timeout: float) -> Any:
     return dist.new_subgroups_by_enumeration(lists, timedelta(seconds=timeout))[0]
 
 
+def _of_attention(
+    task: Task, case: Workload, group: dist.ProcessGroup, pair: Any
+) -> Iterator[tuple[str, list[str], Comparison]]:
+    generator = torch.Generator().manual_seed(0)  # on the CPU, so that unlike GPUs draw alike
+    drawn = random_inputs(replace(case, dtype=torch.float32), 1, "cpu", generator)
+    inputs = Inputs(*(x.to(task.device, case.dtype) for x in drawn))
+    pack = pack_arguments(case, 0, task.device)
+    lengths = pack.get("cu_seqlens_q"), pack.get("cu_seqlens_q_padded")
+    baseline = baseline_of(partial(_module, task, case, "auto", None), inputs, *lengths)
+    for comm_type in task.comm_types:
+        make = partial(_module, task, case, comm_type, pair)
+        with record_kernels() as used:
+            found = compare(group, make, inputs, *lengths, layout=case.layout, baseline=baseline)
+        yield comm_type, sorted(set(used)), found
+
+
 def check_on_rank(task: Task) -> list[Outcome]:
     """The outcomes of every CP group. Neighbouring ranks form a group."""
     size, a2a_size = task.cases[0].cp_size, task.a2a_size
@@ -103,19 +124,14 @@ def check_on_rank(task: Task) -> list[Outcome]:
         pair = [_own_group(each, task.timeout) for each in (grid, grid.swapaxes(1, 2))]
     outcomes = []
     for case in task.cases:
-        generator = torch.Generator().manual_seed(0)  # on the CPU, so that unlike GPUs draw alike
-        drawn = random_inputs(replace(case, dtype=torch.float32), 1, "cpu", generator)
-        inputs = Inputs(*(x.to(task.device, case.dtype) for x in drawn))
-        pack = pack_arguments(case, 0, task.device)
-        lengths = pack.get("cu_seqlens_q"), pack.get("cu_seqlens_q_padded")
-        baseline = baseline_of(partial(_module, task, case, "auto", None), inputs, *lengths)
-        for comm_type in task.comm_types:
-            make = partial(_module, task, case, comm_type, pair)
-            with record_kernels() as used:
-                found = compare(
-                    group, make, inputs, *lengths, layout=case.layout, baseline=baseline
-                )
-            outcomes.append(Outcome(case, comm_type, dist.get_rank(), sorted(set(used)), found))
+        if task.mixer:
+            given = case, group, task.device, task.config.check_ranks
+            found = mixer_check.compared(MIXERS[task.mixer], *given)
+        else:
+            found = _of_attention(task, case, group, pair)
+        outcomes += [
+            Outcome(case, way, dist.get_rank(), used, errors) for way, used, errors in found
+        ]
     gathered: list[Any] = [None] * len(world)
     dist.all_gather_object(gathered, outcomes if group.rank() == 0 else [])
     return [outcome for part in gathered for outcome in part]
@@ -148,6 +164,13 @@ def _cases(case: Workload, is_layout_named: bool) -> tuple[Workload, ...]:
     return case, _as_balanced_pack(case) if case.layout == BALANCED else _as_pack(case)
 
 
+def _refuse_options_of_attention(options: argparse.Namespace) -> None:
+    names = "window", "softcap", "sinks", "backend", "cp_comm_type", "a2a_size"
+    given = [f"--{name.replace('_', '-')}" for name in names if getattr(options, name)]
+    if given := given + ["--mask no_mask"] * (options.mask != "causal"):
+        raise UsageError(f"{given[0]} is for attention. Leave it out with --mixer {options.mixer}.")
+
+
 def task_of(options: argparse.Namespace, world: int | None) -> Task:
     config = config_of(options)
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -160,21 +183,24 @@ def task_of(options: argparse.Namespace, world: int | None) -> Task:
     if world is not None and world % size:
         raise UsageError(f"--cp-size {size} must divide the {world} ranks that were launched.")
     layout = options.layout
+    if options.mixer:
+        _refuse_options_of_attention(options)
     case = workload_of(options, layout, size, TOKENS_PER_RANK[device] * size, HEADS)
     case = replace(case, softcap=options.softcap, sinks=options.sinks)
     has_two_levels = options.a2a_size is not None or (size > 2 and size % 2 == 0)
     every_type = tuple(each for each in CP_COMM_TYPES if each != "a2a+p2p" or has_two_levels)
     return Task(
         cases=_cases(case, layout is not None),
-        comm_types=comm_types_of(options, config, size, every_type),
+        comm_types=() if options.mixer else comm_types_of(options, config, size, every_type),
         config=replace(config, backend=options.backend or config.backend),
         a2a_size=options.a2a_size or A2A_SIZE,
         device=device,
         timeout=options.timeout,
+        mixer=options.mixer,
     )
 
 
-def _table(outcomes: list[Outcome]) -> str:
+def _table(task: Task, outcomes: list[Outcome]) -> str:
     names = [error.tensor for error in outcomes[0].comparison.errors if error.measure == "overall"]
     overall = [[e for e in each.comparison.errors if e.measure == "overall"] for each in outcomes]
     rows = [["without CP", "", "", *(f"{error.without_cp:.1e}" for error in overall[0]), ""]]
@@ -186,18 +212,19 @@ def _table(outcomes: list[Outcome]) -> str:
         rows.append([each.comm_type, ranks, ", ".join(each.kernels), *cells, verdict])
         failed = (error for error in each.comparison.errors if not error.passed)
         misses += [f"{each.comm_type} on ranks {ranks}: {error}" for error in failed]
-    table = tabulate(rows, ["cp_comm_type", "ranks", "kernels", *names, ""], disable_numparse=True)
+    way = "strategy" if task.mixer else "cp_comm_type"
+    table = tabulate(rows, [way, "ranks", "kernels", *names, ""], disable_numparse=True)
     return "\n".join([str(outcomes[0].case), table, *misses])
 
 
-def _as_json(outcome: Outcome) -> dict[str, Any]:
+def _as_json(task: Task, outcome: Outcome) -> dict[str, Any]:
     def finite(value: Any) -> Any:  # JSON has no infinity.
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return {
         "case": str(outcome.case),
         "layout": outcome.case.layout,
-        "cp_comm_type": outcome.comm_type,
+        "strategy" if task.mixer else "cp_comm_type": outcome.comm_type,
         "first_rank": outcome.first_rank,
         "kernels": outcome.kernels,
         "passed": outcome.comparison.passed,
@@ -212,12 +239,12 @@ def _report(task: Task, outcomes: list[Outcome], as_json: bool) -> str:
     failed = sum(not outcome.comparison.passed for outcome in outcomes)
     if as_json:
         report = {"passed": not failed, "device": task.device, "config": asdict(task.config)}
-        return json.dumps({**report, "cases": list(map(_as_json, outcomes))}, indent=1)
+        return json.dumps({**report, "cases": [_as_json(task, x) for x in outcomes]}, indent=1)
     method = (
         f"Relative errors on {task.device}, against a run without CP in a wider dtype. Overall and "
         f"in its worst\ntoken, CP may be off by {ERROR_MULTIPLE:g} times as much as no CP is."
     )
-    tables = (_table([each for each in outcomes if each.case == case]) for case in task.cases)
+    tables = (_table(task, [each for each in outcomes if each.case == case]) for case in task.cases)
     count = len(outcomes)
     verdict = f"FAILED: {failed} of {count} differ." if failed else f"Passed: all {count} match."
     return "\n\n".join([method, *tables, verdict])

@@ -27,6 +27,7 @@ NETWORK = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file with a cp_attention block")
+    parser.add_argument("--mixers", action="store_true", help="also try the kernels of hybrids")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
 
 
@@ -78,6 +79,7 @@ def _text(report: dict[str, Any]) -> str:
         for name, objections in members.items()
         for line in _kernel(f"{backend} ({name})", objections)
     ]
+    mixers = [f"{name}: {x['kernel']} ({x['detail']})" for name, x in report["mixers"].items()]
     sections = {
         "Versions": _pairs(report["versions"], "not found"),
         "Hardware": _line(", ".join([hardware["kind"], *hardware["gpus"]])),
@@ -87,6 +89,7 @@ def _text(report: dict[str, Any]) -> str:
         "Kernel for each call (bf16 training, 32/8 heads of 128)": _pairs(report["chosen"], "NONE"),
         "Backends": "\n".join(kernels),
         "Trials against fp32 torch": "\n".join(_trials(report["trials"])),
+        "Kernel for each mixer of a hybrid (bf16)": "\n".join(map(_line, mixers)),
     }
     return "\n\n".join(f"{title}\n{body}" for title, body in sections.items())
 
@@ -94,7 +97,7 @@ def _text(report: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     config = Config() if options.config is None else load_config(options.config)
     try:
-        report = {**survey(config), "network": NETWORK, "config": asdict(config)}
+        report = {**survey(config, options.mixers), "network": NETWORK, "config": asdict(config)}
     except ChildProcessError as error:
         print(f"te-cp-attention doctor: {error}", file=sys.stderr)
         return 1

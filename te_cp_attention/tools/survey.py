@@ -18,12 +18,15 @@ from ..backends import flash, selection, trial
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
 from ..config import Config
+from ..mixers.kernels import selection as mixer_kernels
+from ..mixers.kernels.protocol import ConvolutionKind, Kind
 from ..plan.tile import Shape
+from .mixers import MIXERS, WIDTH
 
 _DISTRIBUTIONS = (
     *("te-cp-attention", "triton", "nvidia-cudnn-frontend", "flash-attn", "flash-attn-3"),
     *("flash-attn-4", "transformer-engine", "megatron-core", "megatron-bridge", "nemo-toolkit"),
-    "transformers",
+    *("transformers", "fla-core"),
 )
 _NATIVE = "cudnn", "flash_attn", "flash_attn_3", "flash_attn_interface", "transformer_engine"
 
@@ -88,7 +91,18 @@ def _calls(device: torch.device, config: Config) -> dict[str, Any]:
     return {"chosen": chosen, "backends": backends, "trials": trials}
 
 
-def _survey(config: Config) -> dict[str, Any]:
+def _mixers(device: torch.device, with_trials: bool) -> dict[str, dict[str, str]]:
+    """The kernel that each gets. A trial compiles it, which for fla's takes minutes."""
+    dtype, found = torch.bfloat16, {}
+    for name, mixer in MIXERS.items():
+        kind = Kind(mixer.sizes(dtype), mixer.is_delta_rule, dtype, device)
+        found[name] = mixer_kernels.recurrent_choice(kind, with_trials)
+    convolution = ConvolutionKind(MIXERS["mamba2"].channels, WIDTH, True, True, dtype, device)
+    found["convolution"] = mixer_kernels.convolution_choice(convolution, with_trials)
+    return {name: {"kernel": x.kernel.name, "detail": x.detail} for name, x in found.items()}
+
+
+def _survey(config: Config, mixer_trials: bool) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     library = cudnn.versions()
@@ -102,6 +116,7 @@ def _survey(config: Config) -> dict[str, Any]:
         **{name: {"available": why is None, "reason": why} for name, why in problems.items()},
         "flash_attn": flash.report(),
         **_calls(device, config),
+        "mixers": _mixers(device, mixer_trials),
     }
 
 
@@ -120,18 +135,18 @@ class _ImportWatch:
             self.parent.send(library)
 
 
-def _serve(parent: Connection, config: Config, crashed: Mapping[str, str]) -> None:
+def _serve(parent: Connection, crashed: Mapping[str, str], *arguments: Any) -> None:
     os.dup2(2, 1)  # Libraries print as they load, which would spoil the JSON.
     sys.meta_path.insert(0, _ImportWatch(parent, crashed))
-    parent.send(_survey(config))
+    parent.send(_survey(*arguments))
 
 
-def survey(config: Config) -> dict[str, Any]:
+def survey(config: Config, mixer_trials: bool = False) -> dict[str, Any]:
     """A mismatched extension can end its process, so the survey is then rerun without it."""
     context, crashed = multiprocessing.get_context("spawn"), dict[str, str]()
     while True:
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=_serve, args=(theirs, config, crashed))
+        process = context.Process(target=_serve, args=(theirs, crashed, config, mixer_trials))
         process.start()
         theirs.close()
         last: Any = None

@@ -13,7 +13,7 @@ no `w`, and the chain changes neither `values` nor `dvalues`.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -81,6 +81,8 @@ class ChainKernel(Protocol):
 class Chain(Protocol):
     """A kernel's handle on its call. Both directions return the state at each chunk."""
 
+    chunk: ClassVar[int]  # rows
+
     @property
     def pieces(self) -> Pieces: ...
 
@@ -113,6 +115,15 @@ class Recurrent(NamedTuple):
     backward: Callable[[Operands, list[Tensor], Tensor, Chain], list[Tensor]]
     normalize: Callable[[Tensor], tuple[Tensor, Tensor]]  # with the factor of each vector
     normalize_backward: Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class ConvolutionKind(NamedTuple):
+    channels: int
+    width: int
+    has_bias: bool
+    silu: bool
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Taps(NamedTuple):

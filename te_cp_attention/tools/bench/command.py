@@ -1,7 +1,7 @@
-"""Time context-parallel attention, beside TransformerEngine if it is installed.
+"""Time context-parallel attention or a hybrid's mixer, beside the peers that are installed.
 
 Started alone, it replays one rank at a time on one GPU, over an emulated link. Under torchrun it
-runs the same cases on the real GPUs, and first checks each against attention without CP.
+runs the same cases on the real GPUs, and first checks attention against that without CP.
 """
 
 import argparse
@@ -16,10 +16,11 @@ import torch.distributed as dist
 from ...adapters import transformer_engine
 from ...choices import BACKENDS
 from ...layout import ZIGZAG
+from ..mixers import MIXERS
 from ..options import positive, positive_number
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
-from . import flex, report, tables
+from . import flex, mixers, report, tables
 from .measure import AUTO, AUTO_IN_ZIGZAG, AUTO_WITH_PARTITION, MODES, ROUNDS, measure
 from .steps import FLEX, OURS, TE, Contender
 from .verify import compare_at_full_size
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--other-shapes", tables.OTHER_SHAPES, "the cases outside the tables"),
     ):
         cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
+    cases.add_argument("--mixer", choices=MIXERS, help="a hybrid's convolution and recurrence")
     parser.add_argument("--link-gb-per-s", type=positive_number, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
@@ -52,24 +54,43 @@ def _fail(message: str) -> int:
 def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    known = options.table or tables.TABLE
+    known = mixers.CASES if options.mixer else options.table or tables.TABLE
+    if options.mixer and (options.backend != "auto" or options.auto_only):
+        return _fail("--backend and --auto-only are for attention. Leave them out with --mixer.")
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
-    world = launched_world() or 1
+    world, measured = launched_world() or 1, _measure_mixer if options.mixer else _measure
     if world == 1:
-        return _measure(chosen, options, on_cluster=False)
+        return measured(chosen, options, False)
     if options.one_rank:
         return _fail(f"--one-rank is for a replay, but this run has {world} real ranks.")
     chosen = [each.for_cp_size(world) for each in chosen]
     try:
         return run_on_ranks(
-            partial(_measure, chosen, options, True), world, "cuda", TIMEOUT_SECONDS
+            partial(measured, chosen, options, True), world, "cuda", TIMEOUT_SECONDS
         )
     except RankFailedError as error:
         return _fail(str(error))
+
+
+def _measure_mixer(chosen: list[Workload], options: argparse.Namespace, on_cluster: bool) -> int:
+    cluster, mixer = dist.group.WORLD if on_cluster else None, MIXERS[options.mixer]
+    if cluster and options.link_gb_per_s:
+        return _fail("--link-gb-per-s is for a replay. No mixer's plan depends on the link.")
+    how = options.link_gb_per_s or 350.0, cluster, options.one_rank, options.rounds
+    results = [
+        mixers.measure(who, mixer, case, *how)
+        for case in chosen
+        for who in mixers.contenders_for(mixer, case.cp_size)
+    ]
+    method = f"{report.method(options.link_gb_per_s, cluster)} The sizes are {mixer.model}'s."
+    if cluster is None or cluster.rank() == 0:
+        as_json = json.dumps({"method": method, "cases": [x._asdict() for x in results]}, indent=1)
+        print(as_json if options.json else f"{method}\n\n{mixers.table(results)}")
+    return 0
 
 
 def _measure(chosen: list[Workload], options: argparse.Namespace, on_cluster: bool) -> int:

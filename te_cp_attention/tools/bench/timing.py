@@ -34,10 +34,10 @@ class Holds:
     It begins with one hold, which stands for the step before.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hold_ms: float = HOLD_MS) -> None:
         self.ends: list[torch.cuda.Event] = []
         self.starts: list[torch.cuda.Event] = []
-        self.cycles = int(cycles_per_second() * HOLD_MS / 1e3)
+        self.cycles = int(cycles_per_second() * hold_ms / 1e3)
         self.hold()
 
     def _mark(self, events: list[torch.cuda.Event]) -> None:
