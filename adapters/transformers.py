@@ -39,6 +39,15 @@ PLAIN_WRAPPERS = "peft.", "torch.", "deepspeed."
 ROUTER_FLAG, ROUTER_LOSS = "output_router_logits", "load_balancing_loss_func"
 ROUTER_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
 
+# A hybrid's source file has its own copy of these functions, and looks them up at each call.
+MIXER_MASK, CONVOLUTION = "create_recurrent_attention_mask", "causal_conv1d_fn"
+DELTA_RULES = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
+MAMBA2_SCAN, MAMBA2_FUSED = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"
+# What a mixer calls one of its own arguments when it hands that to such a function.
+RENAMED_BY_MIXERS = {"cu_seqlens": "cu_seq_lens_q"}
+# Among `layer_types`: those with a mixer. The last has attention beside it.
+CONVOLUTION_LAYER, RECURRENT_LAYER, PARALLEL_LAYER = "conv", "linear_attention", "hybrid"
+
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     caches = [arguments[name] for name in CACHES if arguments.get(name) is not None]
@@ -69,3 +78,14 @@ def counts_from_its_padding_id(decoder: Any) -> bool:
     """RoBERTa, its relatives and Kosmos, whose own positions do not start at 0."""
     parts = getattr(decoder, "embeddings", None), getattr(decoder, "embed_positions", None)
     return any(hasattr(x, "create_position_ids_from_input_ids") for x in parts)
+
+
+def has_state(cache: Any) -> bool:
+    """Whether a mixer has written to it. In 5.17 only attention layers count their tokens."""
+    flags = [getattr(layer, "has_previous_state", {}) for layer in cache.layers]
+    return any(any(each.values()) for each in flags)
+
+
+def without_caches(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A mixer's arguments. Most of those in 5.17 have a third name for the cache."""
+    return {name: x for name, x in arguments.items() if name not in (*CACHES, "cache_params")}

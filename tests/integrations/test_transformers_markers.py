@@ -180,7 +180,7 @@ def test_a_model_that_counts_positions_from_the_mask_never_sees_its_numbers():
 
 @pytest.mark.parametrize("name", ["seq_idx", "offsets", "a numbered mask", "a boolean square"])
 def test_a_model_that_mixes_tokens_beside_attention_refuses_each_kind_of_pack(name):
-    model = small_model("lfm2", layer_types=["conv", "full_attention"])
+    model = small_model("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1)
     with refused("convolutions"):
         model(IDS, position_ids=RUN_ON, **MARKED[name][0])
 

@@ -49,7 +49,7 @@ def misuse_is_refused(place, device):
     for match, other in {
         "attn_implementation='eager'": small_model("llama", "eager"),
         "rope_type": small_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
-        "convolutions": small_model("lfm2", layer_types=["conv", "full_attention"]),
+        "convolutions": small_model("mamba"),
     }.items():
         with refused(match):
             set_context_parallel_group(other, place.group)

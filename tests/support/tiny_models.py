@@ -23,7 +23,7 @@ SIZES = {
     r"qk_(nope|rope)_head_dim|rotary_dim": 8,
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
-    r"n_groups?|topk_group|mamba_n_groups|n_shared_experts": 1,
+    r"n_groups?|num_expert_group|topk_group|mamba_n_groups|n_shared_experts": 1,
     r"linear_num_(key_|value_)?heads": 2,
     r"linear_(key_|value_)?head_dim|mamba_d_head|mamba_head_?dim": 16,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
@@ -62,6 +62,7 @@ CHANGES = {
     r"granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     r"lfm2(_moe)?": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     r"mamba2": {"num_heads": 8},
+    r"bailing_hybrid": {"kda_lower_bound": -0.1},  # Its decay has that bound in place of a rate.
     r"zamba2?": {"attention_hidden_size": 128, "attention_head_dim": 32},
     r"zaya": {"num_experts_per_tok": 1},
     r"step3p5": {"sliding_window": 6},
@@ -193,4 +194,14 @@ def tiny_model(kind, config, implementation):
     for weight in model.parameters():  # Many start at zero, which would hide their layer.
         noise = 0.7 * weight.size(-1) ** -0.5 if weight.dim() > 1 else 0.1
         weight.data.add_(torch.randn_like(weight), alpha=noise)
+    return with_slow_decay(model)
+
+
+def with_slow_decay(model):
+    """A state then lasts for tens of tokens. At the default rates, a lost one would not show."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.copy_(torch.linspace(-4, -2.5, weight.numel()).view_as(weight))
+        if name.endswith("dt_bias"):
+            weight.data.copy_(torch.linspace(-0.5, 0.5, weight.numel()).view_as(weight))
     return model

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from ...adapters.transformers import MARKERS
 from .forwards import group_of
 
 
@@ -47,6 +48,15 @@ def unseen_masks() -> list[Tensor]:
 
     masks = (x.get("attention_mask") for m, x in _forwards() if isinstance(m, PreTrainedModel))
     return [mask for mask in masks if isinstance(mask, Tensor) and mask.dim() == 2]
+
+
+def unseen_markers() -> dict[str, Any]:
+    """Those that such models were given beside the arguments that they name."""
+    from transformers import PreTrainedModel
+
+    calls = [x.get("kwargs", {}) for m, x in _forwards() if isinstance(m, PreTrainedModel)]
+    names = "position_ids", *MARKERS
+    return {name: x[name] for x in calls for name in names if x.get(name) is not None}
 
 
 def unseen_wrapper_labels(model: Module, shape: tuple[int, int]) -> Tensor | None:

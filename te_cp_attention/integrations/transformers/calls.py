@@ -30,12 +30,13 @@ from .forwards import (
     noting_losses,
 )
 from .heads import has_stock_forward
-from .inputs import Call, by_name, known_to, shape_of, tokens_of
+from .inputs import Call, by_name, known_to, restore_markers, shape_of, tokens_of
 from .keys import refuse_unread, without_options
 from .markers import plain_padding
 from .masks import CausalMask, bind_handed_masks, masks_in
 from .objections import (
     decoder_of,
+    has_only_mixers,
     other_layers,
     refuse_on_shards,
     refuse_unused,
@@ -134,6 +135,8 @@ def _no_padding(given: dict[str, Any]) -> Tensor:
 
 
 def _decode_shards(decoder: Any, mark: Mark, forward: Forward, plain: Call) -> Any:
+    if has_only_mixers(decoder):
+        restore_markers(forward)
     given, before = forward.given, forward.tally.calls
     batch = _gathered(decoder, mark, forward) if forward.batch is None else forward.batch
     _refuse_unknown_tensors(decoder, given)

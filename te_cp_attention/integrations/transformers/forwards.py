@@ -1,7 +1,7 @@
 """What a model's layers cannot be relied on to hand down: its group, and its call's arguments."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...config import Config
+from ...mask import Mask
+from ...partition import Partition
 from ...runtime.agreement import (
     PATH,
     checks_ranks,
@@ -28,6 +30,7 @@ MARK = "_te_cp_group"  # on the decoder's modules and the models around it, whil
 SEAM = (
     "_te_cp_seam"  # on a model that a trainer's step shards from the inside: what takes its calls
 )
+MIXER = "_te_cp_recurs"  # on a class of mixers that we run: whether it has a recurrence
 
 
 class Role(Enum):
@@ -58,8 +61,23 @@ def group_of(module: Any) -> dist.ProcessGroup | None:
     return None if mark is None else mark.group
 
 
+def is_mixer(module: Any) -> bool:
+    """By its class, since a wrapper may hand on the attributes of the module inside it."""
+    return hasattr(type(module), MIXER)
+
+
+def _from_any_layer(change: Callable[..., None], *arguments: Any) -> None:
+    """The compiler otherwise lets a checkpointed layer change nothing outside itself."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            change, *arguments
+        )
+    else:
+        change(*arguments)
+
+
 class Tally:
-    """The calls of attention in one forward."""
+    """The calls of attention and of mixers in one forward."""
 
     def __init__(self) -> None:
         self.calls, self.is_traced = 0, False
@@ -67,8 +85,7 @@ class Tally:
     def add(self) -> None:
         """Compiled layers do not count: each would be compiled again for its own number."""
         if torch.compiler.is_compiling():
-            # A checkpointed layer may otherwise change nothing outside itself.
-            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(self._stop)
+            _from_any_layer(self._stop)
         else:
             self.calls += 1
 
@@ -93,6 +110,18 @@ class Forward:
         return [self, *(self.outer.outwards() if self.outer else ())]
 
 
+@dataclass(eq=False)
+class Mixing:
+    """One running call of a mixer, whose convolution and recurrence get no mask from it."""
+
+    name: str
+    part: Mask | Partition
+    is_flat: bool  # The rows differ, so they run end to end as one pack.
+    keywords: tuple[str, ...]  # of its call. It hands them on to those functions.
+    convolutions: int = 0  # that have run
+    recurrences: int = 0
+
+
 class Noted(NamedTuple):
     """A loss whose values on the ranks sum to the whole, as it was when that was known."""
 
@@ -112,6 +141,7 @@ class _Thread(threading.local):
         self.losses: list[Noted] | None = None
         self.pack: tuple[int, int] | None = None
         self.batch: Batch | None = None
+        self.mixing: Mixing | None = None
 
 
 _thread = _Thread()
@@ -177,6 +207,23 @@ def knowing(batch: Batch) -> Iterator[None]:
         yield
     finally:
         _thread.batch = outer
+
+
+def running_mixer() -> Mixing | None:
+    return _thread.mixing
+
+
+def _set_mixing(call: Mixing | None) -> None:
+    _thread.mixing = call
+
+
+@contextmanager
+def mixing(call: Mixing) -> Iterator[None]:
+    _from_any_layer(_set_mixing, call)
+    try:
+        yield
+    finally:
+        _from_any_layer(_set_mixing, None)
 
 
 @contextmanager

@@ -36,8 +36,12 @@ class Binding(NamedTuple):
     shape: tuple[int, int]  # of the queries on this rank
     keys: int
     places: Tensor | None
-    is_sharded: bool
+    batch: Batch
     tally: Tally
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.batch.ranks.size > 1
 
 
 class CausalMask:
@@ -89,7 +93,7 @@ def binding_of(request: Request, source: Batch | Documents, tally: Tally) -> Bin
     """`source` is the gathered batch under CP."""
     if isinstance(rule := request.rule, str):
         return None
-    if is_sharded := isinstance(source, Batch):
+    if isinstance(source, Batch):
         batch = source
         queries, keys = batch.tokens, batch.tokens
     else:
@@ -97,9 +101,7 @@ def binding_of(request: Request, source: Batch | Documents, tally: Tally) -> Bin
         queries, keys = request.shape[1], request.keys
     places = places_in_documents(batch) if request.needs_places else None
     shape, own_keys = (batch.rows, queries // batch.ranks.size), keys // batch.ranks.size
-    return Binding(
-        translate(rule, batch, queries, keys), shape, own_keys, places, is_sharded, tally
-    )
+    return Binding(translate(rule, batch, queries, keys), shape, own_keys, places, batch, tally)
 
 
 def masks_in(attention_mask: Any) -> list[Any]:

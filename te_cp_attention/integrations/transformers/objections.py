@@ -1,7 +1,8 @@
 """What makes a model unfit for this attention, for packed documents, or for shards.
 
-Packs and shards ask the same of a model: tokens meet only in attention, and a token's place comes
-only from `position_ids`. `make sweep` checks these signs against every model type of transformers.
+Packs and shards ask the same of a model: tokens meet only in attention and in the mixers that we
+run, and a token's place comes only from `position_ids`. `make sweep` checks these signs against
+every model type of transformers.
 """
 
 import inspect
@@ -13,12 +14,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .forwards import NAME, Tally
+from ...adapters.transformers import CONVOLUTION_LAYER, PARALLEL_LAYER, RECURRENT_LAYER
+from .forwards import NAME, Tally, is_mixer
 from .heads import has_stock_forward
 from .host import host_function, on_host
 from .markers import Documents, packed_lengths, unflattened
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MIXER_LAYERS = {CONVOLUTION_LAYER, RECURRENT_LAYER, PARALLEL_LAYER}
 _TOKENWISE_LAYERS = {"mlp", "moe"}
 _WHOLE_SEQUENCE_HEADS = (
     "ForSequenceClassification",
@@ -92,17 +95,27 @@ def refuse_unused(model: Any) -> None:
         raise _bypassing(model.config.model_type, own)
 
 
-def _text_modules(module: torch.nn.Module, config: Any) -> Iterator[torch.nn.Module]:
-    """Without the models of another kind inside it, such as an audio encoder."""
+def text_modules(module: torch.nn.Module, config: Any) -> Iterator[torch.nn.Module]:
+    """Without the parts of our mixers, and models of another kind, such as an audio encoder."""
     from transformers import PreTrainedModel
 
     for child in module.children():
         if not isinstance(child, PreTrainedModel) or type(child.config) is type(config):
             yield child
-            yield from _text_modules(child, config)
+            if not is_mixer(child):
+                yield from text_modules(child, config)
 
 
-def _layer_types(config: Any) -> list[str]:
+def mixers_of(decoder: Any) -> list[torch.nn.Module]:
+    return [x for x in text_modules(decoder, decoder.config) if is_mixer(x)]
+
+
+def has_only_mixers(decoder: Any) -> bool:
+    """Such a decoder has no use for positions, but they still mark its documents."""
+    return set(layer_types(decoder.config)) == {RECURRENT_LAYER} and len(mixers_of(decoder)) > 0
+
+
+def layer_types(config: Any) -> list[str]:
     return list(getattr(config, "layer_types", None) or ())
 
 
@@ -115,14 +128,17 @@ def _ropes_by_length(config: Any) -> list[Mapping[str, Any]]:
 def _objections(decoder: Any) -> dict[str, object]:
     config = decoder.config.get_text_config()
     takes = inspect.signature(decoder.forward).parameters
-    other_layers = set(_layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
+    other_layers = set(layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
+    if mixers_of(decoder):
+        other_layers -= _MIXER_LAYERS
     return {
         f"its layer_types include {', '.join(sorted(other_layers))}": other_layers,
         "it has convolutions along the sequence": any(
-            isinstance(module, torch.nn.Conv1d) for module in _text_modules(decoder, config)
+            isinstance(module, torch.nn.Conv1d) for module in text_modules(decoder, config)
         ),
         "its decoder takes no position_ids": "inputs_embeds" in takes
-        and "position_ids" not in takes,
+        and "position_ids" not in takes
+        and not has_only_mixers(decoder),
     }
 
 
@@ -167,8 +183,13 @@ def adapter_objections(model: torch.nn.Module) -> list[str]:
     return _reasons(objections)
 
 
-def pack_objections(decoder: Any, drops_positions: bool) -> list[str]:
-    return _reasons(_objections(decoder) | {"its head does not hand them on": drops_positions})
+def pack_objections(decoder: Any, drops_positions: bool, attention_mask: Any) -> list[str]:
+    objections = {
+        "its head does not hand them on": drops_positions and not has_only_mixers(decoder),
+        "its mixers' mask was made outside it": isinstance(attention_mask, dict)
+        and mixers_of(decoder),
+    }
+    return _reasons(_objections(decoder) | objections)
 
 
 def refuse_pack(
@@ -224,9 +245,10 @@ def other_layers(decoder: Any, tally: Tally, before: int, sharded: bool) -> list
     config, calls = decoder.config, tally.calls - before
     # Whisper's `num_hidden_layers` is its encoder's.
     layers = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", 1)
-    layers -= sum(kind in _TOKENWISE_LAYERS for kind in _layer_types(config))
+    layers -= sum(kind in _TOKENWISE_LAYERS for kind in layer_types(config))
     layers -= len(getattr(config, "cross_attention_layers", None) or ())  # idle without pictures
-    return [f"only {calls} of its {layers} layers ran {NAME} attention"] if calls < layers else []
+    layers += layer_types(config).count(PARALLEL_LAYER)
+    return [f"only {calls} of its {layers} layers ran through {NAME}"] if calls < layers else []
 
 
 def _refuse_class(model_type: str, kind: type, *_: Any, **__: Any) -> NoReturn:

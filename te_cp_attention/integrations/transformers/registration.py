@@ -11,6 +11,7 @@ from ...config import Config, ConfigSource, load_config
 from .attention import attend
 from .calls import call_model
 from .forwards import NAME
+from .hybrids import take_over_mixers
 from .masks import describe_mask
 from .objections import fill_attention_tables, refuse_own_attention
 from .towers import keeping_towers, leave_towers_to_choose
@@ -45,6 +46,7 @@ def _watch_models() -> None:
 
     base: Any = PreTrainedModel
     plain_choice, plain_switch = base.get_correct_attn_implementation, base.set_attn_implementation
+    plain_finish = base.post_init
 
     @wraps(plain_choice)
     def choose(model: Any, *args: Any, **kwargs: Any) -> str:
@@ -53,6 +55,7 @@ def _watch_models() -> None:
             if model.can_generate():  # A vision tower may keep its own attention.
                 refuse_own_attention(model.config)
             fill_attention_tables(model)
+            take_over_mixers(model)
             if not any(model.children()):  # It is being built.
                 leave_towers_to_choose(model.config)
         return implementation
@@ -62,8 +65,14 @@ def _watch_models() -> None:
         with keeping_towers(model.config):
             plain_switch(model, *args, **kwargs)
 
+    @wraps(plain_finish)
+    def finish(model: Any) -> None:
+        plain_finish(model)
+        if model.config._attn_implementation == NAME:  # It had no layers yet when it chose.
+            take_over_mixers(model)
+
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_model(model, super(base, model).__call__, args, kwargs)
 
     base.get_correct_attn_implementation, base.__call__ = choose, call
-    base.set_attn_implementation = switch
+    base.set_attn_implementation, base.post_init = switch, finish

@@ -10,10 +10,10 @@ from ...adapters.transformers import cache_in, counts_from_its_padding_id
 from ...arguments import refusal
 from .caches import check_cache_position, note_filling, refuse_cached_pack
 from .forwards import Forward
-from .inputs import Call, known_to, shape_of, tokens_of
+from .inputs import Call, known_to, restore_markers, shape_of, tokens_of
 from .markers import counted_by_markers, documents_in, plain_padding
 from .masks import bind_handed_masks
-from .objections import other_layers, pack_objections, refuse_pack, refuse_unused
+from .objections import has_only_mixers, other_layers, pack_objections, refuse_pack, refuse_unused
 from .packs import refuse_dropped_pack
 from .shards import check_shapes
 from .squares import is_square, numbered_mask
@@ -42,6 +42,8 @@ def with_plain_padding(model: Any, forward: Forward, args: Any, kwargs: Any) -> 
 
 
 def decode_whole_rows(decoder: Any, forward: Forward, plain: Call, args: Any, kwargs: Any) -> Any:
+    if has_only_mixers(decoder):
+        restore_markers(forward)
     shape, known = shape_of(forward.given), known_to(forward)
     calls = [each.given for each in forward.outwards() if shape_of(each.given) == shape]
     positions = [each["position_ids"] for each in calls if each.get("position_ids") is not None]
@@ -71,7 +73,8 @@ def decode_whole_rows(decoder: Any, forward: Forward, plain: Call, args: Any, kw
     before = forward.tally.calls
     if may_be_packed:
         drops_positions = documents.position_ids is not None and not has_positions
-        refuse_pack(decoder, pack_objections(decoder, drops_positions), documents, padding, shape)
+        reasons = pack_objections(decoder, drops_positions, masks[0])
+        refuse_pack(decoder, reasons, documents, padding, shape)
     refuse_dropped_pack(documents, padding, shape)
     bind_handed_masks(forward, documents)
     output = plain(*args, **kwargs)

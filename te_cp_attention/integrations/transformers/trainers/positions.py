@@ -9,16 +9,17 @@ from torch import Tensor
 from ....adapters.transformers import counts_from_its_padding_id
 from ..markers import Documents, counted_by_markers
 from ..model import embedder_of
-from ..objections import decoder_of
+from ..objections import decoder_of, mixers_of
 from ..pictures import beside_text
 
 
 def _counts_otherwise(decoder: Any, mask: Tensor | None) -> str | None:
     if counts_from_its_padding_id(decoder):
         return "counts its positions from its padding token"
-    # OPT skips padding and GPT-2 counts it. With rotary positions it makes no difference.
+    # OPT skips padding and GPT-2 counts it. With rotary positions it makes no difference,
+    # and a hybrid has those or none.
     is_rotary = getattr(decoder.config, "rope_parameters", None) is not None
-    if not is_rotary and mask is not None and not mask[:, 0].all():
+    if not is_rotary and not mixers_of(decoder) and mask is not None and not mask[:, 0].all():
         return "may or may not count the padding on the left"
     return None
 

@@ -8,8 +8,9 @@ from ....config import Config
 from ....layout import BALANCED, ZIGZAG
 from ...errors import SwitchError
 from ...megatron.inventory import announce
-from ..forwards import NAME
-from ..objections import decoder_of, refuse_own_attention, refuse_shards
+from ..forwards import NAME, is_mixer
+from ..hybrids import take_over_mixers
+from ..objections import decoder_of, mixers_of, refuse_own_attention, refuse_shards
 from ..registration import register
 from . import checks
 from .patched import refuse_patched_attention
@@ -31,7 +32,8 @@ def _nothing_swapped(model: Any, cause: str) -> SwitchError:
 
 def _attention_layers(decoder: Any) -> list[Any]:
     named = (x for x in decoder.modules() if "Attention" in type(x).__name__)
-    return [x for x in named if hasattr(x, "is_causal") or hasattr(x, "layer_idx")]
+    layers = (x for x in named if hasattr(x, "is_causal") or hasattr(x, "layer_idx"))
+    return [x for x in layers if not is_mixer(x)]
 
 
 def _checked_again(layers: WeakSet[Any], before: str, prepare_inputs: Any, inputs: Any) -> Any:
@@ -45,8 +47,10 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
         raise _nothing_swapped(model, "holds no model of transformers")
     decoder = decoder_of(head)
     before = decoder.config._attn_implementation
-    if not (layers := _attention_layers(decoder)):
-        raise _nothing_swapped(head, "has no attention layer")
+    take_over_mixers(decoder)
+    layers, mixers = _attention_layers(decoder), mixers_of(decoder)
+    if not layers and not mixers:
+        raise _nothing_swapped(head, "has no attention layer, and no mixer that can be swapped")
     refuse_own_attention(decoder.config)
     refuse_patched_attention(layers, before)
     register(settings)
@@ -67,7 +71,9 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     check = partial(_checked_again, WeakSet(layers), before, trainer._prepare_inputs)
     trainer._prepare_inputs = check
     if trainer.accelerator.is_main_process:
+        counts = {"attention layers": len(layers), "mixers": len(mixers)}
+        swapped = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
         announce(
-            f"rank 0 swapped {len(layers)} attention layers of {type(head).__name__} in "
+            f"rank 0 swapped {swapped} of {type(head).__name__} in "
             f"{type(trainer).__name__}: {before} -> {NAME}({how})"
         )

@@ -1,0 +1,62 @@
+"""See each call of a mixer through, and refuse one that has mixed tokens without us."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....adapters.transformers import without_caches
+from ..batches import pack_in
+from ..forwards import MIXER, Mixing, comparing, group_of, mixing
+from ..host import host_function, on_host
+from ..inputs import Call
+from ..masks import CausalMask
+
+
+def call_mixer(mixer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    mask, group, name = kwargs.get("attention_mask"), group_of(mixer), type(mixer).__name__
+    binding = mask.binding if isinstance(mask, CausalMask) else None
+    with comparing(group, "a mixer"):
+        if group is not None and (binding is None or not binding.is_sharded):
+            raise NotImplementedError(
+                f"{name} cannot run on shards whose positions were never gathered. Call the model "
+                "or its decoder with a 2-D attention_mask, not the decoder's forward or a layer."
+            )
+    if mask is None or binding is None:
+        return plain(*args, **kwargs)
+    # Our functions never read padding, but another library's would, on the rows that it may run.
+    padding = None if binding.is_sharded else mask.request.padding
+    call = Mixing(name, *binding.translation, keywords=tuple(kwargs))
+    with mixing(call):
+        output = plain(*args, **without_caches(kwargs) | {"attention_mask": padding})
+    binding.tally.add()
+    if bypassed := _bypassed(mixer, call):
+        batch = binding.batch
+        sizes = batch.rows, batch.tokens
+        on_host(_refuse_bypass, 0, name, bypassed, binding.is_sharded, batch.encoded, *sizes)
+    return output
+
+
+def _bypassed(mixer: Any, call: Mixing) -> str:
+    """What the mixer should have run through our functions and did not, or ""."""
+    convolutions = sum(isinstance(x, torch.nn.Conv1d) for x in mixer.children())
+    missing = {
+        "convolution": call.convolutions < max(convolutions, 1),  # An adapter may have wrapped it.
+        "recurrence": getattr(mixer, MIXER) and not call.recurrences,
+    }
+    return " and its ".join([name for name, is_missing in missing.items() if is_missing])
+
+
+@host_function
+def _refuse_bypass(
+    mixer: str, bypassed: str, is_sharded: bool, encoded: Tensor, rows: int, tokens: int
+) -> None:
+    """Any kernel is right on whole rows of one document each."""
+    if is_sharded or (np.diff(pack_in(encoded, rows * tokens).starts // tokens) == 0).any():
+        raise NotImplementedError(
+            f"{mixer} cannot run on {'shards' if is_sharded else 'packed documents'}: its "
+            f"{bypassed} did not pass through te_cp, as when a hub kernel or another library has "
+            "replaced it. Load the model without use_kernels=True, and without that library's "
+            "patches."
+        )
