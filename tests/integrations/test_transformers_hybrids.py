@@ -157,6 +157,28 @@ def test_a_compiled_hybrid_is_one_graph_for_any_documents(ranks, family, name, i
     ranks.run(2, compiles_whole, family, name, is_checkpointed)
 
 
+def compiles_in_parts(place, how):
+    model, calls = model_and_calls(NEMOTRON, use_cache=False)
+    torch.compiler.reset()
+    if how == "each layer":
+        for layer in model.model.layers:
+            layer.compile(backend="aot_eager", fullgraph=True)
+    else:
+        mixers_in(model)[0].in_proj.register_forward_pre_hook(
+            torch.compiler.disable(lambda *_: None)
+        )
+        model.compile(backend="aot_eager")
+    for name in "packed", "CP, packed", "CP, balanced":
+        assert not wrong_results(model, place.group, calls[name]), name
+
+
+@pytest.mark.long
+@pytest.mark.fullgraph
+@pytest.mark.parametrize("how", ["each layer", "a break inside a mixer"])
+def test_a_hybrid_that_is_compiled_in_parts_keeps_its_batch(ranks, how):
+    ranks.run(2, compiles_in_parts, how)
+
+
 @pytest.mark.parametrize("family", [QWEN, "mamba2"])
 def test_a_forward_that_is_called_directly_keeps_documents_apart(family):
     """PEFT calls a head's so, and in 5.17 Mamba2's then hands its decoder no marker."""

@@ -141,7 +141,8 @@ class _Thread(threading.local):
         self.losses: list[Noted] | None = None
         self.pack: tuple[int, int] | None = None
         self.batch: Batch | None = None
-        self.mixing: Mixing | None = None
+        # In a list, since torch 2.13 loses an assignment to this object that outlasts a graph.
+        self.mixing: list[Mixing | None] = [None]
 
 
 _thread = _Thread()
@@ -210,11 +211,11 @@ def knowing(batch: Batch) -> Iterator[None]:
 
 
 def running_mixer() -> Mixing | None:
-    return _thread.mixing
+    return _thread.mixing[0]
 
 
 def _set_mixing(call: Mixing | None) -> None:
-    _thread.mixing = call
+    _thread.mixing[0] = call
 
 
 @contextmanager
