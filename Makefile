@@ -2,6 +2,8 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 SETUP := .venv/ready
+# Recurrent layers need this release. Its wheel is for Python 3.12, so it is unpacked, not installed.
+DEMO_MEGATRON := .cache/megatron-core-0.21.0
 else
 # An offline host may have no linters. Only there is their absence a notice and not a failure.
 NO_LINTERS := $(shell $(PYTHON) -c "import mypy, ruff" 2>/dev/null || echo yes)
@@ -44,8 +46,11 @@ else
 	$(PYTHON) -m mypy
 endif
 
-demo: $(SETUP)
-	$(PYTHON) -m examples.train_gpt $(ARGS)
+demo: $(SETUP) $(DEMO_MEGATRON)
+	$(DEMO_MEGATRON:%=PYTHONPATH=%) $(PYTHON) -m examples.train_gpt $(ARGS)
+
+.cache/megatron-core-%: | $(SETUP)
+	$(PYTHON) -c "from tests.support.megatron_core.releases import wheel; wheel('megatron-core', '$*')"
 
 # Every model type of transformers, which takes too long for `make test`.
 sweep: $(SETUP)

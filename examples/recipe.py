@@ -35,6 +35,10 @@ class Recipe:
         return self.attention.layout or "zigzag"
 
     @property
+    def is_hybrid(self) -> bool:
+        return self.model.get("experimental_attention_variant") == "gdn"
+
+    @property
     def world_size(self) -> int:
         return math.prod(self.model.get(axis, 1) for axis in RANK_AXES)
 
@@ -45,6 +49,8 @@ class Recipe:
             for key, value in self.model.items()
             if not any(word in key for word in ("parallel", "recompute", "cp_comm_type"))
         }
+        if self.is_hybrid:  # These two choose Megatron's own recurrence and convolution, in torch.
+            model |= {"gdn_kernel_backend": "torch", "deterministic_mode": True}
         return dataclasses.replace(self, attention=Config(enabled=False), model=model)
 
 
@@ -95,5 +101,11 @@ def _check_sizes(recipe: Recipe) -> None:
         )
     if recipe.layout != "zigzag" and not recipe.packed:
         raise ValueError(f"the demo takes layout: {recipe.layout} only with packed: true.")
+    has_tp = recipe.model.get("tensor_model_parallel_size", 1) > 1
+    if recipe.is_hybrid and (recipe.cp_size == 1 or has_tp):
+        raise ValueError(
+            "the demo takes gated-delta layers only with context_parallel_size above 1, and "
+            "without tensor parallelism."
+        )
     if recipe.packed and recipe.micro_batch_size != 1:
         raise ValueError(f"micro_batch_size={recipe.micro_batch_size} must be 1 with packed text.")

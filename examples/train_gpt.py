@@ -5,6 +5,7 @@ Exit status: 0 if the losses agree, 1 if they differ, 2 for bad input or a faile
 
 import argparse
 import dataclasses
+import importlib.metadata
 import logging
 import logging.handlers
 import os
@@ -22,6 +23,7 @@ import torch
 from examples.megatron_on_cpu import import_megatron
 from examples.recipe import Recipe, read_recipe
 from examples.text import draw_microbatches, read_text
+from te_cp_attention.adapters.megatron import RELEASE
 from te_cp_attention.choices import BACKENDS, CP_COMM_TYPES
 from te_cp_attention.tools.ranks import Job, RankFailedError, local_ranks, messages_of
 
@@ -134,6 +136,13 @@ def recipe_for(arguments: argparse.Namespace) -> Recipe:
             f"{arguments.config}: cp_attention.enabled is false, and Megatron's local attention "
             "runs neither context parallelism nor packed text. Enable it, or turn those off."
         )
+    if recipe.is_hybrid:
+        release = importlib.metadata.version("megatron-core")
+        if not release.startswith(f"{RELEASE}."):
+            raise ValueError(
+                f"{arguments.config}: gated-delta layers need megatron-core {RELEASE}, not "
+                f"{release}. `make demo` fetches it."
+            )
     return dataclasses.replace(recipe, attention=attention, steps=arguments.steps or recipe.steps)
 
 

@@ -1,4 +1,4 @@
-"""One rank of a Megatron-Core GPT. Only the attention and the sharding of batches are ours."""
+"""One rank of a Megatron-Core GPT. Only the mixing of tokens and their sharding are ours."""
 
 import dataclasses
 import difflib
@@ -55,6 +55,10 @@ def transformer_config(recipe: Recipe, dtype: torch.dtype) -> Any:
 
 def build_model(recipe: Recipe, device: str, dtype: torch.dtype) -> list[Any]:
     """Form Megatron's groups, and return this rank's pipeline chunks, each wrapped for DDP."""
+    # Only the switch can change Megatron's RoPE for another layout, or its recurrent layers.
+    needs_switch = recipe.layout != "zigzag" or recipe.is_hybrid
+    if needs_switch:
+        enable(recipe.attention)
     config = transformer_config(recipe, dtype)
     chunk_count = config.virtual_pipeline_model_parallel_size
     parallel_state.initialize_model_parallel(
@@ -65,18 +69,9 @@ def build_model(recipe: Recipe, device: str, dtype: torch.dtype) -> list[Any]:
         hierarchical_context_parallel_sizes=config.hierarchical_context_parallel_sizes,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    # Another layout than zigzag changes Megatron's RoPE too, which only the switch can do.
-    needs_switch = recipe.layout != "zigzag"
-    if needs_switch:
-        enable(recipe.attention)
     chunks = []
     for vp_stage in range(chunk_count) if chunk_count else (None,):
-        stock_spec = get_gpt_decoder_block_spec(
-            config,
-            use_transformer_engine=False,
-            normalization=config.normalization,
-            vp_stage=vp_stage,
-        )
+        stock_spec = _block_spec(recipe, config, vp_stage)
         stage = {"ignore_virtual": vp_stage is None, "vp_stage": vp_stage}
         chunk = GPTModel(
             config,
@@ -94,6 +89,16 @@ def build_model(recipe: Recipe, device: str, dtype: torch.dtype) -> list[Any]:
         chunk = chunk.to(device=device, dtype=dtype)
         chunks.append(distributed.DistributedDataParallel(config, ddp_config, chunk))
     return chunks
+
+
+def _block_spec(recipe: Recipe, config: Any, vp_stage: int | None) -> Any:
+    if recipe.is_hybrid:
+        from examples.gated_delta import hybrid_block_spec
+
+        return hybrid_block_spec(config, vp_stage)
+    return get_gpt_decoder_block_spec(
+        config, use_transformer_engine=False, normalization=config.normalization, vp_stage=vp_stage
+    )
 
 
 def global_parameters(chunk: Any) -> Iterator[tuple[str, Any]]:
@@ -120,6 +125,8 @@ def _draw_weights(chunk: Any) -> None:
     for name, parameter in global_parameters(chunk):
         if name.endswith("softmax_offset"):  # Megatron draws these, while TE and we start at zero
             parameter.data.zero_()
+        elif name.endswith("A_log"):  # Megatron's states would fade too fast to show a lost one.
+            parameter.data.copy_(torch.linspace(-6, -4, len(parameter)))
         elif parameter.dim() > 1:
             shape = list(parameter.shape)
             if getattr(parameter, "tensor_model_parallel", False):

@@ -17,7 +17,7 @@ from examples.text import draw_microbatches, read_text
 from examples.train_gpt import StepResult, report
 from te_cp_attention.config import Config, ConfigError
 from te_cp_attention.tools.ranks import Job
-from tests.support.megatron_core.releases import ROOT
+from tests.support.megatron_core.releases import ROOT, environment, wheel
 
 GPT, LLAMA = ROOT / "configs" / "gpt.yaml", ROOT / "configs" / "llama_packed_flash.yaml"
 DEMO = [sys.executable, "-m", "examples.train_gpt"]
@@ -44,6 +44,15 @@ def test_the_demo_matches_stock_megatron_in_the_balanced_layout(target):
     done = subprocess.run(DEMO + options, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "layout=balanced" in done.stdout
+
+
+@pytest.mark.long
+def test_the_hybrid_demo_matches_stock_megatron():
+    options = ["--config=configs/hybrid.yaml", "--steps=2", "--device=cpu"]
+    how = {"cwd": ROOT, "env": environment(wheel("megatron-core", "0.21.0")), "timeout": 400}
+    done = subprocess.run(DEMO + options, capture_output=True, text=True, **how)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "runs through convolve and recur: 2 x GatedDeltaNet" in done.stdout
 
 
 @pytest.mark.fused
@@ -131,6 +140,11 @@ def test_the_verdict_holds_every_step_to_the_bound(loss, passes, capsys):
         ("seq_length: 256", "seq_length: 254", "seq_length=254 must be a multiple"),
         ("packed: false", "packed: true", "micro_batch_size=2 must be 1"),
         ("enabled: true", "layout: balanced", "only with packed: true"),
+        (
+            "context_parallel_size: 2",
+            "experimental_attention_variant: gdn",
+            "gated-delta layers only with context_parallel_size above 1",
+        ),
         ("training:", "trainer:", "Did you mean 'training'"),
     ],
 )
