@@ -1,4 +1,4 @@
-"""Our attention in Megatron-Core's `core_attention` slot.
+"""Our attention in Megatron-Core's `core_attention` slot, and its recurrent layers beside it.
 
 Importing this neither imports Megatron nor patches anything. Only `enable` patches.
 """

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import package_info
 from megatron.core.ssm import gated_delta_net as delta
+from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from te_cp_attention import Mask, shard
 from te_cp_attention.adapters import megatron as adapter
@@ -20,7 +21,7 @@ from te_cp_attention.integrations.megatron import (
 )
 from tests.support.megatron_core import hybrids, packs, token_by_token
 from tests.support.megatron_core.hybrids import config_for, local_mixer, model_for
-from tests.support.megatron_core.layers import raises
+from tests.support.megatron_core.layers import raises, use_layout
 from tests.support.megatron_core.steps import announcements
 
 token_by_token.install()
@@ -82,6 +83,31 @@ def check_a_stack_that_would_convert_its_rows():
     enable(BALANCED)
     with raises(SwitchError, "converts its rows to contiguous.*Make linear_cp_layout and"):
         _model("*-", linear_cp_layout="contiguous")
+
+
+def check_in_zigzag_megatron_keeps_its_own_conversions():
+    def cut(documents, _):
+        return packs.cut_dense(dict(documents[0]), use_contiguous_cp=True), None
+
+    expected = hybrids.on_each_document("M*", config_for("M*", **HEADS), [[32]])
+    enable({})
+    model = _model("M*", linear_cp_layout="contiguous")
+    assert hybrids.served([model]) == [False]
+    found = hybrids.step([model], [packs.documents_of([32])], cut)
+    assert max(packs.errors(found, expected).values()) < 1e-4
+
+
+def check_a_layer_type_of_the_models_own():
+    class OwnLayer(MegatronModule):
+        pass
+
+    use_layout(cp=2)
+    enable(BALANCED)
+    config = config_for("-", cp=2)
+    own = TransformerConfig.from_config(config)
+    own.layer_type = OwnLayer
+    with raises(SwitchError, "HybridModel, and the layers that its configs name by layer_type"):
+        hybrids.HybridModel(config, hybrids.local_stack(), 64, 64, hybrid_layer_config_list=[own])
 
 
 def check_another_release():

@@ -65,7 +65,7 @@ def check_every_layout_with_middle_stages_and_recompute():
 def check_windows_and_multi_token_prediction_on_four_ranks():
     fields = {"num_layers": 2, "mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}
     fields |= {"window_size": (5, 0), "window_attn_skip_freq": 2}
-    with layout_checks._multi_token_prediction():
+    with layout_checks.multi_token_prediction_without_te():
         expected = packs.on_each_document(config_for(**fields), [EVEN, ODD])
         _assert_matches(expected, config_for(cp=4, **fields), layout="zigzag")
 
@@ -74,7 +74,7 @@ def check_latent_attention_and_experts():
     fields = {"rope_type": "yarn", "moe_router_load_balancing_type": "none"}
     fields |= {name: x for name, x in EXPERTS.items() if name not in LATENT}
     full = [[*each, packs.TOTAL - sum(each)] for each in ([3, 37, 1], [8, 40])]
-    with layout_checks._experts():
+    with layout_checks.experts_without_te():
         expected = layout_checks._latent_step_on_each_document(full, **fields)
         _assert_matches(expected, config_for(cp=2, **LATENT, **fields), lengths=full)
 
