@@ -18,8 +18,6 @@ _TO_BASE_2 = math.log2(math.e)
 
 # For each stage: the module under `fla`, and the function.
 _STAGES = {
-    "normalize": ("modules.norm.l2norm", "l2norm_fwd"),
-    "normalize_backward": ("modules.norm.l2norm", "l2norm_bwd"),
     "cumulate": ("ops.utils.cumsum", "chunk_local_cumsum"),
     "gdn_solve": ("ops.gated_delta_rule.chunk_fwd_intra", "chunk_gated_delta_rule_fwd_intra"),
     "gdn_apply": ("ops.gated_delta_rule.chunk_fwd_wy", "chunk_gated_delta_rule_fwd_wy"),
@@ -65,14 +63,6 @@ def why_unavailable() -> str | None:
             "te-cp-attention[hybrid], which has the release that it needs"
         )
     return None
-
-
-def normalize(x: Tensor) -> tuple[Tensor, Tensor]:
-    return _stages().normalize(x)
-
-
-def normalize_backward(unit: Tensor, factor: Tensor, dunit: Tensor) -> Tensor:
-    return _stages().normalize_backward(unit, factor, dunit)
 
 
 def _sequences(chain: Any) -> dict[str, Tensor]:

@@ -87,7 +87,8 @@ class RelayedChain:
         coming = Transfer(target.route, self.group, like, [(value_dim, key_dim)], back=True)
         maps = Scan(arrived if self.summaries is None else self.summaries, relay.givers.places)
         scanned, added = Scan(coming.message[0][:, 0], target.places), Scan(arrived, source.places)
-        self.kernel.scan(scanned, added, maps, relay.documents, relay.heads, back)
+        if relay.heads:
+            self.kernel.scan(scanned, added, maps, relay.documents, relay.heads, back)
         first = coming.post().wait().view(-1, value_dim, key_dim)
         self.kernel.run(walk, jobs.waiting, self._by_slot(first, target), states)
         return first, arrived

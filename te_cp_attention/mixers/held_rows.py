@@ -18,8 +18,7 @@ class Saved(NamedTuple):
     v: Tensor
     decay: Tensor
     beta: Tensor | None
-    q_factor: Tensor | None  # of the normalization
-    k_factor: Tensor | None
+    factors: Tensor | None  # of the normalization
     first: Tensor | None
     summaries: Tensor | None
 
@@ -34,12 +33,10 @@ def dense(x: Any) -> Any:
 def forward(
     kernel: Recurrent, x: Operands, normalize: bool, chain: RelayedChain
 ) -> tuple[Tensor, list[Tensor | None]]:
-    x, q_factor, k_factor = Operands(*map(dense, x)), None, None
-    if normalize:
-        (q, q_factor), (k, k_factor) = kernel.normalize(x.q), kernel.normalize(x.k)
-        x = x._replace(q=q, k=k)
+    q, k, factors = kernel.norm.forward(x.q, x.k) if normalize else (x.q, x.k, None)
+    x = Operands(*map(dense, (q, k, *x[2:])))
     out, (decay, *kept) = kernel.forward(x, chain)
-    saved = Saved(x.q, x.k, x.v, decay, x.beta, q_factor, k_factor, chain.first, chain.summaries)
+    saved = Saved(x.q, x.k, x.v, decay, x.beta, factors, chain.first, chain.summaries)
     return out, [*saved, *kept]
 
 
@@ -50,7 +47,6 @@ def backward(
     x = Operands(*map(dense, saved[: len(Operands._fields)]))
     chain = replace(chain, first=saved.first, summaries=saved.summaries)
     dq, dk, *others = kernel.backward(x, kept, dense(dout), chain)
-    if saved.q_factor is not None and saved.k_factor is not None:
-        dq = kernel.normalize_backward(x.q, saved.q_factor, dq)
-        dk = kernel.normalize_backward(x.k, saved.k_factor, dk)
+    if saved.factors is not None:
+        kernel.norm.backward(x.q, x.k, saved.factors, dq, dk)
     return [dq, dk, *others]

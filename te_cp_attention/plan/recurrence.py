@@ -208,8 +208,7 @@ def plan_recurrence(
 
     held = layout.runs(rank)
     own = Runs(held.before(start[is_own]), held.before(stop[is_own]))
-    gaps = Runs(np.append(0, own.stop), np.append(own.start, rows))
-    padding = gaps.expanded().astype(np.int64)
+    padding = own.gaps(rows).astype(np.int64)
     if not takes.any():
         return Recurrence(Pieces.whole(own, rows), padding)
     if strategy == "auto":

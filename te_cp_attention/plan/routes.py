@@ -119,25 +119,34 @@ def _needs_of_shifts(documents: Runs, by: Ints, layout: Ownership) -> Needs:
     return Needs(union.start // apart, union.start % apart, union.stop % apart)
 
 
+def _sources(documents: Runs, by: Ints, layout: Ownership, rank: int, arriving: Ints) -> Ints:
+    """Most rows read a row just as far away. Only those near the edge of a run have to search."""
+    held, own = layout.runs(rank), layout.indices(rank)
+    document, run, start, stop = held.meeting(documents.start, documents.stop)
+    first, length = start + (held.row[:-1] - held.start)[run], stop - start
+    nothing, ahead = len(own) + len(arriving), by[:, None]
+    sources = np.arange(len(own), dtype=np.int32) + ahead.astype(np.int32)
+    sources[:, Runs(first, first + length).gaps(len(own))] = nothing
+
+    counts = np.minimum(np.abs(ahead), length)  # [distances, parts of documents]
+    rows = expand_runs((first + (ahead > 0) * (length - counts)).ravel(), counts.ravel())
+    distance, part = np.divmod(np.arange(counts.size).repeat(counts.ravel()), max(len(first), 1))
+    wanted, document = own[rows] + by[distance], document[part]
+    is_there = (wanted >= documents.start[document]) & (wanted < documents.stop[document])
+    at_hand, found = np.concatenate([own, arriving]), np.full(len(rows), nothing)
+    in_order = at_hand.argsort(kind="stable")
+    found[is_there] = in_order[at_hand.searchsorted(wanted[is_there], sorter=in_order)]
+    sources[distance, rows] = found
+    return sources
+
+
 def shift_for(documents: Runs, distances: Sequence[int], layout: Ownership, rank: int) -> Shift:
     """`documents` are the real tokens. At a distance of 1, those in 0:5 give the rows 0:4 one."""
-    by, own, (chunks, owners) = np.array(distances), layout.indices(rank), layout.chunks
+    by, (chunks, owners) = np.array(distances), layout.chunks
     needs = _needs_of_shifts(documents, by, layout)
+    need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
+    if (needs.rank[need] == owners[chunk]).all():
+        return Shift(None, _sources(documents, by, layout, rank, by[:0]))
     others = [peer for peer in range(layout.size) if peer != rank]
     route, arriving = route_between(*shares_for(needs, layout, rank), others, others)
-    need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
-    is_local = (needs.rank[need] == owners[chunk]).all()
-
-    # Most rows read a row just as far away. Only those near the edge of a run have to search.
-    at_hand, held = np.concatenate([own, arriving.index]), layout.runs(rank)
-    sources = np.full((len(by), len(own)), len(at_hand), np.int32)
-    in_order = at_hand.argsort(kind="stable")
-    for source, ahead in zip(sources, distances, strict=True):
-        start, stop = documents.start + max(-ahead, 0), documents.stop - max(ahead, 0)
-        first, last = held.before(start), held.before(np.maximum(start, stop))
-        rows = expand_runs(first, last - first)
-        wanted, found = own[rows] + ahead, (rows + ahead).clip(0, len(own) - 1)
-        (far,) = (own[found] != wanted).nonzero()
-        found[far] = in_order[at_hand.searchsorted(wanted[far], sorter=in_order)]
-        source[rows] = found
-    return Shift(None if is_local else route, sources)
+    return Shift(route, _sources(documents, by, layout, rank, arriving.index))

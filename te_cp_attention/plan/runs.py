@@ -80,6 +80,11 @@ class Runs:
     def expanded(self) -> Ints:
         return expand_runs(self.start, self.length)
 
+    def gaps(self, count: int) -> Ints:
+        """The tokens below `count` that are in none of the runs."""
+        start = np.append(0, self.stop)
+        return expand_runs(start, np.append(self.start, count) - start)
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:

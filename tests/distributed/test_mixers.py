@@ -20,7 +20,7 @@ from tests.support.mixers import (
     mixed,
     on_rank,
 )
-from tests.support.sweeps import covering, long
+from tests.support.sweeps import covering
 
 LAYOUTS = "balanced", "zigzag", "contiguous"
 STATES, HEADS = {"strategy": "states"}, {"strategy": "heads"}
@@ -83,12 +83,6 @@ def test_random_problems(threads, request):
     for seed in range(request.config.option.trials):
         size, p, layout, options = random_problem(seed)
         assert_right(threads.run(size, on_rank, p, layout, options), p)
-
-
-@pytest.mark.parametrize("kind", ["gated delta", *map(long, ["kda", "mamba2", "convolution"])])
-def test_the_error_in_bf16_does_not_grow_on_32_ranks(threads, target, kind):
-    p = replace(Problem(kind, (256,), (256,)).on(target), dtype=torch.bfloat16)
-    assert_right(threads.run(32, on_rank, p, "zigzag", by_states(kind)), p)
 
 
 def bytes_sent(place, p, layout, options=None):

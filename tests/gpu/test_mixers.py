@@ -7,8 +7,21 @@ import torch
 
 from te_cp_attention import Partition
 from te_cp_attention.tools.bench.link import replayed_rank
-from tests.support.mixers import Problem, assert_right, local_inputs, mixed, on_rank
+from tests.support.mixers import (
+    Problem,
+    assert_right,
+    errors,
+    inputs_of,
+    joined,
+    local_inputs,
+    mixed,
+    on_rank,
+)
 from tests.support.sweeps import long
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:.* runs on plain torch(?!.*float64)", "ignore:.*float64"
+)
 
 STATES = {"strategy": "states"}
 
@@ -28,6 +41,21 @@ STATES = {"strategy": "states"}
 def test_other_sizes(threads, target, kind, changes):
     p = replace(Problem(kind).on(target), **changes)
     assert_right(threads.run(4, on_rank, p, "zigzag", None if kind == "convolution" else STATES), p)
+
+
+@pytest.mark.parametrize("kind", ["gated delta", "kda", "mamba2"])
+def test_on_32_ranks_the_error_is_at_most_1_3_times_that_on_one(threads, target, kind):
+    """Too long for the oracle, so the reference is the twin in fp64, which the oracle checks."""
+    p = replace(Problem(kind).on(target), real=(16384,), stored=(16384,))
+    x = {name: each.double() for name, each in inputs_of(p).items()}
+    dout = x.pop("dout")
+    out = mixed(p, p.mask, {name: each.requires_grad_() for name, each in x.items()})
+    out.backward(dout)
+    exact = {"out": out.detach().cpu()} | {name: each.grad.cpu() for name, each in x.items()}
+    unsplit = errors(joined([on_rank(None, p)]), exact)
+    split = errors(joined(threads.run(32, on_rank, p, "zigzag", STATES)), exact)
+    print(kind, {name: f"{split[name]:.2%} for {unsplit[name]:.2%}" for name in exact})
+    assert all(split[name] <= 1.3 * unsplit[name] < 0.015 for name in exact)
 
 
 @pytest.mark.parametrize("kind", ["gated delta", "mamba2", "convolution"])

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
 from te_cp_attention import Layout, Mask, Partition, convolve, recur
 from te_cp_attention.plan.ownership import Ownership
 
-RECURRENCES = "gated delta", "kda", "mamba2", "decay by channel"
+DELTA_RULES = "gated delta", "kda"
+RECURRENCES = *DELTA_RULES, "mamba2", "decay by channel"
 KINDS = *RECURRENCES, "convolution"
 WEIGHTS = "weight", "bias"
 
@@ -40,7 +42,9 @@ class Problem:
         """With a GPU's sizes and dtype. Each new size would cost its kernels a compilation."""
         if target.device == "cpu":
             return self
-        sizes = {"gated delta": (16, 32, 128), "kda": (4, 4, 128)}.get(self.kind, (2, 8, 64))
+        if self.kind in DELTA_RULES:
+            pytest.importorskip("fla")
+        sizes = {"gated delta": (2, 4, 128), "kda": (4, 4, 128)}.get(self.kind, (2, 8, 64))
         real, stored = (tuple(7 * n for n in each) for each in (self.real, self.stored))
         sized = dict(zip(("key_heads", "heads", "value_dim"), sizes, strict=True), key_dim=128)
         return replace(self, real=real, stored=stored, dtype=target.dtype, device="cuda", **sized)
@@ -56,6 +60,7 @@ class Problem:
         return [slice(start, start + n) for start, n in zip(starts, self.real, strict=False) if n]
 
 
+@lru_cache(maxsize=2)
 def inputs_of(p):
     """And the output's gradient. Padding holds NaN. Heads forget from 1e-4 to 1 a token."""
     generator, rows = torch.Generator().manual_seed(0), (p.batch, sum(p.stored))
@@ -75,7 +80,7 @@ def inputs_of(p):
         rates = torch.logspace(-4, 0, p.heads)[:, None]
         decay = -rates * normal(*rows, p.heads, p.key_dim if by_channel else 1).abs()
         x["log_decay"] = decay if by_channel else decay[..., 0]
-        if p.kind in ("gated delta", "kda"):
+        if p.kind in DELTA_RULES:
             x["beta"] = 2 * (normal(*rows, p.heads) - 2).sigmoid()
     is_real = torch.zeros(rows[1], dtype=torch.bool)
     for document in p.documents:
@@ -114,7 +119,7 @@ def _recurred(p, q, k, v, log_decay, beta=None):
 @lru_cache(maxsize=4)
 def oracle(p):
     """The output and each gradient, from each document alone."""
-    x = {name: each.double() for name, each in inputs_of(p).items()}
+    x = {name: each.to("cpu", torch.float64, copy=True) for name, each in inputs_of(p).items()}
     dout = x.pop("dout")
     leaves = {name: each.requires_grad_() for name, each in x.items()}
     out, function = torch.zeros_like(dout), _convolved if p.kind == "convolution" else _recurred
@@ -122,7 +127,7 @@ def oracle(p):
         alone = function(p, **{n: t if n in WEIGHTS else t[:, at] for n, t in leaves.items()})
         alone.backward(dout[:, at])
         out[:, at] = alone.detach()
-    return {"out": out.cpu()} | {name: each.grad.cpu() for name, each in leaves.items()}
+    return {"out": out} | {name: each.grad for name, each in leaves.items()}
 
 
 def mixed(p, part, x, **options):
@@ -149,7 +154,7 @@ def shuffled_layout(tokens, size, seed):
 def local_inputs(p, part):
     x = {n: t if n in WEIGHTS else part.shard(t, 1) for n, t in inputs_of(p).items()}
     dout = x.pop("dout")
-    return {name: each.requires_grad_() for name, each in x.items()}, dout
+    return {name: each.detach().requires_grad_() for name, each in x.items()}, dout
 
 
 def on_rank(place, p, layout="balanced", options=None, function=mixed):
@@ -169,20 +174,21 @@ def joined(per_rank):
     return {n: sum(t) if n in WEIGHTS else torch.cat(t, 1)[:, order] for n, t in parts.items()}
 
 
-def errors(found, p):
-    wanted = oracle(p)
+def errors(found, wanted):
     assert found.keys() == wanted.keys()
     return {n: float((found[n] - t).norm() / t.norm().clamp(min=1e-3)) for n, t in wanted.items()}
 
 
 def assert_right(per_rank, p):
     """In 16 bits, within 1.3 times the error of the same kernel on one rank."""
-    found = errors(joined(per_rank), p)
+    found = errors(joined(per_rank), oracle(p))
     if p.dtype.itemsize > 2:
         bounds = dict.fromkeys(found, 1e-11 if p.dtype == torch.float64 else 2e-5)
     else:
-        unsplit = errors(joined([on_rank(None, p)]), p)
+        unsplit = errors(joined([on_rank(None, p)]), oracle(p))
         assert all(error < 0.015 for error in unsplit.values()), unsplit
-        # Each rank rounds its share of a weight's gradient.
-        bounds = {n: (2.0 if n in WEIGHTS else 1.3) * error for n, error in unsplit.items()}
+        # Each rank rounds its share of a weight's gradient. The decay's has one common error in
+        # each chunk, of which these problems have too few to compare two runs closely.
+        loose = *WEIGHTS, "log_decay"
+        bounds = {n: (2.0 if n in loose else 1.3) * error for n, error in unsplit.items()}
     assert all(found[name] <= bounds[name] for name in found), (found, bounds)

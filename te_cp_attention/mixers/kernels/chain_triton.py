@@ -20,29 +20,11 @@ from ...plan.runs import Ints
 from ...uploads import on_device
 from . import chain_torch
 from .protocol import Scan, Walk
+from .tiles_triton import blocks_of, load_tile, power_of_2, store_tile
 
 _STATE_ROWS, _WARPS, _MOST_STAGES = 64, 4, 3
 _SCANNED_ROWS = 16
 _WIDEST_SCANNED_MAP = 128  # A wider one does not fit into shared memory in fp32.
-
-
-@triton.jit
-def _tile(x, row, live, head, column, HEADS: tl.constexpr, DIM: tl.constexpr):
-    """Pointers into `[rows, HEADS, DIM]`, and which of them are inside."""
-    at = x + (row[:, None] * HEADS + head) * DIM + column[None, :]
-    return at, live[:, None] & (column < DIM)[None, :]
-
-
-@triton.jit
-def load_tile(x, row, live, head, column, HEADS: tl.constexpr, DIM: tl.constexpr):
-    at, inside = _tile(x, row, live, head, column, HEADS, DIM)
-    return tl.load(at, inside, 0.0)
-
-
-@triton.jit
-def store_tile(x, tile, row, live, head, column, HEADS: tl.constexpr, DIM: tl.constexpr):
-    at, inside = _tile(x, row, live, head, column, HEADS, DIM)
-    tl.store(at, tile.to(x.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -136,8 +118,8 @@ def _launch(walk: Walk, jobs: Ints, first: Tensor | None, target: Tensor, is_sum
     assert rows is not None
     (_, key_heads, key_dim), (_, heads, value_dim) = walk.k.shape, rows.shape
     has_map = is_summary and walk.w is not None and walk.dout is None
-    blocks = triton.cdiv(value_dim, _STATE_ROWS) + has_map * triton.cdiv(key_dim, _STATE_ROWS)
-    padded, by_slot = triton.next_power_of_2(key_dim), target if first is None else first
+    blocks = blocks_of(value_dim, _STATE_ROWS) + has_map * blocks_of(key_dim, _STATE_ROWS)
+    padded, by_slot = power_of_2(key_dim), target if first is None else first
     wide_tiles = 1 if walk.w is None else 2 + (walk.dout is not None)
     stages = _stages(rows.get_device(), 2 * CHUNK * (wide_tiles * padded + 2 * _STATE_ROWS))
     _chain[(len(jobs) * heads * blocks,)](
@@ -195,11 +177,11 @@ def scan(
     target: Scan, source: Scan, summaries: Scan, documents: Ints, heads: int, back: bool
 ) -> None:
     (_, value_dim, key_dim), height = target.rows.shape, summaries.rows.size(1)
-    if not heads or (height > value_dim + 1 and key_dim > _WIDEST_SCANNED_MAP):
+    if height > value_dim + 1 and key_dim > _WIDEST_SCANNED_MAP:
         return chain_torch.scan(target, source, summaries, documents, heads, back)
     device, scans = target.rows.device, (target, source, summaries)
-    _scan[((len(documents) - 1) * heads, triton.cdiv(value_dim, _SCANNED_ROWS))](
+    _scan[((len(documents) - 1) * heads, blocks_of(value_dim, _SCANNED_ROWS))](
         *[each for x in scans for each in (x.rows, on_device(x.places, device))],
-        on_device(documents, device), heads, key_dim, value_dim, triton.next_power_of_2(key_dim),
+        on_device(documents, device), heads, key_dim, value_dim, power_of_2(key_dim),
         _SCANNED_ROWS, height, back,
     )  # fmt: skip

@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ...plan.recurrence import CHUNK
-from . import chain_triton, recurrent_torch
-from .chain_triton import load_tile, store_tile
+from . import chain_triton, norm_triton
 from .protocol import Chain, Operands, Recurrent
+from .tiles_triton import blocks_of, load_tile, store_tile
 
 _BLOCK = 64  # of the keys' and the values' channels
 _HEADS_SUMMED = 16  # by one program, into the gradient of the key head that they share
@@ -174,11 +174,11 @@ def _sizes(x: Operands) -> tuple[int, ...]:
 def forward(x: Operands, chain: Chain) -> tuple[Tensor, list[Tensor]]:
     chunks, (_, heads, value_dim) = chain.table(chain.pieces.chunks), x.v.shape
     decay = torch.empty_like(x.log_decay)
-    _cumulate[(len(chunks), triton.cdiv(heads, _HEADS_CUMULATED))](
+    _cumulate[(len(chunks), blocks_of(heads, _HEADS_CUMULATED))](
         x.log_decay, decay, chunks, math.log2(math.e), heads, _HEADS_CUMULATED, CHUNK
     )
     states, out = chain.forward(x.k, None, x.v, decay), torch.empty_like(x.v)
-    _output[(len(chunks) * heads, triton.cdiv(value_dim, _BLOCK))](
+    _output[(len(chunks) * heads, blocks_of(value_dim, _BLOCK))](
         x.q, x.k, x.v, decay, states, out, chunks, chain.scale, *_sizes(x), num_stages=2
     )
     return out, [decay]
@@ -198,7 +198,7 @@ def backward(x: Operands, kept: list[Tensor], dout: Tensor, chain: Chain) -> lis
     summed = max(count for count in range(1, _HEADS_SUMMED + 1) if group % count == 0)
     dtype = x.k.dtype if summed == group else torch.float32
     both = [x.k.new_empty(rows, heads // summed, key_dim, dtype=dtype) for _ in "qk"]
-    _keys_backward[(len(chunks) * heads // summed * triton.cdiv(key_dim, _BLOCK),)](
+    _keys_backward[(len(chunks) * heads // summed * blocks_of(key_dim, _BLOCK),)](
         *given, *both, chunks, chain.scale, *_sizes(x), summed, num_stages=2
     )
     if summed < group:
@@ -206,11 +206,4 @@ def backward(x: Operands, kept: list[Tensor], dout: Tensor, chain: Chain) -> lis
     return [*both, dv, dlog_decay]
 
 
-KERNEL = Recurrent(
-    "triton",
-    chain_triton,
-    forward,
-    backward,
-    recurrent_torch.normalize,
-    recurrent_torch.normalize_backward,
-)
+KERNEL = Recurrent("triton", chain_triton, norm_triton, forward, backward)

@@ -78,6 +78,14 @@ class ChainKernel(Protocol):
         """The state at each link, from what each piece adds and from the maps in `summaries`."""
 
 
+class NormKernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Both with a length of 1, contiguous, and their `[rows, heads, 2]` factors."""
+
+    def backward(self, q: Tensor, k: Tensor, factors: Tensor, dq: Tensor, dk: Tensor) -> None:
+        """From the results of `forward`. It turns their gradients into its arguments', in place."""
+
+
 class Chain(Protocol):
     """A kernel's handle on its call. Both directions return the state at each chunk."""
 
@@ -110,11 +118,10 @@ class Recurrent(NamedTuple):
 
     name: str
     chain: ChainKernel
+    norm: NormKernel
     # The output, and what backward needs. The first of that takes the place of `log_decay`.
     forward: Callable[[Operands, Chain], tuple[Tensor, list[Tensor]]]
     backward: Callable[[Operands, list[Tensor], Tensor, Chain], list[Tensor]]
-    normalize: Callable[[Tensor], tuple[Tensor, Tensor]]  # with the factor of each vector
-    normalize_backward: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class ConvolutionKind(NamedTuple):

@@ -10,10 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import chain_torch
+from . import chain_torch, norm_torch
 from .protocol import Chain, Operands, Recurrent
-
-EPSILON = 1e-6  # under the root of the L2 norm, as in flash-linear-attention
 
 
 class _Chunk(NamedTuple):
@@ -140,15 +138,4 @@ def backward(x: Operands, kept: list[Tensor], dout: Tensor, chain: Chain) -> lis
     return gradients
 
 
-def normalize(x: Tensor) -> tuple[Tensor, Tensor]:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    factor = (wide.square().sum(2, keepdim=True) + EPSILON).rsqrt()
-    return (wide * factor).to(x.dtype), factor
-
-
-def normalize_backward(unit: Tensor, factor: Tensor, dunit: Tensor) -> Tensor:
-    wide, dwide = unit.to(factor.dtype), dunit.to(factor.dtype)
-    return ((dwide - wide * (wide * dwide).sum(2, keepdim=True)) * factor).to(unit.dtype)
-
-
-KERNEL = Recurrent("torch", chain_torch, forward, backward, normalize, normalize_backward)
+KERNEL = Recurrent("torch", chain_torch, norm_torch, forward, backward)

@@ -59,8 +59,7 @@ def _recurrent_on_gpu(kind: Kind) -> Recurrent:
         return _triton_module("decay").KERNEL
     by_head, by_channel = (fla.gdn_forward, fla.gdn_backward), (fla.kda_forward, fla.kda_backward)
     passes = by_channel if kind.sizes.decays_by_channel else by_head
-    chain = _triton_module("chain")
-    return Recurrent(fla.version(), chain, *passes, fla.normalize, fla.normalize_backward)
+    return Recurrent(fla.version(), _triton_module("chain"), _triton_module("norm"), *passes)
 
 
 def _chosen(

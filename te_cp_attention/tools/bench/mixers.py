@@ -25,14 +25,13 @@ from ...partition import Partition
 from ..mixers import WIDTH, Kernels, Mixer, mixed, ours, random_inputs
 from ..workload import K, Workload
 from .link import replayed_rank
-from .steps import PACKS, forget_packs
+from .steps import LAYERS, PACKS, forget_packs
 from .timing import Holds, peak_mib
 
 CASES = (
     Workload("web 64k", 64 * K, web=True, layout=BALANCED),
     Workload("one document of 64k", 64 * K, layout=BALANCED),
 )
-LAYERS = 3  # that share each pack
 HOLD_MS = 6  # about the matrix products of a layer of Qwen3.5-35B, on 8k tokens
 
 OURS, TRADE, FLA = "ours", "Megatron's trade", "fla's zigzag"
@@ -135,9 +134,9 @@ def _timed(step: Callable[..., None]) -> float:
 
 
 def _groups(case: Workload, who: Contender, gb_per_s: float, one_rank: bool) -> Iterator[Any]:
-    """A trade gives all ranks the same work. In one document the first and last have the least."""
+    """Only a balanced pack differs much between ranks. Otherwise the middle one is the busiest."""
     size = case.cp_size
-    is_even = one_rank or who.scheme == TRADE or not case.is_packed
+    is_even = one_rank or who.scheme != OURS or not case.is_packed
     return (
         replayed_rank(size, rank, gb_per_s) for rank in ([size // 2] if is_even else range(size))
     )
@@ -156,7 +155,7 @@ def measure(
     seeds, found = range(PACKS if case.is_packed else 1), []
     for place in [nullcontext(cluster)] if cluster else _groups(case, who, gb_per_s, one_rank):
         with place as group:
-            prepared(who, mixer, case, PACKS, group, layers=1)()
+            prepared(who, mixer, case, PACKS, group)()
             peak = max(peak_mib(prepared(who, mixer, case, seed, group, 1)) for seed in seeds)
             step = partial(prepared, who, mixer, case, group=group)
             times = [statistics.median(_timed(step(s)) for _ in range(rounds)) for s in seeds]
