@@ -18,6 +18,6 @@ def require_warm_up() -> None:
     """Refuse to fill a cache during capture, when nothing really runs."""
     if is_capturing():
         raise RuntimeError(
-            "Attention met a new shape during CUDA graph capture. Run one forward and backward "
+            "A call met a new shape during CUDA graph capture. Run one forward and backward "
             "with the same shapes before capturing."
         )

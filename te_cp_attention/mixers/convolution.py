@@ -4,13 +4,16 @@ The gradient of `x` is the same convolution with each tap looking ahead. So back
 rows after a piece as forward fetched those before it, and no rank adds to another's rows.
 """
 
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..plan.ownership import Ownership
 from ..plan.routes import Shift, shift_for
+from ..plan.runs import Runs
 from ..runtime.plans import PACKED_PLANS_KEPT
 from ..runtime.route import Transfer
 from ..uploads import on_device
@@ -29,20 +32,29 @@ class Settings(NamedTuple):
     silu: bool
 
 
-class Plan(NamedTuple):
-    earlier: Shift
-    batch: Batch
+@dataclass(frozen=True)
+class Plan:
     settings: Settings
+    documents: Runs
+    layout: Ownership
+    rank: int
+
+    def _shift(self, step: int) -> Shift:
+        distances = [step * count for count in reversed(range(self.settings.width))]
+        return shift_for(self.documents, distances, self.layout, self.rank)
+
+    @cached_property
+    def earlier(self) -> Shift:
+        return self._shift(-self.settings.dilation)
+
+    @cached_property
+    def later(self) -> Shift:
+        return self._shift(self.settings.dilation)
 
 
-@lru_cache(2 * PACKED_PLANS_KEPT)
-def shift_of(batch: Batch, width: int, step: int) -> Shift:
-    documents, layout = documents_of(batch)
-    return shift_for(documents, [step * n for n in reversed(range(width))], layout, batch.rank)
-
-
+@lru_cache(PACKED_PLANS_KEPT)
 def plan_for(batch: Batch, settings: Settings) -> Plan:
-    return Plan(shift_of(batch, settings.width, -settings.dilation), batch, settings)
+    return Plan(settings, *documents_of(batch), batch.rank)
 
 
 def _kernel(settings: Settings, x: Tensor) -> Convolution:
@@ -67,18 +79,16 @@ def _taps(x: Tensor, shift: Shift, group: Any) -> Taps:
 def forward(
     operands: list[Tensor], plan: Plan, scale: float, group: Any
 ) -> tuple[Tensor, list[Tensor | None]]:
-    x, weight, bias, *_ = *operands, None
-    assert x is not None and weight is not None
+    (x, weight), bias = operands[:2], operands[2] if plan.settings.has_bias else None
     kernel = _kernel(plan.settings, x)
     taps = _taps(_by_channel(x), plan.earlier, group)
     return kernel.forward(taps, weight, bias, plan.settings.silu), [x, weight, bias, taps.fetched]
 
 
 def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:
-    (x, weight, bias, fetched), (_, width, dilation, _, silu) = saved, plan.settings
+    (x, weight, bias, fetched), silu = saved, plan.settings.silu
     kernel = _kernel(plan.settings, x)
     taps = Taps(_by_channel(x), fetched, plan.earlier.sources)
     dtotal, dweight, dbias = kernel.backward(taps, weight, bias, silu, _by_channel(dout))
-    later = _taps(dtotal, shift_of(plan.batch, width, dilation), group)
-    dx = kernel.forward(later, weight, None, False)
+    dx = kernel.forward(_taps(dtotal, plan.later, group), weight, None, False)
     return [dx, dweight.to(weight.dtype), *([] if bias is None else [dbias.to(bias.dtype)])]

@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 def forget_mixer_plans() -> None:
-    for cached in documents_of, convolution.shift_of, recurrent.plan_for:
+    for cached in documents_of, convolution.plan_for, recurrent.plan_for:
         cached.cache_clear()
 
 

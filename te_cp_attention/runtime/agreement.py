@@ -87,7 +87,7 @@ def _mismatch(gathered: list[Facts]) -> RankMismatchError:
     names = decisive[:1] or dict.fromkeys(name for facts in gathered for name in facts)
     lines = [_difference(name, gathered) for name in names]
     return RankMismatchError(
-        "The context-parallel ranks disagree about this attention call:\n"
+        "The context-parallel ranks disagree about this call:\n"
         + "\n".join(filter(None, lines))
         + "\nEvery rank needs the same settings, shapes and global cu_seqlens, and must run the "
         "same forwards and backwards in the same order."

@@ -23,7 +23,7 @@ TAG_BITS = 16
 
 # A device-side assertion shows at most 255 characters.
 LATE_ERROR = (
-    "The context-parallel ranks disagree about an attention call: its mask, layout, sizes or "
+    "The context-parallel ranks disagree about a call: its mask, layout, sizes or "
     "options, or which forward or backward it is. To see what differs, run again with "
     "TE_CP_CHECK_RANKS=1."
 )

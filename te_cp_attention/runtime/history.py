@@ -79,7 +79,7 @@ def require_in_step(history: History, ranks: Ranks) -> None:
             _store_of(group).wait(keys, SAME_FAILURE_WITHIN)
     except (RuntimeError, ValueError) as error:
         raise RankMismatchError(
-            "The context-parallel ranks disagree about this attention call: the one before raised "
+            "The context-parallel ranks disagree about this call: the one before raised "
             f"halfway on CP rank {ranks.rank}, as when memory runs out, but not at that point on "
             "all ranks. The others are still waiting for it, so restart the job."
         ) from error

@@ -102,7 +102,7 @@ def _mixers(device: torch.device, with_trials: bool) -> dict[str, dict[str, str]
     return {name: {"kernel": x.kernel.name, "detail": x.detail} for name, x in found.items()}
 
 
-def _survey(config: Config, mixer_trials: bool) -> dict[str, Any]:
+def _survey(config: Config, mixer_trials: bool = False) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     library = cudnn.versions()

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import Mask, Partition
@@ -164,6 +165,35 @@ def test_new_documents_do_not_recompile(ranks, target, kind, options):
 def test_under_inductor(ranks, target, kind, options):
     p = Problem(kind, batch=2).on(target)
     assert_right(ranks.run(2, on_rank, p, "zigzag", options, partial(compiled, "inductor")), p)
+
+
+class Convolution(torch.nn.Module):
+    def __init__(self, p, weight, bias):
+        super().__init__()
+        self.p, self.weight, self.bias = p, torch.nn.Parameter(weight), torch.nn.Parameter(bias)
+
+    def forward(self, x, part):
+        return mixed(self.p, part, {"x": x, "weight": self.weight, "bias": self.bias}).clone()
+
+
+def under_fsdp(place, p):
+    from torch.distributed.fsdp import fully_shard
+
+    part = Partition(p.mask, place.group)
+    x, dout = local_inputs(p, part)
+    module = Convolution(p, x["weight"], x["bias"])
+    mesh = DeviceMesh.from_group(place.group, p.device)
+    out = fully_shard(module, mesh=mesh, reshard_after_forward=True)(x["x"], part)
+    out.backward(dout)
+    # FSDP takes the mean of the ranks' shares, so the sum of what all ranks hold is the whole.
+    weights = {name: each.grad.full_tensor().cpu() for name, each in module.named_parameters()}
+    return part.indices, {"out": out.detach().cpu(), "x": x["x"].grad.cpu()} | weights
+
+
+@pytest.mark.cpu
+def test_fsdp_may_free_the_weights_between_the_passes(ranks):
+    p = Problem("convolution")
+    assert_right(ranks.run(2, under_fsdp, p), p)
 
 
 def with_one_change(place, p, other, options):

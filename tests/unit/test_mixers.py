@@ -84,6 +84,12 @@ def test_mixed_dtypes_need_autocast_which_leaves_the_gates_alone():
     assert found.equal(recur(**x | {name: x[name].bfloat16() for name in "qk"}))
 
 
+def test_a_batch_of_only_padding_gives_zeros():
+    nothing = Mask.documents([0, 0], cu_seqlens_padded=[0, 8])
+    assert not recur(**of_recur(part=nothing)).any()
+    assert not convolve(**of_convolve(part=nothing, bias=torch.ones(6))).any()
+
+
 def test_the_scale_multiplies_the_result():
     x = of_recur()
     torch.testing.assert_close(recur(**x, scale=3.0), 6 * recur(**x))
