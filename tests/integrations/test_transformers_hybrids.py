@@ -191,6 +191,19 @@ def test_a_forward_that_is_called_directly_keeps_documents_apart(family):
             torch.testing.assert_close(found, alone, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.long
+@pytest.mark.fullgraph
+def test_a_compiled_adapter_keeps_the_documents_of_a_model_without_attention_apart():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["in_proj"], init_lora_weights=False)
+    model = get_peft_model(small_hybrid("mamba2", use_cache=False), lora)
+    alone = torch.cat([model(ids).logits for ids in IDS.split(LENGTHS, 1)], 1)
+    torch.compiler.reset()
+    found = torch.compile(model, backend="aot_eager")(IDS, position_ids=PACKED).logits
+    torch.testing.assert_close(found, alone, atol=2e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("family", families(QWEN, "mamba2"))
 def test_generation_with_a_cache_is_transformers_own(family):
     model, eager = (small_hybrid(family, x).eval() for x in ("te_cp", "eager"))

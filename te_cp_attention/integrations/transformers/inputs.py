@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...adapters.transformers import MARKERS
-from .callers import unseen_markers
 from .forwards import Forward
 
 Call = Callable[..., Any]
@@ -42,7 +40,7 @@ def known_to(forward: Forward) -> dict[str, Any]:
 
 def restore_markers(forward: Forward) -> None:
     """For a decoder that reads no positions, whose head may therefore hand on no marker."""
-    known = ({} if torch.compiler.is_compiling() else unseen_markers()) | known_to(forward)
+    known = known_to(forward)
     for name in "position_ids", *MARKERS:
         if forward.given.get(name) is None and name in known:
             forward.given[name] = known[name]

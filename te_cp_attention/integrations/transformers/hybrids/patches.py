@@ -5,7 +5,7 @@ model with another `attn_implementation` passes straight through.
 """
 
 import sys
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from typing import Any
 
 import torch
@@ -18,9 +18,10 @@ from ....adapters.transformers import (
     MAMBA2_SCAN,
     MIXER_MASK,
 )
-from ..forwards import MIXER, is_mixer, running_mixer
+from ..calls import call_model
+from ..forwards import MIXER, is_mixer, mark_of, running_mixer
 from ..inputs import Call
-from ..objections import layer_types, text_modules
+from ..objections import has_only_mixers, layer_types, text_modules
 from . import functions
 from .calls import call_mixer
 from .masks import mixer_mask
@@ -35,20 +36,29 @@ _FUNCTIONS: dict[str, Call] = {
 _PATCHED = "_te_cp_patched"
 
 
+def _source_of(kind: type) -> dict[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {})
+
+
+def _stock_class(module: Any) -> Any:
+    """The class that gives it a `forward` from a file with our functions, or None."""
+    kinds = [kind for kind in type(module).__mro__ if "forward" in vars(kind)]
+    return next((x for x in kinds if {CONVOLUTION, MIXER_MASK} <= _source_of(x).keys()), None)
+
+
 def take_over_mixers(model: Any) -> None:
     """A mixer is a module with a convolution, from a file whose functions we can replace."""
     has_convolution_layers = CONVOLUTION_LAYER in layer_types(model.config)
     for module in text_modules(model, model.config):
-        if is_mixer(module) or not any(isinstance(x, torch.nn.Conv1d) for x in module.children()):
-            continue
-        for kind in type(module).__mro__:
-            names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-            recurs = any(name in names for name in _RECURRENCES)
+        is_new = not is_mixer(module) and torch.nn.Conv1d in map(type, module.children())
+        if is_new and (kind := _stock_class(module)):
+            recurs = any(name in _source_of(kind) for name in _RECURRENCES)
             # Jamba's file has the convolution too, but then a scan of another kind.
-            if CONVOLUTION in names and MIXER_MASK in names and (recurs or has_convolution_layers):
-                _patch_source(names)
-                _patch_class(kind, recurs)
-                break
+            if recurs or has_convolution_layers:
+                _patch_source(_source_of(kind))
+                _patch_mixer(kind, recurs)
+    if model.can_generate() and has_only_mixers(model) and (kind := _stock_class(model)):
+        _patch_head(kind)
 
 
 def _patch_source(names: dict[str, Any]) -> None:
@@ -70,7 +80,7 @@ def _either(ours: Call, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
     return plain(*args, **kwargs) if call is None else ours(call, *args, **kwargs)
 
 
-def _patch_class(kind: Any, recurs: bool) -> None:
+def _patch_mixer(kind: Any, recurs: bool) -> None:
     """Not its `forward`, which a hub kernel replaces."""
 
     def call(mixer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,3 +88,19 @@ def _patch_class(kind: Any, recurs: bool) -> None:
 
     kind.__call__ = call
     setattr(kind, MIXER, recurs)
+
+
+def _patch_head(kind: Any) -> None:
+    """PEFT calls a head's `forward` directly, and in 5.17 Mamba2's hands its decoder no marker."""
+    if _PATCHED in vars(kind):
+        return
+    plain = kind.forward
+
+    @wraps(plain)
+    def forward(head: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if mark_of(head) is not None:  # Under context parallelism its guard has seen the call.
+            return plain(head, *args, **kwargs)
+        return call_model(head, partial(plain, head), args, kwargs)
+
+    kind.forward = forward
+    setattr(kind, _PATCHED, True)

@@ -11,7 +11,6 @@ from torch import Tensor
 from ....config import Config
 from ..forwards import expecting_pack
 from ..heads import wrappers_around
-from ..objections import decoder_of, has_only_mixers
 from ..packs import shape_of_pack
 from ..targets import refuse_targets_in_padding
 from .calls import WholeBatchModel
@@ -80,9 +79,8 @@ def _checked_inputs(plain: Call, inputs: Any) -> Any:
 def _checked_loss(
     trainer: Any, plain: Call, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    head = head_of(trainer.model)
-    may_drop_markers = wrappers_around(head, trainer.model) or has_only_mixers(decoder_of(head))
-    pack = shape_of_pack(inputs) if may_drop_markers and isinstance(inputs, Mapping) else None
+    is_wrapped = bool(wrappers_around(head_of(trainer.model), trainer.model))
+    pack = shape_of_pack(inputs) if is_wrapped and isinstance(inputs, Mapping) else None
     with expecting_pack(pack):
         result = plain(model, inputs, *args, **kwargs)
     if isinstance(model, WholeBatchModel) and isinstance(result, Tensor):
