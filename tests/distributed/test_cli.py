@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.config import Config
+from te_cp_attention.mixers.kernels import chain_torch
 from te_cp_attention.runtime.operator import _Attend
 from te_cp_attention.tools import check, doctor, picture, plan, survey
 from te_cp_attention.tools.layers import layer_for, pack_arguments, random_inputs
@@ -59,6 +60,9 @@ def test_doctor_survives_libraries_that_print_raise_and_crash(tmp_path):
     assert (report["config"]["backend"], report["config"]["deterministic"]) == ("sdpa", True)
     assert "excluded by backend='sdpa'" in report["backends"]["fused"]["cudnn"]["causal"]
     assert report["chosen"]["ALiBi"] == "torch-blockwise"
+    assert report["mixers"]["mamba2"]["kernel"] == (
+        "triton" if report["hardware"]["gpus"] else "torch"
+    )
 
 
 def test_doctor_shows_flash_attns_signature_and_what_it_cannot_run():
@@ -104,6 +108,30 @@ def checked(place, line, fault=None):
 def test_check_passes_for_every_strategy_and_group(ranks, target, line, count):
     outcomes = ranks.run(4, checked, f"{SMALL} --device {target.device} {line}")[0]
     assert [each.comparison.passed for each in outcomes] == [True] * count
+
+
+def checked_mixer(place, line, loses_states):
+    def forgetting(walk, jobs, first, states, run=chain_torch.run):
+        run(walk, jobs, None, states)
+
+    with patch.object(chain_torch, "run", forgetting if loses_states else chain_torch.run):
+        return check.check_on_rank(check.task_of(options_of(check, line), 4))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("mixer", ["gated-delta", long("kda"), long("mamba2")])
+@pytest.mark.parametrize("loses_states", [False, True])
+def test_check_covers_a_mixer_and_finds_a_lost_state(ranks, mixer, loses_states):
+    line = f"{SMALL} --device cpu --documents 40,3,5 --mixer {mixer}"
+    outcomes = ranks.run(4, checked_mixer, line, loses_states)[0]
+    found = [(each.comm_type, each.comparison.passed) for each in outcomes]
+    assert found == [("states", not loses_states), ("heads", True)] * 2
+
+
+@pytest.mark.parametrize("option", ["--window 4", "--mask no_mask", "--cp-comm-type p2p"])
+def test_check_refuses_an_option_of_attention_beside_a_mixer(option, capsys):
+    assert main(["check", "--mixer", "kda", *option.split()]) == 2
+    assert f"{option.split()[0]} " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

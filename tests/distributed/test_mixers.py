@@ -21,6 +21,7 @@ from tests.support.mixers import (
     mixed,
     on_rank,
 )
+from tests.support.snippets import run_snippet
 from tests.support.sweeps import covering
 
 LAYOUTS = "balanced", "zigzag", "contiguous"
@@ -243,3 +244,12 @@ def test_a_mask_and_rows_without_a_batch_serve_too(target, kind):
         return mixed(p, part.mask, {n: t.squeeze(0) for n, t in x.items()})[None]
 
     assert_right([on_rank(None, p, function=function)], p)
+
+
+def documented(place):
+    run_snippet("hybrids.md", "convolve(x", cp_group=place.group, device="cpu")
+
+
+@pytest.mark.cpu
+def test_the_assertion_in_the_manual_holds(ranks):
+    ranks.run(2, documented)
