@@ -34,7 +34,6 @@ from te_cp_attention.tools.bench.timing import peak_mib
 from te_cp_attention.tools.workload import K, Workload
 
 WORKLOAD = Workload("web 64k", 64 * K, web=True)
-LAYERS = 4
 OURS = BALANCED, ZIGZAG
 
 
@@ -80,7 +79,7 @@ MODELS = {
             "qk_layernorm": True,
             "attention_output_gate": True,
             "experimental_attention_variant": "gdn",
-            "linear_attention_freq": LAYERS,
+            "linear_attention_freq": 4,
             "linear_num_key_heads": 16,
             "linear_num_value_heads": 32,
             "linear_key_head_dim": 128,
@@ -109,9 +108,9 @@ def switch_for(mode: str, gb_per_s: float) -> Iterator[None]:
         disable()
 
 
-def built(model: Model, mode: str) -> GPTModel:
+def built(model: Model, mode: str, layers: int) -> GPTModel:
     config = TransformerConfig(
-        num_layers=LAYERS,
+        num_layers=layers,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         normalization="RMSNorm",
@@ -171,7 +170,7 @@ def results_on(rank: int, modes: list[str], gb_per_s: float, options: Any) -> di
     for mode in modes:
         with switch_for(mode, gb_per_s):
             try:
-                gpt = built(MODELS[options.model], mode)
+                gpt = built(MODELS[options.model], mode, options.layers)
                 round_of(gpt, mode, 0)  # which builds its kernels
             except (AssertionError, RuntimeError, ValueError) as error:
                 if mode in OURS:
@@ -226,6 +225,7 @@ def compare(gb_per_s: float, options: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=list(MODELS), default="llama")
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--link", type=float, nargs="+", default=[350], metavar="GB_PER_S")
     ranks = range(WORKLOAD.cp_size)
     parser.add_argument("--ranks", type=int, nargs="+", choices=ranks, default=[4, 0, 7])
@@ -237,7 +237,8 @@ def main() -> None:
         parser.error(f"--modes {' '.join(options.modes)}: add {BALANCED}")
     # A function that Megatron fuses and torch cannot compile then runs unfused, with a warning.
     torch._dynamo.config.suppress_errors = True
-    print(f"{torch.cuda.get_device_name()}: {LAYERS} layers of {options.model} on {WORKLOAD.name}")
+    layers = f"{options.layers} layers of {options.model}"
+    print(f"{torch.cuda.get_device_name()}: {layers} on {WORKLOAD.name}")
     for gb_per_s in options.link:
         compare(gb_per_s, options)
 
