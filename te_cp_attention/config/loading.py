@@ -136,6 +136,7 @@ _READERS: dict[str, Callable[[str, Entry], Any]] = {
     "check_ranks": _read_flag,
     "link_gb_per_s": _read_speed,
     "layout": lambda name, entry: _read_choice(name, entry, LAYOUTS),
+    "balance_microbatches": _read_flag,
 }
 
 

@@ -23,10 +23,11 @@ class Config:
     check_ranks: bool | None = None
     link_gb_per_s: float | None = None
     layout: str | None = None
+    balance_microbatches: bool | None = None
 
     def __post_init__(self) -> None:
         """For one that is built in Python. A file's mistakes are reported with their line."""
-        for name in "enabled", "deterministic", "check_ranks":
+        for name in "enabled", "deterministic", "check_ranks", "balance_microbatches":
             flag(name, getattr(self, name))
         optional_positive("link_gb_per_s", self.link_gb_per_s)
         choose("backend", "auto" if self.backend is None else self.backend, BACKENDS)
