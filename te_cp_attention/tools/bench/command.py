@@ -8,7 +8,9 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,8 @@ from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
 from . import flex, mixers, report, tables
 from .measure import AUTO, AUTO_IN_ZIGZAG, AUTO_WITH_PARTITION, MODES, ROUNDS, measure
+from .step import command as step
+from .step import packs as step_packs
 from .steps import FLEX, OURS, TE, Contender
 from .verify import compare_at_full_size
 
@@ -38,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
     cases.add_argument("--mixer", choices=MIXERS, help="a hybrid's convolution and recurrence")
+    cases.add_argument("--step", action="store_true", help="whole steps: a replay plus a schedule")
     parser.add_argument("--link-gb-per-s", type=positive_number, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--auto-only", action="store_true", help="skip our forced modes")
@@ -54,15 +59,19 @@ def _fail(message: str) -> int:
 def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    known = mixers.CASES if options.mixer else options.table or tables.TABLE
-    if options.mixer and (options.backend != "auto" or options.auto_only):
-        return _fail("--backend and --auto-only are for attention. Leave them out with --mixer.")
+    known: Sequence[Any] = options.table or tables.TABLE
+    if options.mixer or options.step:
+        known = mixers.CASES if options.mixer else step_packs.CASES
+        if options.backend != "auto" or options.auto_only:
+            return _fail("--backend and --auto-only go with neither --mixer nor --step.")
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
     world, measured = launched_world() or 1, _measure_mixer if options.mixer else _measure
+    if options.step:
+        return _fail(why) if (why := step.why_not(options, world)) else step.run(chosen, options)
     if world == 1:
         return measured(chosen, options, False)
     if options.one_rank:

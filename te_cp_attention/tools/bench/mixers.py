@@ -20,7 +20,6 @@ from torch import Tensor
 from ...adapters import fla, mixer_peers
 from ...layout import BALANCED, ZIGZAG
 from ...mask import Mask
-from ...mixers.passes import forget_mixer_plans
 from ...partition import Partition
 from ..mixers import WIDTH, Kernels, Mixer, mixed, ours, random_inputs
 from ..workload import K, Workload
@@ -127,7 +126,6 @@ def prepared(
 
 def _timed(step: Callable[..., None]) -> float:
     forget_packs()
-    forget_mixer_plans()
     holds = Holds(HOLD_MS)
     step(holds.hold)
     return holds.milliseconds_between() / LAYERS

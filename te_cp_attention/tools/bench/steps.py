@@ -12,6 +12,7 @@ from torch import Tensor
 from ...adapters import transformer_engine
 from ...attention import DotProductAttention
 from ...layout import CONTIGUOUS, ZIGZAG
+from ...mixers.passes import forget_mixer_plans
 from ...partition import Partition
 from ...runtime.plans import forget_plans
 from ...te.boundaries import forget_documents
@@ -59,6 +60,7 @@ def forget_packs() -> None:
     """So that a pack that another round or rank has had is new again."""
     forget_plans()
     forget_documents()
+    forget_mixer_plans()
 
 
 @lru_cache(maxsize=3)
