@@ -1,5 +1,6 @@
 """One call of a mixer, forward and backward: find the plan, compare the ranks, and run it."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from ..runtime.facts import facts_of_batch
 from ..runtime.fingerprints import Facts
 from ..runtime.groups import Ranks
 from ..runtime.passes import on_device_of
+from ..runtime.plans import RECENT_CALLS
 from ..streams import wait_for_tables
 from . import convolution, recurrent
 from .batch import Batch, documents_of
@@ -42,16 +44,35 @@ class Call(NamedTuple):
     options: Options
 
 
+class MixerKind(NamedTuple):
+    """All that a plan takes from its call, and not from its batch."""
+
+    mixer: str
+    settings: tuple[Any, ...]
+    sequences: int
+    size: int
+    rank: int
+
+    def plan(self, mask: bytes, layout: bytes | None, rows: int) -> Any:
+        mixer = MIXERS[self.mixer]
+        batch = Batch(mask, layout, self.sequences, rows, self.size, self.rank)
+        return mixer.plan_for(batch, mixer.Settings(*self.settings))
+
+
+recent_mixers: deque[MixerKind] = deque(maxlen=RECENT_CALLS)
+
+
 def forget_mixer_plans() -> None:
     for cached in documents_of, convolution.plan_for, recurrent.plan_for:
         cached.cache_clear()
 
 
 def _plan(call: Call, rows: int) -> Any:
-    mixer, ranks = MIXERS[call.options.mixer], call.ranks
-    contents = content_of(call.mask), None if call.layout is None else content_of(call.layout)
-    batch = Batch(*contents, call.sequences, rows // call.sequences, ranks.size, ranks.rank)
-    return mixer.plan_for(batch, mixer.Settings(*call.options.settings))
+    options, ranks = call.options, call.ranks
+    kind = MixerKind(options.mixer, options.settings, call.sequences, ranks.size, ranks.rank)
+    recent_mixers.append(kind)
+    layout = None if call.layout is None else content_of(call.layout)
+    return kind.plan(content_of(call.mask), layout, rows // call.sequences)
 
 
 def _facts(call: Call, x: Tensor) -> Facts:

@@ -4,8 +4,10 @@ Plans are kept by the contents of the mask and the layout, and not in a `Partiti
 graph has only its tensors, and a call with `cu_seqlens` has none.
 """
 
+from collections import deque
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from ..backends.hardware import hardware_of
 from ..backends.protocol import Request, Traits
-from ..backends.selection import NoKernelError, require_kernel, takes_irregular_tiles
+from ..backends.selection import Allowed, NoKernelError, require_kernel, takes_irregular_tiles
 from ..encoding import content_of
 from ..layout import forget_layouts, ownership_for
 from ..mask import Contents
@@ -26,6 +28,8 @@ from .context import Geometry, Inputs, Options
 # in flight, and must not push out the dense ones, which are used for the whole run.
 PACKED_PLANS_KEPT = 64
 DENSE_PLANS_KEPT = 256
+# Enough to hold each kind of a model's layers. Those of an earlier model soon drop out.
+RECENT_CALLS = 128
 
 
 def problem_of(mask: Contents, layout: bytes | str, size: int, tensors: Tensors) -> Problem:
@@ -88,6 +92,31 @@ def _is_irregular(content: bytes) -> bool:
     return not ascend_apart(x.q0, x.q1) or x.has_window
 
 
+class CallKind(NamedTuple):
+    """All that a plan takes from its call, and not from its batch."""
+
+    tensors: Tensors
+    size: int
+    placement: Placement
+    traits: Traits
+    allowed: Allowed
+    layout_name: str | None  # None if the call gave a `Layout`
+
+    def plan(self, mask: bytes, layout: bytes | None, shares: tuple[int, int]) -> Plan:
+        is_packed, tensors = Contents.is_packed(mask), self.tensors
+        if is_packed and _is_irregular(mask):
+            heads = tensors.heads, tensors.kv_heads
+            tensors = tensors._replace(
+                irregular=takes_irregular_tiles(self.traits, *heads, self.allowed)
+            )
+        given = layout if self.layout_name is None else self.layout_name
+        cached = _packed_plan if is_packed else _dense_plan
+        return cached(mask, given, shares, self.size, tensors, self.placement)
+
+
+recent_calls: deque[CallKind] = deque(maxlen=RECENT_CALLS)
+
+
 def forget_plans() -> None:
     for cached in _packed_plan, _dense_plan, _is_irregular:
         cached.cache_clear()
@@ -143,10 +172,10 @@ def plan_for(
 ) -> tuple[Plan, Traits]:
     """It raises, on every rank alike and before any message, if no allowed kernel can run it."""
     mask, traits_to_try = content_of(x.mask), _traits_to_try(x, like, geometry, options)
-    is_packed, heads = Contents.is_packed(mask), (geometry.heads, geometry.kv_heads)
     tensors = Tensors(
         geometry.batch,
-        *heads,
+        geometry.heads,
+        geometry.kv_heads,
         geometry.qk_dim,
         geometry.v_dim,
         like.element_size(),
@@ -155,11 +184,9 @@ def plan_for(
         slopes=0 if x.slopes is None else x.slopes.size(0),
         dropout=x.seed is not None,
         return_lse=options.return_lse,
-        irregular=is_packed
-        and _is_irregular(mask)
-        and takes_irregular_tiles(traits_to_try[0], *heads, options.allowed),
     )
-    layout = options.layout if x.layout is None else content_of(x.layout)
-    cached = _packed_plan if is_packed else _dense_plan
-    found = cached(mask, layout, (geometry.rows, geometry.keys), size, tensors, placement)
+    name, layout = (options.layout, None) if x.layout is None else (None, content_of(x.layout))
+    kind = CallKind(tensors, size, placement, traits_to_try[0], options.allowed, name)
+    found = kind.plan(mask, layout, (geometry.rows, geometry.keys))
+    recent_calls.append(kind)
     return found, _feasible(found, traits_to_try, options)
