@@ -2,8 +2,8 @@
 
 import reprlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -61,6 +61,18 @@ def uploaded(values: Tensor, device: torch.device | str) -> Tensor:
         x = values.pin_memory().to(device, non_blocking=True)
         vars(x)["uploaded_from"] = x._version, values.clone(), x.clone()
     return x
+
+
+@contextmanager
+def standing_in(values: Tensor, x: Tensor, fault: str) -> Iterator[None]:
+    """Take `x` for an upload of `values` meanwhile. If it is none, the device stops the run."""
+    copy = uploaded(values, x.device)
+    torch._assert_async((x == copy).all(), fault)
+    vars(x)["uploaded_from"] = x._version, values, copy
+    try:
+        yield
+    finally:  # A collective may fill the same tensor with the next batch.
+        vars(x).pop("uploaded_from", None)
 
 
 def known_on_host(x: Tensor) -> Tensor:

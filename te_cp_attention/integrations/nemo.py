@@ -7,6 +7,7 @@ from typing import Any
 from te_cp_attention.config import ConfigSource, load_config
 from te_cp_attention.integrations.megatron import enable, verify
 from te_cp_attention.integrations.megatron.errors import cannot_follow
+from te_cp_attention.integrations.megatron.steps.objections import NEMO, cannot_deal
 from te_cp_attention.layout import ZIGZAG
 
 
@@ -34,6 +35,8 @@ def with_cp_attention(recipe: Any, config: ConfigSource) -> Any:
         return recipe
     if settings.layout is not None and settings.layout != ZIGZAG:
         raise cannot_follow(settings.layout, "NeMo's data step slices zigzag itself")
+    if settings.balance_microbatches:
+        raise cannot_deal(NEMO)
     return nemo_run.Partial(
         run_with_cp_attention,
         entry_point=entry_point,

@@ -36,6 +36,11 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
             "cp_attention.layout is balanced, but swap_attention changes only the attention, and "
             "the RoPE of TransformerEngine's layers assumes zigzag. Remove the layout key."
         )
+    if settings.balance_microbatches:
+        raise ConfigError(
+            "cp_attention.balance_microbatches is true, but swap_attention changes only the "
+            "attention, and sees no whole step. Remove the key, and call deal_packs in your loop."
+        )
     if reason := transformer_engine.why_unavailable():
         raise ImportError(f"swap_attention needs TransformerEngine, but {reason}.")
     theirs = transformer_engine.attention_class()

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..encoding import content_of
+from ..encoding import Opaque, content_of
 from ..host_values import unwatched
 from ..layout import check_divisible
-from ..mask import banded
+from ..mask import Mask, banded
 from ..offsets import MOST_TOKENS, preview
 from ..patterns.documents import Documents
 from ..runtime.agreement import sharing_errors
@@ -104,6 +104,11 @@ def _read(
     if settings not in sides.masks:
         sides.masks[settings] = _encoded(sides, settings, frame)
     return sides.masks[settings]
+
+
+def mask_of_offsets(offsets: Boundaries, settings: Settings, frame: Frame, reader: int) -> Mask:
+    """For self-attention. A later call on equal offsets finds them checked, and this mask made."""
+    return Mask(Opaque(_read(offsets, offsets, settings, frame, Hints(), reader)))
 
 
 def _sight(

@@ -13,6 +13,14 @@ def test_the_balanced_layout_is_refused():
         swap_attention(stand_in_model(), {"layout": "balanced"})
 
 
+def test_dealing_is_refused():
+    with (
+        installed_as_te(),
+        pytest.raises(ConfigError, match=r"balance_microbatches.*no whole step"),
+    ):
+        swap_attention(stand_in_model(), {"balance_microbatches": True})
+
+
 def binds_only_its_own_layout(place):
     with installed_as_te():
         model = stand_in_model()

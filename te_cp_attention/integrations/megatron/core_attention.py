@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from te_cp_attention.arguments import integer, refusal, tensor
@@ -14,9 +15,13 @@ from te_cp_attention.integrations.megatron.batches import pack_of
 from te_cp_attention.integrations.megatron.layouts import cuts, layers, objections
 from te_cp_attention.integrations.megatron.layouts.patching import guard_whole_row_slicer
 from te_cp_attention.integrations.megatron.mask_arguments import Layer, mask_arguments
+from te_cp_attention.integrations.megatron.steps import progress
 from te_cp_attention.layout import BALANCED
+from te_cp_attention.mask import Mask
 from te_cp_attention.runtime.agreement import sharing_errors
 from te_cp_attention.runtime.groups import ranks_of
+from te_cp_attention.te.boundaries import Boundaries, Frame
+from te_cp_attention.te.masks import mask_of_offsets
 from te_cp_attention.te.settings import layout_of
 
 
@@ -61,6 +66,8 @@ class CoreAttention(DotProductAttention):
             objections.refuse_config(settings.layout, config)
             if objections.is_imposed(settings.layout, config):
                 layers.require_patches(settings.layout)
+        if settings.balance_microbatches:
+            progress.require_the_switch()
         guard_whole_row_slicer()
         if config.context_parallel_size > 1:
             layers.refuse_other_patches(settings.layout or objections.framework_layout(config))
@@ -148,6 +155,8 @@ class CoreAttention(DotProductAttention):
         bf16_backward: bool | None = None,
     ) -> Tensor:
         """`[s, b, heads, d]` to `[s, b, heads * d_v]`, or packed, the same without `b`."""
+        if self.settings.balance_microbatches and self.training and torch.is_grad_enabled():
+            progress.require_a_step(is_training=True)
         layer_group = self.cp_group
         scheduled = getattr(packed_seq_params, "cp_group", None)
         with sharing_errors(ranks_of(scheduled or layer_group), self.check_ranks):
@@ -183,6 +192,11 @@ class CoreAttention(DotProductAttention):
         max_logit, so_far = max_logit.detach(), self.current_max_attn_logits
         self.current_max_attn_logits = max_logit if so_far is None else so_far.maximum(max_logit)
         return out
+
+    def mask_of_pack(self, offsets: Boundaries, frame: Frame) -> Mask:
+        """The very mask that a causal call on these offsets will have."""
+        settings = self._settings("thd", "padding_causal", None, None)
+        return mask_of_offsets(offsets, settings, frame, id(self))
 
     def _check_layout(
         self, packed_seq_params: Any, pack: cuts.Tag | None, group: CpGroup, query: Tensor

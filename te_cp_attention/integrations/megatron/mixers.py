@@ -1,6 +1,6 @@
 """Run Megatron's recurrent layers through `convolve` and `recur`, in the attention's layout."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,10 +91,4 @@ def _cut_of(params: Any, layout: str, ranks: Ranks, rows: int, reader: int) -> c
         for name in ("cu_seqlens_q", "cu_seqlens_kv")
     )
     sides = documents_of(queries, keys, Frame((tokens, tokens), 0, ranks.size, layout), reader)
-    return _shared(cuts.Cut.of(layout, sides.queries.offsets, ranks.size, ranks.rank))
-
-
-@lru_cache(maxsize=32)
-def _shared(cut: cuts.Cut) -> cuts.Cut:
-    """The first of equal cuts, which has worked out its partition already."""
-    return cut
+    return cuts.Cut.of(layout, sides.queries.offsets, ranks.size, ranks.rank)

@@ -19,6 +19,7 @@ from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.layouts.patching import impose
 from te_cp_attention.integrations.megatron.mixers import become_served
 from te_cp_attention.integrations.megatron.specs import stock_classes
+from te_cp_attention.integrations.megatron.steps.schedules import follow_steps
 from te_cp_attention.layout import ZIGZAG
 
 
@@ -26,6 +27,7 @@ def patch_megatron(settings: Config, undo: ExitStack) -> None:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
     impose(settings.layout or ZIGZAG, undo)
+    follow_steps(settings, undo)
     for stock in stock_classes():
         if isinstance(stock, type):  # not the placeholder for an absent TE
             _wrap(stock, "__init__", functools.partial(_become_ours, stock, settings), undo)

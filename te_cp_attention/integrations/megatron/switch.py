@@ -15,6 +15,7 @@ from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron import other_attention, patches
 from te_cp_attention.integrations.megatron.inventory import Inventory
 from te_cp_attention.integrations.megatron.specs import stock_classes
+from te_cp_attention.integrations.megatron.steps import progress
 
 _serial_numbers = itertools.count()
 _active: "_Switch | None" = None
@@ -28,7 +29,8 @@ def enable(config: ConfigSource) -> Config:
     nothing was. A process that ends without having built a model exits with status 2.
     Under CP, the recurrent layers of megatron-core 0.21 run through `convolve` and `recur`.
     A `layout` other than zigzag also patches Megatron's slicers, RoPE and multi-token prediction,
-    and what cannot follow it raises SwitchError. With `enabled: false` nothing happens.
+    and what cannot follow it raises SwitchError. So does `balance_microbatches`, which deals each
+    training step's batches. With `enabled: false` nothing happens.
     """
     global _active
     settings = load_config(config)
@@ -76,12 +78,15 @@ class _Switch:
         self.handover = workers.hand_down(workers.MEGATRON, settings, self.verify)
         self.inventory = Inventory(f"switch{next(_serial_numbers)}")
         self.forward_hook: Any = None
+        self.has_run = False
         self.undo.callback(self._stop_awaiting_forward)
 
     def verify(self) -> None:
         if self.inventory.saw_model:
             self.inventory.require_a_swap(in_forward=False)
             self.inventory.report()
+            if self.has_run and self.handover.settings.balance_microbatches:
+                progress.require_a_step(is_training=False)
         # Of the launcher's children, only some are meant to build a model.
         elif self.handover.is_launcher() and not self.handover.is_used():
             raise SwitchError(
@@ -139,6 +144,7 @@ class _Switch:
         parts = (part for part in module.modules() if isinstance(part, self.megatron_module))
         if (model := next(parts, None)) is not None:
             self._note_model(model)
+            self.has_run = True
             for owner in module.modules():  # built too early, or unpickled from another process
                 if isinstance(slot := getattr(owner, "core_attention", None), Module):
                     self._note_slot(owner, slot)

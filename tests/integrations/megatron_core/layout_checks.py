@@ -194,12 +194,16 @@ def check_the_experts_auxiliary_loss_is_as_in_zigzag():
     _assert_close(found, packs.summed(zigzag, zigzag))
 
 
-def _latent_step_on_each_document(lengths=PACKS, **fields):
-    """With our attention on one rank, since Megatron's local one takes no MLA."""
-    # Without TE these names are None or mocks, and Megatron passes them to isinstance.
+def allow_latent_attention_without_te():
+    """These names are then None or mocks, and Megatron passes them to isinstance."""
     for name in ("TELinear", "TEColumnParallelLinear", "QuantizedTensor"):
         if not isinstance(getattr(multi_latent_attention, name, None), type):
             setattr(multi_latent_attention, name, type(name, (), {}))
+
+
+def _latent_step_on_each_document(lengths=PACKS, **fields):
+    """With our attention on one rank, since Megatron's local one takes no MLA."""
+    allow_latent_attention_without_te()
     enable({})
     return packs.on_each_document(config_for(**LATENT, **fields), lengths)
 

@@ -79,6 +79,8 @@ def check_a_recipe_that_is_disabled_wrong_or_builds_nothing():
         with_cp_attention(with_cp_attention(recipe, {}), {})
     with raises(SwitchError, "layout is balanced, but NeMo's data step slices zigzag itself"):
         with_cp_attention(recipe, {"layout": "balanced"})
+    with raises(SwitchError, "balance_microbatches is true, but NeMo"):
+        with_cp_attention(recipe, {"balance_microbatches": True})
     with raises(TypeError, "must be a run.Partial"):
         with_cp_attention(small_llama(), {})
     with raises(SwitchError, "no Megatron-Core model was built"):

@@ -19,6 +19,7 @@ RECENT += ["layout_checks", "layout_refusal_checks", "mask_checks", "other_atten
 RECENT += ["whole_row_checks", "travel_checks", "reset_mask_checks"]
 LAYOUTS = ["layout_checks", "whole_row_checks", "switch_checks"]
 HYBRIDS = ["hybrid_checks", "hybrid_refusal_checks"]
+STEPS = ["dealing_checks", "dealing_refusal_checks", "ahead_checks"]
 # Variations of a check that runs by default.
 LONG = {
     "layout_checks.check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker",
@@ -40,10 +41,21 @@ LONG |= {name for module in HYBRIDS for name in check_names(module)} - {
     "hybrid_refusal_checks.check_a_caller_that_slices_zigzag_itself",
     "hybrid_refusal_checks.check_masks_other_than_causal_documents",
 }
+LONG |= {name for module in STEPS for name in check_names(module)} - {
+    "dealing_checks.check_two_replicas_with_cp",
+    "dealing_checks.check_two_replicas_with_a_pipeline",
+    "dealing_refusal_checks.check_settings_that_would_train_differently",
+    "dealing_refusal_checks.check_the_key_is_never_ignored",
+    "ahead_checks.check_a_new_pack_is_neither_read_back_nor_planned_in_a_layer",
+    "ahead_checks.check_offsets_that_change_later_stop_the_run",
+}
 # Each release of megatron-core, its checks, and the frameworks that are built on it.
 SUITES = {
     "installed": ([*RECENT, *EVERY_RELEASE], {}),
-    NEWEST: ([*RECENT, *EVERY_RELEASE, *HYBRIDS, "bridge_checks"], {"megatron-bridge": "0.8.0"}),
+    NEWEST: (
+        [*RECENT, *EVERY_RELEASE, *HYBRIDS, *STEPS, "bridge_checks"],
+        {"megatron-bridge": "0.8.0"},
+    ),
     **dict.fromkeys(("0.20.1", "0.19.2", "0.17.1"), (LAYOUTS, {})),
     "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
     "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),

@@ -162,6 +162,10 @@ def step(chunks, microbatches, cut, total=TOTAL):
         micro_batch_size=1,
         forward_only=False,
     )
+    return outcome(chunks, losses)
+
+
+def outcome(chunks, losses):
     found = {"loss": sum(losses, torch.zeros(())).cpu()}
     for chunk in chunks:
         for name, parameter in parameters([chunk]).items():

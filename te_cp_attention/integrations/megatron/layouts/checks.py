@@ -30,11 +30,14 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     storage_offsets,
     tag_on,
 )
+from te_cp_attention.integrations.megatron.steps import expected
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 
 def check_batch(call: PatchedCall) -> Any:
     """`GPTModel.forward` and `build_schedule_plan`."""
+    if call["packed_seq_params"] is not None:
+        _recognize_offsets(call)
     _drop_inferred_cuts(call["packed_seq_params"])
     config, pack = call["self"].config, pack_of(call["packed_seq_params"])
     _require_one_row(call)
@@ -60,6 +63,12 @@ def check_hybrid_batch(call: PatchedCall) -> Any:
     if call.layout == ZIGZAG and adapter.layouts_in(call["self"].decoder) - {ZIGZAG}:
         return call.proceed()  # Megatron cuts and converts the batch, and we changed neither.
     return check_batch(call)
+
+
+@torch._disable_dynamo
+def _recognize_offsets(call: PatchedCall) -> None:
+    has_cp = call["self"].config.context_parallel_size > 1
+    expected.recognize_all(call["packed_seq_params"], _place(call) if has_cp else (1, 0))
 
 
 @torch._disable_dynamo

@@ -15,6 +15,7 @@ from te_cp_attention.mask import Mask
 from te_cp_attention.partition import Partition
 from te_cp_attention.plan.ownership import Ownership
 from te_cp_attention.plan.runs import Ints
+from te_cp_attention.runtime.plans import PACKED_PLANS_KEPT
 from te_cp_attention.uploads import taken
 
 
@@ -62,10 +63,9 @@ class Cut:
         A middle pipeline stage has only the offsets, so the layout is the one that they name.
         """
         if self.masks is None:
-            mask, layout = Mask.documents(self._bounds), Layout.of(self._ownership(self.layout))
-        else:
-            mask = self.masks.for_window(None)
-            layout = layout_named(self.layout, mask, self.size)
+            return _documents_in(self.layout, self.offsets, self.size, self.rank)
+        mask = self.masks.for_window(None)
+        layout = layout_named(self.layout, mask, self.size)
         return Partition.of_rank(mask, self.size, self.rank, layout)
 
     def _ownership(self, layout: str) -> Ownership:
@@ -78,7 +78,7 @@ class Cut:
         """Each row's place in its document, or the position that the batch gave it."""
         if self.own_positions is not None:
             return self.own_positions[self.partition.indices.numpy()]
-        return self.partition.positions.numpy()
+        return _positions_in(self.partition)
 
     @cached_property
     def is_zigzag(self) -> bool:
@@ -107,6 +107,19 @@ class Cut:
                 f"offsets end at {self.tokens}"
             )
             raise cannot_follow(self.layout, what, "Count trailing padding in the last offset")
+
+
+@lru_cache(PACKED_PLANS_KEPT)
+def _documents_in(layout: str, offsets: tuple[int, ...], size: int, rank: int) -> Partition:
+    """Planning ahead, the slicer and each mixer make equal cuts of one pack."""
+    cut = Cut(layout, offsets, size, rank)
+    mask = Mask.documents(cut._bounds)
+    return Partition.of_rank(mask, size, rank, Layout.of(cut._ownership(layout)))
+
+
+@lru_cache(maxsize=16)
+def _positions_in(part: Partition) -> Ints:
+    return part.positions.numpy()
 
 
 @lru_cache(maxsize=16)

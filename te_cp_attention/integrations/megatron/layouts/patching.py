@@ -176,7 +176,7 @@ def impose(layout: str, undo: ExitStack) -> None:
             undo.callback(setattr, owner, name, original)
         else:
             functions[original] = following
-    _replace(functions, undo)
+    replace_everywhere(functions, undo)
     _followed.append(layout)
     undo.callback(_followed.clear)
     undo.callback(recent.forget)
@@ -249,7 +249,8 @@ def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -
         return call.proceed()
 
     found = [getattr(sys.modules[module], name, None) for name in names]  # Some need TE.
-    _replace({f: _following(f, layout, refuse) for f in filter(inspect.isfunction, found)}, undo)
+    functions = filter(inspect.isfunction, found)
+    replace_everywhere({f: _following(f, layout, refuse) for f in functions}, undo)
 
 
 def _calling(
@@ -286,7 +287,7 @@ def _following(
     return _calling(original, layout, unless_disabled, why_not)
 
 
-def _replace(functions: dict[Function, Function], undo: ExitStack) -> None:
+def replace_everywhere(functions: dict[Function, Function], undo: ExitStack) -> None:
     _rebind(functions)
     undo.callback(_rebind, {new: old for old, new in functions.items()})
 

@@ -24,6 +24,7 @@ from te_cp_attention.integrations.megatron.layouts.cuts import (
     leave_tags,
 )
 from te_cp_attention.integrations.megatron.mask_tensors import note_documents
+from te_cp_attention.integrations.megatron.steps import expected
 from te_cp_attention.layout import CONTIGUOUS, ZIGZAG
 
 _NOT_PER_TOKEN = {"cu_seqlens", "cu_seqlens_padded", "max_seqlen", "dataset_id", "local_cp_size"}
@@ -123,6 +124,7 @@ def _offsets_and_cut(
 ) -> tuple[Tensor, Cut]:
     name = "cu_seqlens" if batch.get("cu_seqlens_padded") is None else "cu_seqlens_padded"
     drop_tag(batch[name])
+    expected.recognize(batch[name])
     return batch[name], Cut.of(layout, offsets_on_host(name, batch[name]).numpy(), size, rank)
 
 
@@ -166,6 +168,8 @@ def _mask_padding(batch: dict[str, Any]) -> None:
     names = "cu_seqlens", "cu_seqlens_padded"
     if any(batch.get(name) is None for name in names):
         return
+    expected.recognize(batch["cu_seqlens"], is_real=True)
+    expected.recognize(batch["cu_seqlens_padded"])
     real, padded = (offsets_on_host(name, batch[name]) for name in names)
     marks = {
         key: mark

@@ -1,0 +1,100 @@
+"""Let the offsets that a batch had on the CPU stand in for those that the script put on the GPU.
+
+Only their order says that the two belong together, and a script may change offsets on the way. So
+the first ones are read back and compared. If all of those matched, the device compares the rest.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from te_cp_attention.capture import is_capturing
+from te_cp_attention.host_values import known_on_host, standing_in, unwatched
+from te_cp_attention.integrations.megatron.steps.packs import Pack
+
+COMPARED_ON_HOST = 8  # microbatches
+_FAULT = (
+    "The model's cu_seqlens are not those that the data iterator gave, though in the first "
+    "microbatches they were. Change offsets in the data set, or in place, as with copy_()."
+)
+
+
+class Arrival(NamedTuple):
+    """How a model is given a pack's offsets."""
+
+    size: int  # of its CP group
+    rank: int
+    has_padded: bool  # whether `cu_seqlens_q_padded` is set
+    has_real: bool  # whether `cu_seqlens_q` is another tensor than that
+
+
+@dataclass
+class Record:
+    """What one forward step function has done with offsets so far."""
+
+    matches: int = 0
+    has_differed: bool = False
+    arrival: Arrival | None = None
+
+
+class _Expectation(NamedTuple):
+    pack: Pack
+    record: Record
+    stand_ins: ExitStack
+
+
+_latest: list[_Expectation] = []
+
+
+@contextmanager
+def expecting(pack: Pack | None, record: Record) -> Iterator[None]:
+    with ExitStack() as stand_ins:
+        _latest[:] = [] if pack is None else [_Expectation(pack, record, stand_ins)]
+        try:
+            yield
+        finally:
+            _latest.clear()
+
+
+@torch._disable_dynamo
+def recognize(x: Any, is_real: bool = False) -> None:
+    """`x` should hold the stored offsets of the expected pack, or else the real ones."""
+    if not _latest or not isinstance(x, Tensor) or x.is_inference() or is_capturing():
+        return
+    pack, record, stand_ins = _latest[0]
+    offsets = pack.real if is_real else pack.stored
+    if record.has_differed or x.numel() != len(offsets):
+        record.has_differed = True
+        return
+    with unwatched():
+        values = known_on_host(x)
+        if not values.is_cpu:
+            # A tensor that was written in place may be one that the script changes only at times.
+            is_trusted = record.matches >= COMPARED_ON_HOST and not x._version
+            values = torch.tensor(offsets, device="cpu").view(x.shape) if is_trusted else x.cpu()
+            stand_ins.enter_context(standing_in(values.to(x.dtype), x, _FAULT))
+        record.has_differed = not np.array_equal(values.numpy().ravel(), offsets)
+
+
+@torch._disable_dynamo
+def recognize_all(params: Any, place: tuple[int, int]) -> None:
+    """For the `PackedSeqParams` that reach a model on this size and rank of CP."""
+    if not _latest or getattr(params, "qkv_format", None) != "thd":
+        return
+    queries, keys = (
+        (getattr(params, name), getattr(params, f"{name}_padded"))
+        for name in ("cu_seqlens_q", "cu_seqlens_kv")
+    )
+    roles: dict[int, tuple[Any, bool]] = {}
+    for real, padded in queries, keys:
+        roles |= {id(real): (real, padded is not None), id(padded): (padded, False)}
+    for x, is_real in roles.values():
+        recognize(x, is_real)
+    (real, padded), record = queries, _latest[0].record
+    record.matches += real is not None and not real.is_inference()
+    record.arrival = Arrival(*place, padded is not None, roles[id(real)][1])

@@ -1,0 +1,76 @@
+"""What would train differently once packs change their replica and their turn."""
+
+import sys
+from typing import Any
+
+from te_cp_attention.integrations.dealer import KEY
+from te_cp_attention.integrations.errors import SwitchError
+from te_cp_attention.integrations.foreign import package_of
+
+_REBUILDS = "builds each step's microbatches by itself"
+# Fields of a TransformerConfig, with the reason why they must be unset.
+_FIELDS = {
+    "sequence_packing_scheduler": _REBUILDS,
+    "dynamic_context_parallel": _REBUILDS,
+    "hybrid_context_parallel": _REBUILDS,
+    "moe_enable_routing_replay": "replays experts in the order in which they were recorded",
+}
+# Megatron-LM's arguments that pair a teacher's logits with microbatches by their place alone.
+_STORED_LOGITS = (
+    *("logits_load_dir", "logits_save_dir"),
+    *("logits_load_directory", "logits_save_directory"),  # their names from 0.21 on
+)
+NEMO = "NeMo fetches its batches and reduces its losses in its own way"
+
+
+def cannot_deal(what: str, fix: str = "") -> SwitchError:
+    advice = f"{fix}, or remove" if fix else "Remove"
+    return SwitchError(f"cp_attention.{KEY} is true, but {what}. {advice} that key.")
+
+
+def refuse_config(config: Any) -> None:
+    if not config.calculate_per_token_loss:
+        what = (
+            "calculate_per_token_loss=False: the loss is then normalized in each microbatch, and "
+            "not over the whole step"
+        )
+        raise cannot_deal(what, "Set it to True")
+    for name, reason in _FIELDS.items():
+        if value := getattr(config, name, None):
+            raise cannot_deal(f"{name}={value!r} {reason}", "Turn it off")
+    if config.num_moe_experts and "global_aux_loss" in config.moe_router_load_balancing_type:
+        what = (
+            "moe_router_load_balancing_type='global_aux_loss' weighs each microbatch by those "
+            "beside it and before it"
+        )
+        raise cannot_deal(what, "Use aux_loss or seq_aux_loss")
+    graphs = [getattr(config, name, None) for name in ("cuda_graph_impl", "cuda_graph_scope")]
+    if "full_iteration" in str(graphs):
+        what = "a full_iteration CUDA graph would replay the deal of the step that it captured"
+        raise cannot_deal(what, "Capture single layers")
+
+
+def refuse_step(arguments: dict[str, Any]) -> None:
+    """For the arguments of one of Megatron's schedules."""
+    if arguments.get("collect_non_loss_data"):
+        raise cannot_deal(
+            "collect_non_loss_data=True would return outputs of other replicas' packs"
+        )
+    if package_of(getattr(arguments["forward_step_func"], "__module__", None) or "") == "nemo":
+        raise cannot_deal(NEMO)
+    for name in "pg_collection", "p2p_communicator":
+        if (kind := type(arguments.get(name)).__name__).startswith("MultiModule"):
+            raise cannot_deal(f"{name} is a {kind}, whose modules have replicas of their own")
+    given = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    for name in _STORED_LOGITS:
+        if getattr(given, name, None):
+            what = f"--{name.replace('_', '-')} finds each microbatch's logits by its place"
+            raise cannot_deal(what, "Distill from a live teacher")
+
+
+def require_a_count(outputs: Any) -> Any:
+    """For what a script's loss function returns."""
+    if len(outputs) == 2:
+        what = "the loss function returns no count of tokens, so it normalizes each microbatch"
+        raise cannot_deal(what, "Return the summed loss, the count and the report")
+    return outputs

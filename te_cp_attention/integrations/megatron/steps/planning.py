@@ -1,0 +1,51 @@
+"""Do all that a new pack needs of the host, before its microbatch begins."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from torch.nn import Module
+
+from te_cp_attention.ahead import plan_ahead
+from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.errors import WHOLE_ROW
+from te_cp_attention.integrations.megatron.layouts.cuts import Cut
+from te_cp_attention.integrations.megatron.steps.expected import Arrival
+from te_cp_attention.integrations.megatron.steps.packs import Pack
+from te_cp_attention.layout import ZIGZAG
+from te_cp_attention.mask import Mask
+from te_cp_attention.te.boundaries import Boundaries, Frame
+
+# A layer's config may refer to the model, which must stay free to go.
+_kinds: WeakKeyDictionary[Module, WeakValueDictionary[Any, CoreAttention]] = WeakKeyDictionary()
+
+
+def _one_layer_for_each_window(chunks: Sequence[Module]) -> list[CoreAttention]:
+    for chunk in chunks:
+        if chunk not in _kinds:
+            layers = (x for x in chunk.modules() if isinstance(x, CoreAttention))
+            _kinds[chunk] = WeakValueDictionary({layer.window_size: layer for layer in layers})
+    return list({key: x for chunk in chunks for key, x in _kinds[chunk].items()}.values())
+
+
+def plan_pack(pack: Pack, arrival: Arrival, layout: str, chunks: Sequence[Module]) -> None:
+    """For a pack that will arrive as the last one did. One that cannot be cut is refused later."""
+    cut = Cut.of(layout, pack.stored, arrival.size, arrival.rank)
+    if layout == ZIGZAG and cut.size > 1 and not cut.divides_for_zigzag:
+        cut = replace(cut, layout=WHOLE_ROW)
+    stored = torch.from_numpy(pack.stored)
+    real = torch.from_numpy(pack.real) if arrival.has_real else stored
+    offsets = Boundaries(real, stored if arrival.has_padded else None)
+
+    def mask_of(layer: CoreAttention) -> Mask:
+        if cut.layout == WHOLE_ROW:
+            return Mask.documents(real, cu_seqlens_padded=stored, window_size=layer.window_size)
+        return layer.mask_of_pack(offsets, Frame((cut.tokens, cut.tokens), 0, cut.size, layout))
+
+    with suppress(ValueError):
+        plan_ahead(cut.partition, [mask_of(x) for x in _one_layer_for_each_window(chunks)])
+        if cut.layout != ZIGZAG:
+            _ = cut.positions  # In zigzag, Megatron's RoPE finds them by itself.
