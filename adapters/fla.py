@@ -58,10 +58,7 @@ def why_unavailable() -> str | None:
     try:
         _stages()
     except Exception as error:  # A broken install raises anything.
-        return (
-            f"{version()} cannot serve ({type(error).__name__}: {error}). Install "
-            "te-cp-attention[hybrid], which has the release that it needs"
-        )
+        return f"{version()} cannot serve ({type(error).__name__}: {error}). Install fla-core 0.6.2"
     return None
 
 

@@ -5,10 +5,14 @@ Importing this does not import Megatron.
 
 import importlib
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
+
+from . import fla
 
 RELEASE = "0.21"
 DELTA_RULES, MAMBA = "megatron.core.ssm.gated_delta_net", "megatron.core.ssm.mamba_mixer"
@@ -103,6 +107,10 @@ def why_not_served(name: str, config: Any, submodules: Any) -> str | None:
     for field, required in _REQUIRED[name].items():
         if (value := getattr(config, field)) != required:
             return f"it has {field}={value!r}, where convolve and recur need {required!r}"
+    # Plain torch would stand in for fla, and be far slower than the layer that it replaces.
+    has_kernels = name != "MambaMixer" and torch.cuda.is_available() and find_spec("fla")
+    if has_kernels and (why := fla.why_unavailable()):
+        return why
     if getattr(submodules, "split_conv1d_scan", None) is not None:
         return "its spec names a split_conv1d_scan of its own"
     scopes = {scope.name for scope in config.cuda_graph_modules or ()}
@@ -145,7 +153,8 @@ def without_head_limit(check: Callable[[Any], None], config: Any) -> None:
     names, size = ("linear_num_key_heads", "linear_num_value_heads"), config.context_parallel_size
     counts = {name: getattr(config, name) for name in names}
     # Otherwise the check is due to fail, and its message should show the true counts.
-    if all(n and n % config.tensor_model_parallel_size == 0 for n in counts.values()):
+    keys, values = counts.values()
+    if keys and values and not keys % config.tensor_model_parallel_size and not values % keys:
         vars(config).update({name: n * size for name, n in counts.items()})
     try:
         check(config)

@@ -36,6 +36,7 @@ class MambaMixer(Served, stock.MambaMixer):
 
     def _mamba_chunk(self, hidden_states: Tensor, packed_seq_params: Any) -> Tensor:
         """All but the output projection. Megatron's two-stage execution calls this too."""
+        _refuse_unread_boundaries(packed_seq_params)
         operations = self.operations(hidden_states, packed_seq_params, self.pg_collection)
         values, keys = self.d_inner_local_tp, self.ngroups_local_tp * self.d_state
         projected = self.in_proj(hidden_states)[0].transpose(0, 1)
@@ -52,6 +53,22 @@ class MambaMixer(Served, stock.MambaMixer):
 
     def forward_post_core_attn(self, y: Tensor) -> tuple[Tensor, Tensor | None]:
         return self.out_proj(y)
+
+
+def _refuse_unread_boundaries(params: Any) -> None:
+    """Megatron's Mamba also parts documents by these, which no other layer or cut follows."""
+    if params is None:
+        return
+    if params.qkv_format != "thd":
+        raise ValueError(
+            f"MambaMixer got packed_seq_params with qkv_format={params.qkv_format!r}. Set it to "
+            "'thd', or pass None for a dense batch."
+        )
+    if params.seq_idx is not None and params.total_tokens is None:
+        raise ValueError(
+            "MambaMixer got a packed_seq_params.seq_idx that Megatron did not derive from the "
+            "offsets. Leave it out, and mark the documents in cu_seqlens_q."
+        )
 
 
 @jit_fuser

@@ -10,6 +10,7 @@ from te_cp_attention.runtime.tracing import CAN_TRACE
 from tests.support.cases import Target
 from tests.support.ranks import Pool
 from tests.support.threads import Threads
+from tests.support.tuning import skip_tuning
 
 
 def pytest_addoption(parser):
@@ -69,6 +70,7 @@ def target(request):
     torch.set_num_threads(1)
     backend = request.config.getoption("--backend")
     if request.config.getoption("--device") == "cuda":
+        skip_tuning()
         return Target("cuda", backend, torch.bfloat16, dim=128, stretch=7)
     return Target("cpu", backend)
 

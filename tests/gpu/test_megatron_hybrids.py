@@ -10,6 +10,7 @@ import pytest
 
 from examples.megatron_on_cpu import import_megatron
 from te_cp_attention.tools.ranks import Job, RankFailedError, local_ranks, messages_of
+from tests.support.tuning import skip_tuning
 
 RANKS = 4
 LOSS_BOUND, GRADIENT_BOUND = 2e-3, 6e-2  # relative
@@ -31,7 +32,7 @@ def run_cases(mixer):
     import_megatron("cuda")
     from tests.support.megatron_core import hybrid_cases
 
-    hybrid_cases.skip_tuning()
+    skip_tuning()
     yield from hybrid_cases.outcomes(mixer, "cuda")
 
 

@@ -7,9 +7,11 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from te_cp_attention.tools.ranks import Job, local_ranks, messages_of
+from tests.support.tuning import skip_tuning
 
 # Imported once, and not in each rank.
 multiprocessing.set_forkserver_preload(["torch._dynamo", "te_cp_attention"])
@@ -40,6 +42,8 @@ def _place(size, rank):
 
 def _serve(inboxes):
     warnings.filterwarnings("error", ".*failed its trial")
+    if torch.cuda.is_initialized():
+        skip_tuning()
     rank = dist.get_rank()
     places = {size: _place(size, rank) for size in range(2, len(inboxes) + 1)}
     while True:

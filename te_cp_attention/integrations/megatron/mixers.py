@@ -86,9 +86,10 @@ def _cut_of(params: Any, layout: str, ranks: Ranks, rows: int, reader: int) -> c
     if ranks.size > 1 and cuts.layout_behind(offsets, layout) != ZIGZAG:
         return cuts.cut_behind(offsets, layout, rows)
     # These are the attention's own arguments, so one read from the GPU serves all layers.
+    names = "cu_seqlens_q", "cu_seqlens_q" if params.cu_seqlens_kv is None else "cu_seqlens_kv"
     queries, keys = (
         boundaries_of(name, getattr(params, name), getattr(params, f"{name}_padded"))
-        for name in ("cu_seqlens_q", "cu_seqlens_kv")
+        for name in names
     )
     sides = documents_of(queries, keys, Frame((tokens, tokens), 0, ranks.size, layout), reader)
     return _shared(cuts.Cut.of(layout, sides.queries.offsets, ranks.size, ranks.rank))

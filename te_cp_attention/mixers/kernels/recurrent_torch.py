@@ -79,11 +79,12 @@ class _Chained(NamedTuple):
 
 
 def _chained(x: Operands, chain: Chain) -> _Chained:
-    (rows, heads, _), key_dim = x.v.shape, x.k.size(2)
+    (_, heads, value_dim), key_dim = x.v.shape, x.k.size(2)
+    rows = int(chain.pieces.runs.stop.max(initial=0))  # So a rank with only padding needs no room.
     q, k = x.log_decay.new_empty(2, rows, heads, key_dim)
     w = None if x.beta is None else torch.empty_like(k)
-    values = x.log_decay.new_empty(x.v.shape)
-    decay = torch.empty_like(torch.atleast_3d(x.log_decay))
+    values = x.log_decay.new_empty(rows, heads, value_dim)
+    decay = torch.empty_like(torch.atleast_3d(x.log_decay[:rows]))
     for c in _chunks(x, chain):
         c.of(q)[:], c.of(k)[:], c.of(decay)[:] = c.q * c.since_start, c.k * c.until_end, c.decay
         if w is None or c.beta is None:
@@ -123,8 +124,8 @@ def _gradients(
 
 
 def backward(x: Operands, kept: list[Tensor], dout: Tensor, chain: Chain) -> list[Tensor]:
-    y, dout = _chained(x, chain), dout.to(x.log_decay.dtype)
-    dvalues = torch.empty_like(y.values)
+    y = _chained(x, chain)
+    dout, dvalues = dout[: len(y.values)].to(x.log_decay.dtype), torch.empty_like(y.values)
     for c in _chunks(x, chain):
         c.of(dvalues)[:] = chain.scale * c.scores(c.q).mT @ c.of(dout)
     dstates = chain.backward(y.q, y.k, y.w, dvalues, y.decay, dout)

@@ -87,6 +87,8 @@ def _measure_mixer(chosen: list[Workload], options: argparse.Namespace, on_clust
         for who in mixers.contenders_for(mixer, case.cp_size)
     ]
     method = f"{report.method(options.link_gb_per_s, cluster)} The sizes are {mixer.model}'s."
+    for peer, why in mixers.missing_peers(mixer, chosen[0].cp_size).items():
+        method += f"\n{peer} is left out: {why}."
     if cluster is None or cluster.rank() == 0:
         as_json = json.dumps({"method": method, "cases": [x._asdict() for x in results]}, indent=1)
         print(as_json if options.json else f"{method}\n\n{mixers.table(results)}")

@@ -56,14 +56,18 @@ class Result(NamedTuple):
     peak_mib: float
 
 
+def missing_peers(mixer: Mixer, cp_size: int) -> dict[str, str]:
+    """Why each cannot run here."""
+    uneven = f"{cp_size} ranks do not divide its key heads" * bool(mixer.key_heads % cp_size)
+    no_fla = fla.why_unavailable() if mixer.is_delta_rule else "it has no CP for this recurrence"
+    reasons = {TRADE: uneven or mixer_peers.why_no_megatron(), FLA: no_fla}
+    return {peer: why for peer, why in reasons.items() if why}
+
+
 def contenders_for(mixer: Mixer, cp_size: int) -> list[Contender]:
-    has_fla = mixer.is_delta_rule and not fla.why_unavailable()
-    can_trade = not mixer.key_heads % cp_size and not mixer_peers.why_no_megatron()
-    peers = [TRADE] * can_trade + [FLA] * has_fla
-    return [
-        Contender(OURS),
-        *(Contender(x, on) for x in peers for on in [True] * has_fla + [False]),
-    ]
+    missing = missing_peers(mixer, cp_size)
+    peers, kernels = [x for x in (TRADE, FLA) if x not in missing], [True] * (FLA not in missing)
+    return [Contender(OURS), *(Contender(x, on_fla) for x in peers for on_fla in [*kernels, False])]
 
 
 def _on_fla(**where: Any) -> Kernels:

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core import package_info
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm import gated_delta_net as delta
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
@@ -58,6 +59,37 @@ def check_settings_that_ask_for_other_kernels():
         setattr(config, field, value)  # Their validation asks for TE.
         with raises(SwitchError, f"layout is balanced.*assumes zigzag: .*{field}={value!r}"):
             model_for(pattern, config)
+
+
+def check_an_fla_whose_kernels_would_give_way_to_plain_torch():
+    enable(BALANCED)
+    config, why = config_for("G", cp=2, **HEADS), mock.Mock(return_value="fla-core 0.5.1 cannot")
+    with mock.patch.object(adapter.fla, "why_unavailable", why):
+        on_a_gpu = types.SimpleNamespace(cuda=types.SimpleNamespace(is_available=lambda: True))
+        machine = mock.patch.multiple(adapter, torch=on_a_gpu, find_spec=bool)
+        with machine, raises(SwitchError, "fla-core 0.5.1"):
+            model_for("G", config)
+
+
+def check_boundaries_that_only_megatrons_mamba_would_read():
+    enable({})
+    mixer, x = _model("M").decoder.layers[0].mixer, torch.randn(32, 1, 32)
+    offsets = torch.tensor([0, 24, 64], dtype=torch.int32)
+
+    def mixed(*arguments, **keywords):
+        return mixer(x, packed_seq_params=PackedSeqParams(*arguments, **keywords))[0]
+
+    with raises(ValueError, "qkv_format=None"):
+        mixed(None, offsets, offsets)
+    with raises(ValueError, "seq_idx that Megatron did not derive"):
+        mixed("thd", offsets, offsets, seq_idx=torch.zeros(1, 64).int())
+    assert mixed("thd", offsets).equal(mixed("thd", offsets, offsets, total_tokens=64))
+
+
+def check_heads_that_do_not_fit_are_named_as_given():
+    enable(BALANCED)
+    with raises(AssertionError, r"\(6\) must be a multiple of linear_num_key_heads \(4\)"):
+        config_for("gpt:G", cp=4, linear_num_key_heads=4, linear_num_value_heads=6)
 
 
 def check_other_mixers():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 import traceback
@@ -92,18 +91,6 @@ CASES = {
     "lost states": functools.partial(_errors, fault=hybrids.losing_states),
     "waits": _waits,
 }
-
-
-def skip_tuning():
-    """Triton would compile hundreds of variants, to choose fast ones. The smallest surely fits."""
-    from triton.runtime.autotuner import Autotuner
-
-    def size(config):
-        blocks = math.prod(x for x in config.kwargs.values() if type(x) is int)
-        return blocks, config.num_stages, abs(config.num_warps - 4)
-
-    candidates = Autotuner.prune_configs
-    Autotuner.prune_configs = lambda tuner, kwargs: [min(candidates(tuner, kwargs), key=size)]
 
 
 def outcomes(mixer, device):
