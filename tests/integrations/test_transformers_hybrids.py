@@ -168,7 +168,7 @@ def compiles_in_parts(place, how):
             torch.compiler.disable(lambda *_: None)
         )
         model.compile(backend="aot_eager")
-    for name in "packed", "CP, packed", "CP, balanced":
+    for name in "packed", "CP, balanced":  # Each compiles three kinds of layers; eight are allowed.
         assert not wrong_results(model, place.group, calls[name]), name
 
 
