@@ -41,7 +41,8 @@ def plan_ahead(part: Partition, masks: Sequence[Mask] | None = None) -> None:
 
 def _tile(plan: Plan) -> list[Any]:
     """A plan finds its kernel calls only once they are asked for."""
-    return [(call.tile.shape, call.rows.view, call.keys.view) for call in plan.calls]
+    calls = [(x.tile.shape, x.tile.has_gaps, x.rows.view, x.keys.view) for x in plan.calls]
+    return [plan.demands, *calls]
 
 
 def _route(plan: Any) -> Any:

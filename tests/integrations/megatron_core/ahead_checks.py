@@ -160,3 +160,19 @@ def check_without_the_key_a_script_reads_its_own_iterator_as_before():
     with dealt.packs_trained_on(chunks[0]) as seen:
         run(chunks, [source], forward=forward)
     assert (seen, turns) == (list(own_packs()), [0, 1, 2, 3])
+
+
+def check_a_script_that_keeps_its_iterator_and_reads_one_batch_ahead():
+    kept = []
+
+    def forward(data, chunk):
+        if not kept:
+            kept.extend([data, next(data)])
+        batch, kept[1] = kept[1], next(kept[0], None)
+        return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
+
+    chunks = _model({"layout": "balanced"}, cp=2)
+    as_read = {name: x.clone() for name, x in run(chunks, [loader(own_packs())]).items()}
+    with _with_remote_offsets():
+        found = run(chunks, [loader(own_packs())], forward=forward)
+    assert all(torch.equal(x, found[name]) for name, x in as_read.items())

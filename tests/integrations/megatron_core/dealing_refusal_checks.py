@@ -108,3 +108,14 @@ def check_pipelines_that_expect_other_lengths():
     chunks = _model(pp=2)
     with raises(SwitchError, r"replicas differ in \(micro_batch_size, seq_length\)"):
         run(chunks, [loader(own_packs())], total=64 + parallel_state.get_data_parallel_rank())
+
+
+def check_a_middle_stage_that_finds_its_offsets_elsewhere():
+    """They would be those of the pack that it had before the deal."""
+    chunks = _model()  # which stands in for such a stage, so that all ranks raise together
+    chunks[0].pre_process = chunks[0].post_process = False
+    chunks[0].decoder.pre_process = False
+    received = mock.patch.object(chunks[0], "set_input_tensor")
+    chunks[0].decoder.set_input_tensor(torch.zeros(packs.TOTAL, 1, 32))
+    with received, raises(SwitchError, "took 0 batches"):
+        run(chunks, [loader([[64]] * 4)], forward=lambda _, x: _forward(loader([[1, 63]]), x))

@@ -19,7 +19,7 @@ from megatron.core.transformer.moe import moe_utils
 from torch.nn.functional import pad
 
 from te_cp_attention.integrations.megatron import disable, enable, shard_packed_batch
-from tests.support.megatron_core import packs
+from tests.support.megatron_core import dealt, packs
 from tests.support.megatron_core.layers import draw, raises, use_layout
 from tests.support.megatron_core.packs import PACKS, config_for, documents_of, model_for
 from tests.support.megatron_core.steps import all_ours
@@ -243,3 +243,14 @@ def check_the_slicer_that_would_pad_each_document():
         return views.batches_by_layout["zigzag"], views.packed_seq_params_by_layout["zigzag"]
 
     _assert_matches_stock({"cp": 2}, cut, num_layers=1)
+
+
+def check_dealing_batches_that_our_helper_cut_in_the_iterator():
+    expected = packs.on_each_document(config_for(num_layers=2), dealt.EVERY_PACK)
+    enable({"layout": "balanced", "balance_microbatches": True})
+    chunks = model_for(config_for(cp=2, num_layers=2))
+    cut = [packs.cut_by_us(documents_of(lengths)) for lengths in dealt.own_packs()]
+    with dealt.packs_trained_on(chunks[0]) as seen:
+        found = packs.step(chunks, cut, lambda microbatch, _: microbatch)
+    dealt.assert_traded(seen)
+    _assert_close(dealt.over_replicas(found), expected)

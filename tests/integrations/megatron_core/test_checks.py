@@ -24,6 +24,7 @@ STEPS = ["dealing_checks", "dealing_refusal_checks", "ahead_checks"]
 LONG = {
     "layout_checks.check_four_ranks_with_a_window_and_a_batch_from_a_loaders_worker",
     "layout_checks.check_learned_positions",
+    "layout_checks.check_dealing_batches_that_our_helper_cut_in_the_iterator",
     "layout_checks.check_the_contiguous_layout_is_followed_too",
     "layout_checks.check_dense_batches_of_a_length_that_zigzag_could_not_cut",
     "layout_checks.check_the_experts_auxiliary_loss_is_as_in_zigzag",

@@ -61,10 +61,16 @@ def expecting(pack: Pack | None, record: Record) -> Iterator[None]:
             _latest.clear()
 
 
+def _is_comparable(x: Any) -> bool:
+    """An inference tensor has no version. What is no tensor of integers, the layers refuse."""
+    is_integer = isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64)
+    return is_integer and not x.is_inference() and not is_capturing()
+
+
 @torch._disable_dynamo
 def recognize(x: Any, is_real: bool = False) -> None:
     """`x` should hold the stored offsets of the expected pack, or else the real ones."""
-    if not _latest or not isinstance(x, Tensor) or x.is_inference() or is_capturing():
+    if not _latest or not _is_comparable(x):
         return
     pack, record, stand_ins = _latest[0]
     offsets = pack.real if is_real else pack.stored
@@ -96,5 +102,5 @@ def recognize_all(params: Any, place: tuple[int, int]) -> None:
     for x, is_real in roles.values():
         recognize(x, is_real)
     (real, padded), record = queries, _latest[0].record
-    record.matches += real is not None and not real.is_inference()
+    record.matches += _is_comparable(real)
     record.arrival = Arrival(*place, padded is not None, roles[id(real)][1])

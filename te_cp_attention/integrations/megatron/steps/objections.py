@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from torch.nn import Module
+
 from te_cp_attention.integrations.dealer import KEY
 from te_cp_attention.integrations.errors import SwitchError
 from te_cp_attention.integrations.foreign import package_of
@@ -13,7 +15,6 @@ _FIELDS = {
     "sequence_packing_scheduler": _REBUILDS,
     "dynamic_context_parallel": _REBUILDS,
     "hybrid_context_parallel": _REBUILDS,
-    "moe_enable_routing_replay": "replays experts in the order in which they were recorded",
 }
 # Megatron-LM's arguments that pair a teacher's logits with microbatches by their place alone.
 _STORED_LOGITS = (
@@ -28,6 +29,27 @@ def cannot_deal(what: str, fix: str = "") -> SwitchError:
     return SwitchError(f"cp_attention.{KEY} is true, but {what}. {advice} that key.")
 
 
+def _refuse_router(config: Any) -> None:
+    if not getattr(config, "num_moe_experts", None):
+        return
+    if "global_aux_loss" in config.moe_router_load_balancing_type:
+        what = (
+            "moe_router_load_balancing_type='global_aux_loss' weighs each microbatch by those "
+            "beside it and before it"
+        )
+        raise cannot_deal(what, "Use aux_loss or seq_aux_loss")
+    if getattr(config, "moe_enable_routing_replay", False):
+        what = "moe_enable_routing_replay=True replays experts in the order of their recording"
+        raise cannot_deal(what, "Turn it off")
+
+
+def refuse_layers(chunks: list[Module]) -> None:
+    """Those of a hybrid model have configs of their own."""
+    for chunk in chunks:
+        for module in chunk.modules():
+            _refuse_router(getattr(module, "config", None))
+
+
 def refuse_config(config: Any) -> None:
     if not config.calculate_per_token_loss:
         what = (
@@ -38,12 +60,7 @@ def refuse_config(config: Any) -> None:
     for name, reason in _FIELDS.items():
         if value := getattr(config, name, None):
             raise cannot_deal(f"{name}={value!r} {reason}", "Turn it off")
-    if config.num_moe_experts and "global_aux_loss" in config.moe_router_load_balancing_type:
-        what = (
-            "moe_router_load_balancing_type='global_aux_loss' weighs each microbatch by those "
-            "beside it and before it"
-        )
-        raise cannot_deal(what, "Use aux_loss or seq_aux_loss")
+    _refuse_router(config)
     graphs = [getattr(config, name, None) for name in ("cuda_graph_impl", "cuda_graph_scope")]
     if "full_iteration" in str(graphs):
         what = "a full_iteration CUDA graph would replay the deal of the step that it captured"

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -44,6 +45,7 @@ class _Step:
     def forward(self, source: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         turn, reads = self.turns[id(model)], 0
         self.turns[id(model)] += 1
+        callers = {get_ident()}  # A script may keep its feed, and read on later or in a thread.
 
         def take() -> Any:
             nonlocal reads
@@ -52,10 +54,12 @@ class _Step:
                 return self.deal.next_from(source)
             # The GPU is still busy with the microbatch before, until the script first waits for it.
             batch = next(source)
-            self._expect(pack_in(batch), scope)
+            if get_ident() in callers:
+                self._expect(pack_in(batch), scope)
             return batch
 
         with ExitStack() as scope:
+            scope.callback(callers.clear)
             if self.deal is not None:
                 self._expect(self.deal.pack_for(turn), scope)
             feed = Feed(source, take) if hasattr(source, "__next__") else source
@@ -128,6 +132,7 @@ class _Follower:
         objections.refuse_config(config)
         objections.refuse_step(arguments)
         if chunks[0] not in self.replicas:
+            objections.refuse_layers(chunks)
             self.replicas[chunks[0]] = replica_of(chunks, arguments.get("pg_collection"))
         source = _listed(arguments["data_iterator"])[0]
         is_fixed = config.pipeline_model_parallel_size > 1 and not config.variable_seq_lengths

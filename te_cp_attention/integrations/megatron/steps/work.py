@@ -12,7 +12,8 @@ from te_cp_attention.dealing import AttentionWork, ModelWork
 from te_cp_attention.integrations.megatron import options
 
 _SPARSE = "DSAttention", "DSGQACoreAttention", "CompressedSparseAttention"
-_TABLES = {"embedding", "output_layer"}  # The first is only looked up, and the second may be it.
+# An embedding is only looked up, and the output layer may share its weight.
+_COUNTED_APART = {"embedding", "output_layer", "experts"}
 
 
 def unwrapped(chunk: Module) -> Any:
@@ -21,14 +22,18 @@ def unwrapped(chunk: Module) -> Any:
     return chunk
 
 
+def _reached(experts: Any) -> float:
+    """The parameters of a token's own experts, wherever those are."""
+    config, held = experts.config, sum(x.numel() for x in experts.parameters())
+    ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
+    return held * ranks * config.moe_router_topk / config.num_moe_experts
+
+
 def _parameters(model: Any) -> float:
-    config, total = model.config, 0.0
+    config = model.config
+    total = sum(_reached(x) for name, x in model.named_modules() if name.endswith(".experts"))
     for name, x in model.named_parameters():
-        path = name.split(".")
-        if "experts" in path:
-            ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
-            total += x.numel() * ranks * config.moe_router_topk / config.num_moe_experts
-        elif _TABLES.isdisjoint(path):
+        if _COUNTED_APART.isdisjoint(name.split(".")):
             is_split = getattr(x, "tensor_model_parallel", False)
             total += x.numel() * (config.tensor_model_parallel_size if is_split else 1)
     if hasattr(model, "output_layer") and getattr(model, "post_process", False):
