@@ -30,13 +30,13 @@ def plan_ahead(part: Partition, masks: Sequence[Mask] | None = None) -> None:
             continue
         for mask in [part.mask] if masks is None else masks:
             with suppress(ValueError):
-                _tile(call.plan(content_of(mask.encoded), layout, (rows, rows)))
+                _tile(call.find_plan(content_of(mask.encoded), layout, (rows, rows)))
     for mixer in set(recent_mixers):
         if (mixer.size, mixer.rank) != place:
             continue
         with suppress(ValueError):
             given = layout if part.cp_size > 1 else None
-            _route(mixer.plan(content_of(part.mask.encoded), given, rows))
+            _route(mixer.find_plan(content_of(part.mask.encoded), given, rows))
 
 
 def _tile(plan: Plan) -> list[Any]:

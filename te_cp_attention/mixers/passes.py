@@ -53,7 +53,7 @@ class MixerKind(NamedTuple):
     size: int
     rank: int
 
-    def plan(self, mask: bytes, layout: bytes | None, rows: int) -> Any:
+    def find_plan(self, mask: bytes, layout: bytes | None, rows: int) -> Any:
         mixer = MIXERS[self.mixer]
         batch = Batch(mask, layout, self.sequences, rows, self.size, self.rank)
         return mixer.plan_for(batch, mixer.Settings(*self.settings))
@@ -72,7 +72,7 @@ def _plan(call: Call, rows: int) -> Any:
     kind = MixerKind(options.mixer, options.settings, call.sequences, ranks.size, ranks.rank)
     recent_mixers.append(kind)
     layout = None if call.layout is None else content_of(call.layout)
-    return kind.plan(content_of(call.mask), layout, rows // call.sequences)
+    return kind.find_plan(content_of(call.mask), layout, rows // call.sequences)
 
 
 def _facts(call: Call, x: Tensor) -> Facts:

@@ -102,7 +102,7 @@ class CallKind(NamedTuple):
     allowed: Allowed
     layout_name: str | None  # None if the call gave a `Layout`
 
-    def plan(self, mask: bytes, layout: bytes | None, shares: tuple[int, int]) -> Plan:
+    def find_plan(self, mask: bytes, layout: bytes | None, shares: tuple[int, int]) -> Plan:
         is_packed, tensors = Contents.is_packed(mask), self.tensors
         if is_packed and _is_irregular(mask):
             heads = tensors.heads, tensors.kv_heads
@@ -187,6 +187,6 @@ def plan_for(
     )
     name, layout = (options.layout, None) if x.layout is None else (None, content_of(x.layout))
     kind = CallKind(tensors, size, placement, traits_to_try[0], options.allowed, name)
-    found = kind.plan(mask, layout, (geometry.rows, geometry.keys))
+    found = kind.find_plan(mask, layout, (geometry.rows, geometry.keys))
     recent_calls.append(kind)
     return found, _feasible(found, traits_to_try, options)
