@@ -24,21 +24,19 @@ def traded(batches: Sequence[Any], order: Ints, group: dist.ProcessGroup | None)
     """This replica's column of `order`. Only a batch that changes replica is pickled and sent."""
     size, rank = order.shape[1], 0 if group is None else group.rank()
     turn, home = np.divmod(order, size)
-    own = [
-        batches[at] if peer == rank else None
-        for at, peer in zip(turn[:, rank], home[:, rank], strict=True)
-    ]
-    if (home == np.arange(size)).all():
-        return own
-    leaving = [turn[home[:, peer] == rank, peer] if peer != rank else [] for peer in range(size)]
-    parcels = [
-        pickle.dumps([_compact(batches[at]) for at in x]) if len(x) else b"" for x in leaving
-    ]
-    for peer, parcel in enumerate(_exchanged(parcels, group)):
-        places = (home[:, rank] == peer).nonzero()[0] if len(parcel) else []
-        for place, batch in zip(places, pickle.loads(parcel) if len(parcel) else [], strict=True):
-            own[place] = batch
-    return own
+    own = {at: batches[turn[at, rank]] for at in (home[:, rank] == rank).nonzero()[0]}
+    if (home != np.arange(size)).any():
+        leaving = (
+            [batches[at] for at in turn[home[:, peer] == rank, peer]] for peer in range(size)
+        )
+        parcels = [
+            pickle.dumps(_compact(going)) if going and peer != rank else b""
+            for peer, going in enumerate(leaving)
+        ]
+        for peer, parcel in enumerate(_exchanged(parcels, group)):
+            if len(parcel):
+                own |= zip((home[:, rank] == peer).nonzero()[0], pickle.loads(parcel), strict=True)
+    return [own[at] for at in range(len(order))]
 
 
 def _compact(x: Any) -> Any:

@@ -13,6 +13,7 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
     ("page", "containing"),
     [
         ("attend.md", "return_lse"),
+        ("balancing.md", "deal_packs(work)"),
         ("masks.md", "tree_position_ids"),
         ("interface.md", "num_gqa_groups"),
         ("token-layouts.md", "unshard(parts)"),

@@ -38,7 +38,8 @@ class Line(NamedTuple):
     def fitted(mode: str, cp_size: int, packs: list[Ints], ms: np.ndarray) -> "Line":
         terms = np.array([Line.terms(mode, pack, cp_size) for pack in packs]) / ms[:, None]
         rates = np.linalg.lstsq(terms, np.ones(len(ms)), rcond=None)[0]
-        return Line(mode, cp_size, *rates.tolist(), float(np.abs(terms @ rates - 1).max()))
+        miss = float(np.abs(terms @ rates - 1).max())
+        return Line(mode, cp_size, float(rates[0]), float(rates[1]), miss)
 
     def ms(self, pack: Ints, cp_size: int) -> float:
         rows, squares = self.terms(self.mode, pack, cp_size)
