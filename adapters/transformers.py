@@ -47,6 +47,18 @@ MAMBA2_SCAN, MAMBA2_FUSED = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combi
 RENAMED_BY_MIXERS = {"cu_seqlens": "cu_seq_lens_q"}
 # Among `layer_types`: those with a mixer. The last has attention beside it.
 CONVOLUTION_LAYER, RECURRENT_LAYER, PARALLEL_LAYER = "conv", "linear_attention", "hybrid"
+SLIDING_LAYER, CHUNKED_LAYER = "sliding_attention", "chunked_attention"
+
+# The names of a size, on a layer or in a config. The first that is set holds.
+WINDOW, CHUNK = ("sliding_window",), ("attention_chunk_size",)
+WIDTH, WORDS = ("hidden_size",), ("vocab_size",)
+HEADS = "num_heads", "num_attention_heads"
+QK_DIM, V_DIM = ("qk_head_dim", "head_dim"), ("v_head_dim", "head_dim")
+EXPERTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
+EXPERTS_PER_TOKEN = (
+    *("num_experts_per_tok", "num_experts_per_token", "top_k_experts"),
+    *("moe_topk", "moe_top_k", "moe_k"),
+)
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
@@ -56,7 +68,7 @@ def cache_in(arguments: Mapping[str, Any]) -> Any:
 
 def shortest_reach(config: Any) -> int | None:
     """The tokens in the shortest window or chunk of any layer, if there is one."""
-    names = "sliding_window", "attention_chunk_size"
+    names = *WINDOW, *CHUNK
     reaches = [getattr(config, name) for name in names if getattr(config, name, None)]
     return min(reaches) if reaches else None
 

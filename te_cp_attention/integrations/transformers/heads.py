@@ -57,8 +57,12 @@ def own_loss_of(head: Any) -> str:
     return ""
 
 
+def has_stock_loss(head: Any, model: Module) -> bool:
+    """Whether only the code of transformers makes the loss of `model`."""
+    is_stock = has_stock_forward(head) and _defined_in(head).startswith("transformers.")
+    return is_stock and _is_stock(loss_function_of(head)) and not wrappers_around(head, model)
+
+
 def is_known(head: Any, model: Module) -> bool:
     """Whether all of `model` outside its decoder treats each token alone, and its loss sums."""
-    is_stock = has_stock_forward(head) and _defined_in(head).startswith("transformers.")
-    is_stock = is_stock and _is_stock(loss_function_of(head))
-    return is_stock and not own_loss_of(head) and not wrappers_around(head, model)
+    return has_stock_loss(head, model) and not own_loss_of(head)

@@ -119,7 +119,7 @@ def layer_types(config: Any) -> list[str]:
     return list(getattr(config, "layer_types", None) or ())
 
 
-def _ropes_by_length(config: Any) -> list[Mapping[str, Any]]:
+def ropes_by_length(config: Any) -> list[Mapping[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     ropes = parameters, *(each for each in parameters.values() if isinstance(each, Mapping))
     return [rope for rope in ropes if rope.get("rope_type") in ("dynamic", "longrope")]
@@ -162,7 +162,7 @@ def refuse_shards(head: Any) -> None:
             f"The model has attn_implementation={implementation!r}. Call register(), and load it "
             f"with attn_implementation={NAME!r}."
         )
-    ropes = sorted({rope["rope_type"] for rope in _ropes_by_length(decoder.config)})
+    ropes = sorted({rope["rope_type"] for rope in ropes_by_length(decoder.config)})
     objections = {
         "it is an encoder-decoder model": head.config.is_encoder_decoder,
         f"its rope_type {ropes} would follow each shard's own length": ropes,
@@ -201,7 +201,7 @@ def refuse_pack(
 ) -> None:
     """If `documents` hold one. They are read only if the answer matters."""
     config, limits = decoder.config, []
-    for rope in _ropes_by_length(config):
+    for rope in ropes_by_length(config):
         is_long = rope["rope_type"] == "longrope"
         limit = (
             rope["original_max_position_embeddings"] if is_long else config.max_position_embeddings

@@ -7,7 +7,8 @@ from functools import cache, partial, wraps
 from typing import Any
 
 from ...arguments import instance
-from ...config import Config, ConfigSource, load_config
+from ...config import Config, ConfigError, ConfigSource, load_config
+from .. import workers
 from .attention import attend
 from .calls import call_model
 from .forwards import NAME
@@ -15,6 +16,8 @@ from .hybrids import take_over_mixers
 from .masks import describe_mask
 from .objections import fill_attention_tables, refuse_own_attention
 from .towers import keeping_towers, leave_towers_to_choose
+
+OWN_LOOP = "A loop of your own can deal its steps with te_cp_attention.deal_packs."
 
 
 def register(config: ConfigSource | None = None, *, layout: str | None = None) -> None:
@@ -29,6 +32,17 @@ def register(config: ConfigSource | None = None, *, layout: str | None = None) -
         settings = replace(settings, layout=layout)
     if not settings.enabled:
         return
+    switched = workers.inherited(workers.TRAINERS)
+    if settings.balance_microbatches and not (switched and switched.balance_microbatches):
+        raise ConfigError(
+            "cp_attention.balance_microbatches is true, but register changes only the attention, "
+            "and sees no whole step. For a Trainer, use run or enable. Otherwise remove the key. "
+            f"{OWN_LOOP}"
+        )
+    install(settings)
+
+
+def install(settings: Config) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, partial(attend, settings))

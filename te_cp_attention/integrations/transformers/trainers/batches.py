@@ -21,9 +21,11 @@ from ....arguments import optional_tensor, refusal
 from ....runtime.fingerprints import RankMismatchError
 from ..batches import pack_in
 from ..caches import check_cache_position
+from ..inputs import shape_of
 from ..markers import Documents, documents_in
 from ..packs import refuse_dropped_pack
 from ..reading import whole_batch
+from ..rows import Row
 from ..squares import is_square, numbered_mask
 from ..targets import (
     ignored_in,
@@ -98,10 +100,19 @@ def _check_shapes(batch: Mapping[str, Any], names: set[str], shape: tuple[int, i
             raise refusal(name, batch[name], "a batch without it, under context parallelism")
 
 
+def _marked_documents(batch: dict[str, Any], shape: tuple[int, int]) -> Documents:
+    masks = [batch["attention_mask"]] if "attention_mask" in batch else []
+    return documents_in(batch, [shape], masks)
+
+
+def _pack_of(documents: Documents, batch: dict[str, Any], shape: tuple[int, int]) -> Row:
+    read = whole_batch(documents, batch.get("attention_mask"), shape, history=0)
+    return pack_in(read.encoded, shape[0] * shape[1])
+
+
 def _documents_of(head: Any, batch: dict[str, Any], text: Tensor) -> Documents:
     """With the positions that the model would count, if the batch has none."""
-    masks = [batch["attention_mask"]] if "attention_mask" in batch else []
-    documents = documents_in(batch, [(len(text), text.size(1))], masks)
+    documents = _marked_documents(batch, (len(text), text.size(1)))
     if documents.position_ids is not None:
         return documents
     return documents._replace(position_ids=default_positions(head, batch, documents, text))
@@ -116,6 +127,16 @@ def with_flat_mask(batch: Mapping[str, Any], head: Any) -> dict[str, Any]:
     if is_square(whole.get("attention_mask")):
         whole["attention_mask"] = numbered_mask(head.config, whole, (len(text), text.size(1)))
     return whole
+
+
+def pack_on_host(batch: Mapping[str, Any], head: Any) -> Row | None:
+    """Before its turn. None if it cannot be read: its own call will then say why."""
+    try:
+        whole = with_flat_mask(batch, head)
+        shape = shape_of(whole)
+        return _pack_of(_marked_documents(whole, shape), whole, shape)
+    except (ValueError, TypeError, IndexError, RuntimeError):
+        return None
 
 
 def sharded(
@@ -134,10 +155,8 @@ def sharded(
     documents = _documents_of(head, whole, text)
     refuse_dropped_pack(documents, whole.get("attention_mask"), shape)
     check_cache_position(head, whole, 0, shape[1])
-    read = whole_batch(documents, whole.get("attention_mask"), shape, history=0)
     positions = documents.position_ids
-    pack = pack_in(read.encoded, shape[0] * shape[1])
-    cut = cut_of(pack, shape, group, layout)
+    cut = cut_of(_pack_of(documents, whole, shape), shape, group, layout)
     if (targets := targets_of(whole)) is not None:
         whole["shift_labels"] = targets
     # The cut says all that the collator's markers did.

@@ -28,6 +28,9 @@ HOOKS = {
     f"{_TRAINER}.evaluation_loop": ("dataloader",),
     f"{_TRAINER}.call_model_init": (),
     f"{_TRAINER}.floating_point_ops": ("inputs",),
+    f"{_TRAINER}.get_batch_samples": ("epoch_iterator", "num_batches", "device"),
+    f"{_TRAINER}._prepare_for_training": (),
+    f"{_TRAINER}._run_epoch": ("model", "epoch", "train_dataloader"),
     f"{_TRAINER}._prepare_inputs": ("inputs",),
     f"{_TRAINER}._prepare_context_parallel_inputs": ("model", "inputs"),
     f"{_TRAINER}._get_num_items_in_batch": ("batch_samples", "device"),
@@ -101,17 +104,14 @@ def is_sft(trainer: Any) -> bool:
     return isinstance(trainer, getattr(sys.modules.get(SFT_MODULE), "SFTTrainer", ()))
 
 
-def _objections_in_class(kind: type) -> Iterator[str]:
+def objections_in_class(kind: type, methods: tuple[str, ...], fix: str) -> Iterator[str]:
     for base in kind.__mro__:
         if f"{base.__module__}.{base.__name__}" in _STOCK:
             continue
         if base.__module__.startswith(("transformers.", "trl.")):
             yield f"{base.__name__} is not supported. Use Trainer or SFTTrainer"
-        elif own := [name for name in _STEPS if name in vars(base)]:
-            yield (
-                f"{base.__name__} overrides {', '.join(own)}. Use the stock methods; a loss of "
-                "your own can be given as compute_loss_func"
-            )
+        elif own := [name for name in methods if name in vars(base)]:
+            yield f"{base.__name__} overrides {', '.join(own)}. {fix}"
 
 
 def _objections_in_options(trainer: Any) -> Iterator[str]:
@@ -166,9 +166,9 @@ def check_trainer(trainer: Any) -> None:
         )
     if cp_size_of(trainer) == 1:
         return
-    refuse_under_cp(
-        trainer, [*_objections_in_class(type(trainer)), *_objections_in_options(trainer)]
-    )
+    fix = "Use the stock methods; a loss of your own can be given as compute_loss_func"
+    in_class = objections_in_class(type(trainer), _STEPS, fix)
+    refuse_under_cp(trainer, [*in_class, *_objections_in_options(trainer)])
     if is_sft(trainer):
         _check_release("trl", _OLDEST_TRL)
         _check_hooks(_SFT_HOOKS)

@@ -15,6 +15,8 @@ from ..packs import shape_of_pack
 from ..targets import refuse_targets_in_padding
 from .calls import WholeBatchModel
 from .checks import cp_size_of
+from .dealing import refuse_to_deal
+from .feeds import Feed
 from .replicas import Replica, drop_repeats
 from .swap import head_of, swap_attention
 
@@ -25,13 +27,20 @@ def _wrap(trainer: Any, name: str, wrapper: Call) -> None:
     setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
 
 
-def take_over(trainer: Any, settings: Config) -> None:
+def take_over(trainer: Any, settings: Config, on_training: Callable[[], None]) -> None:
+    if settings.balance_microbatches:
+        refuse_to_deal(trainer)
+        _wrap(trainer, "_prepare_for_training", partial(_announced, on_training))
     _wrap(trainer, "call_model_init", partial(_swapped_model, trainer, settings))
     _wrap(trainer, "_prepare_inputs", _checked_inputs)
     _wrap(trainer, "compute_loss", partial(_checked_loss, trainer))
+    feed = Feed(trainer, settings)
+    if settings.balance_microbatches or cp_size_of(trainer) > 1:
+        _wrap(trainer, "_run_epoch", feed.run_epoch)
+        _wrap(trainer, "get_batch_samples", feed.get_batch_samples)
     if cp_size_of(trainer) == 1:
         return
-    steps = _Steps(trainer, Replica(trainer.accelerator), settings.layout)
+    steps = _Steps(trainer, Replica(trainer.accelerator), settings.layout, feed)
     _wrap(trainer, "training_step", steps.training_step)
     _wrap(trainer, "prediction_step", steps.prediction_step)
     _wrap(trainer, "evaluation_loop", steps.evaluation_loop)
@@ -56,6 +65,12 @@ def _is_causal_by_name(model: Any) -> bool:
         type(head).__name__.removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     )
     return is_listed and not wrappers_around(head, model)
+
+
+def _announced(on_training: Callable[[], None], plain: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Before a checkpoint is loaded, since under FSDP that takes an empty step of the optimizer."""
+    on_training()
+    return plain(*args, **kwargs)
 
 
 def _unchanged(*objects: Any) -> tuple[Any, ...]:
@@ -93,6 +108,7 @@ class _Steps:
     trainer: Any
     replica: Replica
     layout: str | None
+    feed: Feed
     counted_all_replicas: bool = False
 
     def as_replica(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,11 +118,14 @@ class _Steps:
         finally:
             self.trainer.accelerator = before
 
+    @property
+    def _group(self) -> Any:
+        return self.replica.torch_device_mesh["cp"].get_group()
+
     @contextmanager
     def _on_shards(self, model: Any, wants_logits: bool) -> Iterator[WholeBatchModel]:
         """Only for a step, so that callbacks and the rest of the script meet a plain model."""
-        group = self.replica.torch_device_mesh["cp"].get_group()
-        whole = WholeBatchModel(model, group, self.layout, wants_logits)
+        whole = WholeBatchModel(model, self._group, self.layout, wants_logits)
         try:
             yield whole
         finally:
@@ -115,6 +134,7 @@ class _Steps:
     def training_step(self, plain: Call, /, model: Any, *args: Any, **kwargs: Any) -> Any:
         with self._on_shards(model, wants_logits=False) as whole:
             loss = self.as_replica(plain, whole, *args, **kwargs)
+            self.feed.plan_next(self._group)  # before the check, which may wait for the GPU
             whole.gradient_watch.check_backward()
         return loss
 

@@ -11,7 +11,7 @@ from ...megatron.inventory import announce
 from ..forwards import NAME, is_mixer
 from ..hybrids import take_over_mixers
 from ..objections import decoder_of, mixers_of, refuse_own_attention, refuse_shards
-from ..registration import register
+from ..registration import install
 from . import checks
 from .patched import refuse_patched_attention
 
@@ -30,7 +30,7 @@ def _nothing_swapped(model: Any, cause: str) -> SwitchError:
     )
 
 
-def _attention_layers(decoder: Any) -> list[Any]:
+def attention_layers(decoder: Any) -> list[Any]:
     named = (x for x in decoder.modules() if "Attention" in type(x).__name__)
     layers = (x for x in named if hasattr(x, "is_causal") or hasattr(x, "layer_idx"))
     return [x for x in layers if not is_mixer(x)]
@@ -48,12 +48,12 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     decoder = decoder_of(head)
     before = decoder.config._attn_implementation
     take_over_mixers(decoder)
-    layers, mixers = _attention_layers(decoder), mixers_of(decoder)
+    layers, mixers = attention_layers(decoder), mixers_of(decoder)
     if not layers and not mixers:
         raise _nothing_swapped(head, "has no attention layer, and no mixer that can be swapped")
     refuse_own_attention(decoder.config)
     refuse_patched_attention(layers, before)
-    register(settings)
+    install(settings)
     # Towers keep the attention that the script chose for them.
     parts = (
         name for name in head.config.sub_configs if getattr(head.config, name) is decoder.config

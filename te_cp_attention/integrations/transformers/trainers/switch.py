@@ -15,7 +15,7 @@ from ....config import Config, ConfigSource, load_config
 from ... import workers
 from ...errors import SwitchError
 from ...imports import after_import
-from ..registration import register
+from ..registration import OWN_LOOP, install
 from . import checks, steps
 from .replicas import Replica
 from .swap import swap_attention
@@ -99,10 +99,17 @@ def _watch_optimizers(switch: _Switch) -> None:
     def before_step(optimizer: Any, *_: Any) -> None:
         if optimizer in seen:
             return
-        if not switch.handover.is_used() and (model := _model_trained_by(optimizer)) is not None:
+        is_awaited = switch.has_swapped or not switch.handover.is_used()
+        if is_awaited and (model := _model_trained_by(optimizer)) is not None:
+            step = f"{type(optimizer).__name__} is about to train {type(model).__name__}"
+            if switch.handover.settings.balance_microbatches:
+                raise SwitchError(
+                    f"cp_attention.balance_microbatches is true, but {step} outside the train() "
+                    f"of a trainer that was built with the switch on. Remove that key. {OWN_LOOP}"
+                )
             raise SwitchError(
-                f"cp_attention is enabled, but {type(optimizer).__name__} is about to train "
-                f"{type(model).__name__}, and {NO_TRAINER} with the switch on. {_BUILD_A_TRAINER}"
+                f"cp_attention is enabled, but {step}, and {NO_TRAINER} with the switch on. "
+                f"{_BUILD_A_TRAINER}"
             )
         seen.add(optimizer)
 
@@ -133,7 +140,7 @@ def _patch_transformers(switch: _Switch) -> None:
     trainer = sys.modules["transformers.trainer"].Trainer
     _wrap_constructor(trainer, partial(_build_trainer, switch), switch.undo)
     if checks.has_recent_transformers():
-        register(switch.handover.settings)  # The script may ask for "te_cp" itself.
+        install(switch.handover.settings)  # The script may ask for "te_cp" itself.
 
 
 def _patch_trl(switch: _Switch) -> None:
@@ -149,10 +156,11 @@ def _build_trainer(switch: _Switch, trainer: Any, construct: Callable[[], None])
         construct()
     checks.check_trainer(trainer)
     swap_attention(trainer, trainer.model, switch.handover.settings)
-    steps.take_over(trainer, switch.handover.settings)
+    steps.take_over(trainer, switch.handover.settings, switch.until_a_trainer.close)
     switch.has_swapped = True
     switch.handover.mark_used()
-    switch.until_a_trainer.close()
+    if not switch.handover.settings.balance_microbatches:  # That key also needs it to train.
+        switch.until_a_trainer.close()
     if checks.cp_size_of(trainer) > 1 and checks.is_sft(trainer):
         # The rest of its constructor refuses packing if it sees CP, which for torch's is right.
         trainer.accelerator = Replica(trainer.accelerator)
