@@ -137,6 +137,7 @@ _READERS: dict[str, Callable[[str, Entry], Any]] = {
     "link_gb_per_s": _read_speed,
     "layout": lambda name, entry: _read_choice(name, entry, LAYOUTS),
     "balance_microbatches": _read_flag,
+    "plan_ahead": _read_flag,
 }
 
 

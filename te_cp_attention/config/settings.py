@@ -24,10 +24,11 @@ class Config:
     link_gb_per_s: float | None = None
     layout: str | None = None
     balance_microbatches: bool | None = None
+    plan_ahead: bool | None = None
 
     def __post_init__(self) -> None:
         """For one that is built in Python. A file's mistakes are reported with their line."""
-        for name in "enabled", "deterministic", "check_ranks", "balance_microbatches":
+        for name in "enabled", "deterministic", "check_ranks", "balance_microbatches", "plan_ahead":
             flag(name, getattr(self, name))
         optional_positive("link_gb_per_s", self.link_gb_per_s)
         choose("backend", "auto" if self.backend is None else self.backend, BACKENDS)

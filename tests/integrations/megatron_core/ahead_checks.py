@@ -176,3 +176,73 @@ def check_a_script_that_keeps_its_iterator_and_reads_one_batch_ahead():
     with _with_remote_offsets():
         found = run(chunks, [loader(own_packs())], forward=forward)
     assert all(torch.equal(x, found[name]) for name, x in as_read.items())
+
+
+def check_a_script_that_keeps_state_for_each_iterator():
+    keys, data = [], loader(own_packs())
+
+    def forward(given, chunk):
+        assert given == data and given in {data} and not hasattr(given, "__len__")
+        keys.append(id(given))
+        return packed_step.forward_step(given, chunk, shape=(1, packs.TOTAL))
+
+    chunks = _model({}, num_layers=1)
+    for _ in range(2):
+        run(chunks, [data], turns=2, forward=forward)
+    assert keys == keys[:1] * 4
+
+
+def _equals_a_run_that_reads_back(chunks, batches, forward):
+    as_read = run(chunks, [iter(batches())], turns=4, forward=forward())
+    as_read = {name: x.clone() for name, x in as_read.items()}
+    with _with_remote_offsets():
+        found = run(chunks, [iter(batches())], turns=4, forward=forward())
+    return all(torch.equal(x, found[name]) for name, x in as_read.items())
+
+
+def check_a_script_that_changes_offsets_later_may_turn_planning_off():
+    for block in {}, {"balance_microbatches": True}:
+        chunks = _model(block | {"plan_ahead": False}, num_layers=1)
+        assert _equals_a_run_that_reads_back(
+            chunks, lambda: loader(KNOWN[:1] * 4), lambda: _changing(3)
+        )
+        disable()
+
+
+def check_a_late_change_in_place_and_a_late_short_pack_are_read_back():
+    def editing():
+        count = itertools.count()
+
+        def forward(data, chunk):
+            batch = next(data)
+            if next(count) == 3:
+                batch["cu_seqlens"][0, 1] += 2
+            return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
+
+        return forward
+
+    def extending():
+        def forward(data, chunk):
+            batch = next(data) | packed_step.offsets_as_loaded(KNOWN[0])
+            return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
+
+        return forward
+
+    def ending_short():
+        short = loaded(KNOWN[0]) | packed_step.offsets_as_loaded([24, 30])
+        return [*loader(KNOWN[:1] * 3), short]
+
+    chunks = _model({}, num_layers=1)
+    assert _equals_a_run_that_reads_back(chunks, lambda: loader(KNOWN[:1] * 4), editing)
+    assert _equals_a_run_that_reads_back(chunks, ending_short, extending)
+
+
+def check_an_iterators_own_error_reaches_every_rank_in_its_turn():
+    def ending():
+        yield from loader(own_packs()[:2])
+        raise LookupError("the epoch is over")
+
+    chunks = _model({"balance_microbatches": True}, cp=2, num_layers=1)
+    with dealt.packs_trained_on(chunks[0]) as seen, raises(LookupError, "the epoch is over"):
+        run(chunks, [ending()], turns=4)
+    assert len(seen) == 2

@@ -6,8 +6,6 @@ whatever their batches hold, and an iterator that the script leaves alone is not
 """
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,21 +22,22 @@ from te_cp_attention.plan.runs import Ints
 Shape = tuple[int, int] | None  # None where pipeline stages need not know it beforehand
 
 
-def _read(source: Any, count: int) -> list[Parcel]:
-    """Never more than the step, so that a checkpoint's place in the data stays right."""
+def _read(source: Any, count: int) -> tuple[list[Parcel], Exception | None]:
+    """With what the iterator raised, if it did, for the script to get in its own turn.
+
+    Never more than the step, so that a checkpoint's place in the data stays right.
+    """
     if not hasattr(source, "__next__"):
         what = f"the first stage's data_iterator is {type(source).__name__}, and not an iterator"
         raise cannot_deal(what, "Pass the batches through it")
-
-    def parcels() -> Iterator[Parcel]:  # Megatron's RerunDataIterator has no `__iter__`.
-        while True:
-            try:
-                batch = next(source)
-            except StopIteration:
-                return
-            yield Parcel.of(batch)
-
-    return list(islice(parcels(), count))
+    parcels: list[Parcel] = []
+    while len(parcels) < count:
+        try:
+            batch = next(source)
+        except Exception as error:
+            return parcels, error
+        parcels.append(Parcel.of(batch))
+    return parcels, None
 
 
 class _Load(NamedTuple):
@@ -58,6 +57,7 @@ class Deal:
     def __init__(self, replica: Replica, source: Any, turns: int, shape: Shape) -> None:
         self._replica, self._turns = replica, turns
         self._waiting: dict[int, deque[Parcel]] = {}  # by the iterator that they came from
+        self._endings: dict[int, Exception] = {}
         found: Any = None
         if dist.get_rank() == replica.leader:
             try:
@@ -71,7 +71,9 @@ class Deal:
     def _lead(self, source: Any, shape: Shape) -> tuple[Ints | None, list[Pack | None]]:
         dealer = self._replica.dealer
         try:
-            loads = [_Load(x, pack_in(x.on_cpu()), shape) for x in _read(source, self._turns)]
+            parcels, ending = _read(source, self._turns)
+            self._endings |= {} if ending is None else {id(source): ending}
+            loads = [_Load(x, pack_in(x.on_cpu()), shape) for x in parcels]
             work = [self._work_of(load) for load in loads]
         except SwitchError:
             dealer.order_for([])  # The other leaders are waiting in that call.
@@ -102,19 +104,21 @@ class Deal:
             self._waiting[id(source)] = deque(self._followed(source, self.order))
         if waiting := self._waiting.get(id(source)):
             return waiting.popleft().opened()
+        if id(source) in self._endings:
+            raise self._endings.pop(id(source))
         if self.order is not None and len(self.order) == self._turns:
             what = f"one data iterator is read too often for a step of {self._turns} microbatches"
             raise cannot_deal(what, "Give each chunk its own, with one batch for each microbatch")
         return next(source)
 
     def _followed(self, source: Any, order: Ints) -> list[Parcel]:
-        parcels = _read(source, len(order))
+        parcels, ending = _read(source, len(order))
         if len(parcels) < len(order):
             what = (
                 f"a data iterator of rank {dist.get_rank()} ends after {len(parcels)} of the "
                 f"{len(order)} batches that the first stage has in this step"
             )
-            raise cannot_deal(what, "Give all stages the same batches")
+            raise cannot_deal(what, "Give all stages the same batches") from ending
         return traded(parcels, order, self._replica.dealer.group)
 
     def check_reads(self, reads: int, needs_data: bool) -> None:

@@ -20,7 +20,8 @@ from te_cp_attention.integrations.megatron.steps.packs import Pack
 COMPARED_ON_HOST = 8  # microbatches
 _FAULT = (
     "The model's cu_seqlens are not those that the data iterator gave, though in the first "
-    "microbatches they were. Change offsets in the data set, or in place, as with copy_()."
+    "microbatches they were. Change offsets in the data set, or set cp_attention.plan_ahead to "
+    "false."
 )
 
 
@@ -46,19 +47,32 @@ class _Expectation(NamedTuple):
     pack: Pack
     record: Record
     stand_ins: ExitStack
+    may_trust: bool
+    given: list[tuple[Tensor, int]]  # the batch's offsets on the CPU, with their versions then
+
+    def is_trusted(self, x: Tensor) -> bool:
+        """A tensor that was written in place may be one that the script changes only at times."""
+        is_unchanged = not x._version and all(each._version == then for each, then in self.given)
+        return self.may_trust and self.record.matches >= COMPARED_ON_HOST and is_unchanged
 
 
 _latest: list[_Expectation] = []
 
 
 @contextmanager
-def expecting(pack: Pack | None, record: Record) -> Iterator[None]:
+def expecting(pack: Pack | None, record: Record, may_trust: bool) -> Iterator[None]:
     with ExitStack() as stand_ins:
-        _latest[:] = [] if pack is None else [_Expectation(pack, record, stand_ins)]
+        _latest[:] = [] if pack is None else [_Expectation(pack, record, stand_ins, may_trust, [])]
         try:
             yield
         finally:
             _latest.clear()
+
+
+def watch(offsets: list[Tensor]) -> None:
+    """As their batch leaves the iterator."""
+    if _latest:
+        _latest[0].given.extend((x, x._version) for x in offsets if not x.is_inference())
 
 
 def _is_comparable(x: Any) -> bool:
@@ -72,7 +86,7 @@ def recognize(x: Any, is_real: bool = False) -> None:
     """`x` should hold the stored offsets of the expected pack, or else the real ones."""
     if not _latest or not _is_comparable(x):
         return
-    pack, record, stand_ins = _latest[0]
+    pack, record, stand_ins, *_ = _latest[0]
     offsets = pack.real if is_real else pack.stored
     if record.has_differed or x.numel() != len(offsets):
         record.has_differed = True
@@ -80,8 +94,7 @@ def recognize(x: Any, is_real: bool = False) -> None:
     with unwatched():
         values = known_on_host(x)
         if not values.is_cpu:
-            # A tensor that was written in place may be one that the script changes only at times.
-            is_trusted = record.matches >= COMPARED_ON_HOST and not x._version
+            is_trusted = _latest[0].is_trusted(x)
             values = torch.tensor(offsets, device="cpu").view(x.shape) if is_trusted else x.cpu()
             stand_ins.enter_context(standing_in(values.to(x.dtype), x, _FAULT))
         record.has_differed = not np.array_equal(values.numpy().ravel(), offsets)

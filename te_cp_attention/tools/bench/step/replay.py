@@ -144,12 +144,13 @@ def fitted_lines(rounds: int, one_rank: bool, progress: Callable[[str], None]) -
 
     On packs TE's default, p2p, is far behind its other modes. Dynamic CP needs the smaller sizes.
     """
+    # A function that Megatron fuses and torch cannot compile then runs unfused, with a warning.
+    torch._dynamo.config.suppress_errors = True
     lines, modes = [], [(BALANCED, CP_SIZE), ("all_gather", CP_SIZE)]
     for mode, size in modes + [("a2a", 1 << power) for power in range(CP_SIZE.bit_length())]:
         packs = across_the_range(PACKS, ROWS * size)
         ranks = range(size) if mode == BALANCED and not one_rank else [size // 2]
         ms = np.max([_ms_on(rank, size, mode, packs, rounds) for rank in ranks], 0)
         lines.append(Line.fitted(mode, size, packs, ms))
-        miss = f"its line misses by up to {lines[-1].worst_miss:.1%}"
-        progress(f"{mode}, CP={size}: {ms.round().astype(int).tolist()} ms; {miss}")
+        progress(f"{ms.round().astype(int).tolist()} ms fit {lines[-1]}")
     return lines
