@@ -130,3 +130,11 @@ WINDOWED = replace(FLAT, family="qwen2", model=MIXED | {"use_sliding_window": Tr
 def test_under_cp_only_the_first_batch_of_a_step_is_planned_in_its_own_call(two, script):
     for counts in two.run(2, _plans_in_each_call, script):
         assert [bool(count) for count in counts] == [True, False, False] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_balanced", [False, True])
+def test_planning_ahead_can_be_turned_off(two, is_balanced):
+    script = replace(FLAT, block={"plan_ahead": False, "balance_microbatches": is_balanced})
+    for counts in two.run(2, _plans_in_each_call, script):
+        assert [bool(count) for count in counts] == [True] * 6

@@ -70,7 +70,7 @@ class Feed:
 
     def plan_next(self, group: dist.ProcessGroup) -> None:
         """For each kind of layer. The blocks of pictures are not known yet, and so planned late."""
-        if self.work is None or not self.waiting:
+        if self.work is None or not self.waiting or self.settings.plan_ahead is False:
             return
         batch = self.waiting.popleft()
         if (pack := pack_on_host(batch, head_of(self.trainer.model))) is None:

@@ -35,7 +35,8 @@ def take_over(trainer: Any, settings: Config, on_training: Callable[[], None]) -
     _wrap(trainer, "_prepare_inputs", _checked_inputs)
     _wrap(trainer, "compute_loss", partial(_checked_loss, trainer))
     feed = Feed(trainer, settings)
-    if settings.balance_microbatches or cp_size_of(trainer) > 1:
+    plans_ahead = cp_size_of(trainer) > 1 and settings.plan_ahead is not False
+    if settings.balance_microbatches or plans_ahead:
         _wrap(trainer, "_run_epoch", feed.run_epoch)
         _wrap(trainer, "get_batch_samples", feed.get_batch_samples)
     if cp_size_of(trainer) == 1:
