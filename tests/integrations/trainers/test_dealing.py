@@ -213,7 +213,7 @@ def _two_steps_in_bf16(place, block, device):
     return steps, losses, gradients.by_name
 
 
-@pytest.mark.long
+@pytest.mark.gpu
 def test_a_trainer_in_bf16_is_dealt_on_two_replicas_of_two_ranks(ranks, target):
     block = {"backend": target.backend}
     before, after = (
