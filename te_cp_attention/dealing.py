@@ -15,7 +15,7 @@ from .plan.runs import Ints
 from .plan.schedule import Floats, step_time
 
 # A step of more turns is dealt and judged in so many parts or blocks, which bounds the time.
-_MOST_TURNS = 128
+_MOST_TURNS = 64
 
 
 @dataclass(frozen=True)

@@ -27,21 +27,20 @@ def pipeline_time(costs: Floats, stages: int) -> Floats:
     """
     if stages == 1:
         return costs.sum(0)
-    turns, stage = len(costs), np.arange(stages)[:, None]
-    idle = np.zeros((stages - 1, costs.shape[1]))
+    turns, idle = len(costs), np.zeros((stages - 1, costs.shape[1]))
     padded = np.concatenate([idle, costs / stages, idle])
     forward, backward = FORWARD_SHARE * padded, (1 - FORWARD_SHARE) * padded
-    clock = sent = np.zeros((stages, costs.shape[1]))
+    clock, sent = np.zeros((2, stages, costs.shape[1]))
+    hops = [1 << power for power in range((stages - 1).bit_length())]
     for now in range(turns + stages - 1):
         first = max(1, now - turns + 1)  # Earlier stages have no forward left to wait for.
         np.maximum(clock[first:], sent[first - 1 : -1], out=clock[first:])
-        sent = clock + forward[now : now + stages][::-1]
-        if now < stages - 1:
-            clock = sent.copy()
-            continue
+        np.add(clock, forward[now : now + stages][::-1], out=sent)
         # A backward passes from the last stage to the first, and waits wherever one is still busy.
-        way = stage * backward[now]
-        clock = np.maximum.accumulate((sent + way)[::-1])[::-1] - (way - backward[now])
+        # Hops that double in length reach every stage in few steps.
+        np.add(sent, backward[now], out=clock)
+        for hop in hops if now >= stages - 1 else ():
+            np.maximum(clock[:-hop], clock[hop:] + hop * backward[now], out=clock[:-hop])
     return clock[0]
 
 
