@@ -2,6 +2,8 @@
 ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 SETUP := .venv/ready
+# Many tests use one core. Those of a file share their launches, so a file stays on one worker.
+WORKERS := -n 2 --dist loadfile
 # Recurrent layers need this release. Its wheel is for Python 3.12, so it is unpacked, not installed.
 DEMO_MEGATRON := .cache/megatron-core-0.21.0
 else
@@ -12,7 +14,7 @@ endif
 .PHONY: test test-oldest-torch lint demo sweep
 
 test: lint
-	$(PYTHON) -m pytest -q $(ARGS)
+	$(PYTHON) -m pytest -q $(WORKERS) $(ARGS)
 
 # Also the whole of each sweep, and every check on every release.
 .PHONY: test-long
@@ -29,9 +31,9 @@ test-gpu: $(SETUP)
 test-oldest-torch: .cache/oldest-torch
 	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/%.py) $(ARGS)
 
-OLDEST_TORCH_TESTS := $(addprefix unit/test_,kernels old_torch sharding trial) \
+OLDEST_TORCH_TESTS := $(addprefix unit/test_,dealing kernels mixers old_torch sharding trial) \
 	$(addprefix distributed/test_,bad_input context_parallel dropout extreme_values features \
-		lifetimes no_hangs partition properties)
+		lifetimes mixers no_hangs partition properties)
 
 .cache/oldest-torch:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 \

@@ -137,6 +137,8 @@ WRAPPERS = [partial(recomputed, how) for how in ("reentrant", "plain", "selectiv
 
 @pytest.mark.parametrize(("kind", "options", "function"), covering(CALLS, WRAPPERS, 2))
 def test_under_recompute_and_offloading(ranks, target, kind, options, function):
+    if "selective" in getattr(function, "args", ()) and torch.__version__ < "2.5":
+        pytest.skip("needs torch 2.5")
     p = Problem(kind).on(target)
     assert_right(ranks.run(2, on_rank, p, "zigzag", options, function), p)
 
@@ -192,6 +194,7 @@ def under_fsdp(place, p):
 
 
 @pytest.mark.cpu
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 def test_fsdp_may_free_the_weights_between_the_passes(ranks):
     p = Problem("convolution")
     assert_right(ranks.run(2, under_fsdp, p), p)
