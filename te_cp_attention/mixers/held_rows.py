@@ -25,8 +25,10 @@ class Saved(NamedTuple):
 
 def dense(x: Any) -> Any:
     """Models split Q, K and V from one tensor, and torch is slow to copy such views."""
-    if x is None or x.is_contiguous() or x.dim() < 3:
-        return x if x is None else x.contiguous()
+    if x is None or x.is_contiguous():
+        return x
+    if x.dim() < 3:
+        return x.contiguous()
     return rowops.copy(x.new_empty(x.shape)[:, None], x[:, None])[:, 0]
 
 

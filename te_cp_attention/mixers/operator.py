@@ -4,9 +4,7 @@ The compiler, selective checkpointing and other dispatch modes see `torch.ops.te
 and its backward.
 """
 
-import ast
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import pieces
-from ..runtime.compiled import TAGS, library
+from ..runtime.compiled import TAGS, library, literals
 from ..runtime.groups import name_of, ranks_named
 from ..runtime.operator import is_unobserved, needs_grad
 from ..runtime.tracing import refuse_second_derivative, refuse_tangents
@@ -28,7 +26,6 @@ library.define(
 )
 _mix = torch.ops.te_cp_attention.mix.default
 _mix_backward = torch.ops.te_cp_attention.mix_backward.default
-_literals = lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 def _arguments(call: Call) -> tuple[Any, ...]:
@@ -40,7 +37,7 @@ def _arguments(call: Call) -> tuple[Any, ...]:
 
 def _call_of(*arguments: Any) -> Call:
     *given, groups, options = arguments
-    return Call._make([*given, ranks_named(groups), Options(*_literals(options))])
+    return Call._make([*given, ranks_named(groups), Options(*literals(options))])
 
 
 @torch._disable_dynamo

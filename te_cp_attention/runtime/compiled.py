@@ -34,7 +34,7 @@ library.define(
 )
 attend = torch.ops.te_cp_attention.attend.default
 attend_backward = torch.ops.te_cp_attention.attend_backward.default
-_literals = lru_cache(maxsize=1024)(ast.literal_eval)
+literals = lru_cache(maxsize=1024)(ast.literal_eval)
 
 
 def constants(options: Options, ranks: Ranks) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ def constants(options: Options, ranks: Ranks) -> tuple[Any, ...]:
 
 def _from_constants(*given: Any) -> tuple[Options, Ranks]:
     *numbers, groups, rest = given
-    return Options(*numbers, *_literals(rest)), ranks_named(groups)
+    return Options(*numbers, *literals(rest)), ranks_named(groups)
 
 
 def call_of(*arguments: Any) -> tuple[Inputs, Options, Ranks]:
