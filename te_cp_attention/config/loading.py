@@ -138,6 +138,7 @@ _READERS: dict[str, Callable[[str, Entry], Any]] = {
     "layout": lambda name, entry: _read_choice(name, entry, LAYOUTS),
     "balance_microbatches": _read_flag,
     "plan_ahead": _read_flag,
+    "share_prefixes": _read_flag,
 }
 
 

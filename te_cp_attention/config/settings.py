@@ -11,6 +11,15 @@ from te_cp_attention.layout import NAMES as LAYOUTS
 
 logger = logging.getLogger("te_cp_attention")
 
+_FLAGS = (
+    "enabled",
+    "deterministic",
+    "check_ranks",
+    "balance_microbatches",
+    "plan_ahead",
+    "share_prefixes",
+)
+
 
 @dataclass(frozen=True)
 class Config:
@@ -25,10 +34,11 @@ class Config:
     layout: str | None = None
     balance_microbatches: bool | None = None
     plan_ahead: bool | None = None
+    share_prefixes: bool | None = None
 
     def __post_init__(self) -> None:
         """For one that is built in Python. A file's mistakes are reported with their line."""
-        for name in "enabled", "deterministic", "check_ranks", "balance_microbatches", "plan_ahead":
+        for name in _FLAGS:
             flag(name, getattr(self, name))
         optional_positive("link_gb_per_s", self.link_gb_per_s)
         choose("backend", "auto" if self.backend is None else self.backend, BACKENDS)
@@ -37,6 +47,15 @@ class Config:
         types = "auto" if self.cp_comm_type is None else self.cp_comm_type
         for each in types if isinstance(types, tuple | list) and types else [types]:
             choose("cp_comm_type", each, CP_COMM_TYPES)
+
+    def refuse_to_share_prefixes(self, who: str) -> None:
+        """For an integration that does not lay out the batch, and so would ignore that key."""
+        if self.share_prefixes:
+            raise ConfigError(
+                f"cp_attention.share_prefixes is true, but {who} cannot join the rows of a batch. "
+                "Remove the key. It serves TRL's preference trainers and verl; a loop of your own "
+                "can call te_cp_attention.prefixes.prefix_tree."
+            )
 
     def layer_cp_comm_type(self, framework: str | None, layer_number: int, num_layers: int) -> str:
         """The type for layer `layer_number` (from 1), given the framework's own setting."""

@@ -37,6 +37,7 @@ def with_cp_attention(recipe: Any, config: ConfigSource) -> Any:
         raise cannot_follow(settings.layout, "NeMo's data step slices zigzag itself")
     if settings.balance_microbatches:
         raise cannot_deal(NEMO)
+    settings.refuse_to_share_prefixes("NeMo's data step")
     return nemo_run.Partial(
         run_with_cp_attention,
         entry_point=entry_point,

@@ -41,6 +41,7 @@ def swap_attention(model: torch.nn.Module, config: ConfigSource | None = None) -
             "cp_attention.balance_microbatches is true, but swap_attention changes only the "
             "attention, and sees no whole step. Remove the key, and call deal_packs in your loop."
         )
+    settings.refuse_to_share_prefixes("swap_attention")
     if reason := transformer_engine.why_unavailable():
         raise ImportError(f"swap_attention needs TransformerEngine, but {reason}.")
     theirs = transformer_engine.attention_class()

@@ -68,6 +68,7 @@ class CoreAttention(DotProductAttention):
                 layers.require_patches(settings.layout)
         if settings.balance_microbatches:
             progress.require_the_switch()
+        settings.refuse_to_share_prefixes("Megatron's own forward step")
         guard_whole_row_slicer()
         if config.context_parallel_size > 1:
             layers.refuse_other_patches(settings.layout or objections.framework_layout(config))

@@ -39,6 +39,8 @@ def register(config: ConfigSource | None = None, *, layout: str | None = None) -
             "and sees no whole step. For a Trainer, use run or enable. Otherwise remove the key. "
             f"{OWN_LOOP}"
         )
+    if not (switched and switched.share_prefixes):
+        settings.refuse_to_share_prefixes("register, which changes only the attention,")
     install(settings)
 
 

@@ -28,6 +28,7 @@ def _wrap(trainer: Any, name: str, wrapper: Call) -> None:
 
 
 def take_over(trainer: Any, settings: Config, on_training: Callable[[], None]) -> None:
+    settings.refuse_to_share_prefixes(type(trainer).__name__)
     if settings.balance_microbatches:
         refuse_to_deal(trainer)
         _wrap(trainer, "_prepare_for_training", partial(_announced, on_training))
