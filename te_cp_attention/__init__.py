@@ -7,6 +7,7 @@ from .functional import attend
 from .layout import Layout
 from .mask import Mask, tree_position_ids
 from .mixers.functional import convolve, recur
+from .mixers.sparse.functional import attend_selected, indexer_loss, select_keys
 from .partition import Partition
 from .sharding import gather, pad_packed, shard, unshard
 
@@ -18,12 +19,15 @@ __all__ = [
     "ModelWork",
     "Partition",
     "attend",
+    "attend_selected",
     "convolve",
     "deal_packs",
     "gather",
+    "indexer_loss",
     "load_config",
     "pad_packed",
     "recur",
+    "select_keys",
     "shard",
     "tree_position_ids",
     "unshard",

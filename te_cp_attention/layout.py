@@ -184,10 +184,10 @@ def layout_named(layout: str, mask: Mask, cp_size: int) -> Layout:
 
 
 @torch._disable_dynamo
-def layout_by_work(mask: Mask, size: int) -> Layout:
+def layout_by_work(mask: Mask, size: int, top_k: int | None = None) -> Layout:
     """Only a `Partition` deals so, as no name beside offsets could say it."""
     if size == 1:
         return layout_named(CONTIGUOUS, mask, size)
     contents = mask.contents
     check_divisible("mask", contents.query_offsets, size, BALANCED)
-    return Layout.of(balanced_by_work(contents.slices, contents.query_offsets, size))
+    return Layout.of(balanced_by_work(contents.slices, contents.query_offsets, size, top_k))

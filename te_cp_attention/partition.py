@@ -52,31 +52,52 @@ class Partition:
     cp_size: int
     cp_rank: int
 
-    def __init__(self, mask: Mask, group: Any = None, layout: Layout | str = BALANCED) -> None:
-        """`"balanced"` weighs the mask's own work, so it may differ from `Layout.balanced`."""
+    def __init__(
+        self,
+        mask: Mask,
+        group: Any = None,
+        layout: Layout | str = BALANCED,
+        *,
+        top_k: int | None = None,
+    ) -> None:
+        """`"balanced"` weighs the mask's own work, so it may differ from `Layout.balanced`.
+
+        With `top_k` it weighs that of sparse attention, where a row attends to so many tokens.
+        """
         self.group = _single(group)
         ranks = ranks_of(self.group)
-        self._deal(mask, ranks.size, ranks.rank, layout)
+        self._deal(mask, ranks.size, ranks.rank, layout, top_k)
 
     @staticmethod
     def of_rank(
-        mask: Mask, cp_size: int, cp_rank: int, layout: Layout | str = BALANCED
+        mask: Mask,
+        cp_size: int,
+        cp_rank: int,
+        layout: Layout | str = BALANCED,
+        *,
+        top_k: int | None = None,
     ) -> "Partition":
         """For a process without the group, such as a data loader's. `on` adds the group later."""
         part, size = object.__new__(Partition), size_of(cp_size)
         part.group = None
-        part._deal(mask, size, rank_of(cp_rank, size), layout)
+        part._deal(mask, size, rank_of(cp_rank, size), layout, top_k)
         return part
 
-    def _deal(self, mask: Mask, size: int, rank: int, layout: Layout | str) -> None:
+    def _deal(
+        self, mask: Mask, size: int, rank: int, layout: Layout | str, top_k: int | None
+    ) -> None:
         self.mask = check.instance("mask", mask, Mask, "a Mask, such as Mask.documents([0, 64])")
         self.cp_size, self.cp_rank = size, rank
+        if top_k is not None:
+            top_k = check.integer("top_k", top_k, 1, MOST_TOKENS)
+            if layout != BALANCED:
+                raise check.refusal("layout", layout, f"{BALANCED!r}, as no other weighs top_k")
         if isinstance(layout, Layout):
             self.layout = layout
             if not torch.compiler.is_compiling():  # A graph cannot read them, but attention will.
                 check_fit(layout.ownership, size, mask.tokens)
         elif check.choose("layout", layout, NAMES) == BALANCED:
-            self.layout = layout_by_work(mask, size)
+            self.layout = layout_by_work(mask, size, top_k)
         else:
             self.layout = layout_named(layout, mask, size)
 

@@ -48,6 +48,13 @@ def documents_of(batch: Batch) -> tuple[Runs, Ownership]:
             f"The mask of part {kind}, which means nothing to a convolution or a recurrence. Pass "
             "causal documents: Mask.documents(cu_seqlens), or part.with_mask() of it."
         )
+    layout = layout_of(batch, mask)
+    first = batch.rows * batch.size * np.arange(batch.sequences)[:, None]
+    return Runs((first + mask.slices.q0).ravel(), (first + mask.slices.q1).ravel()), layout
+
+
+def layout_of(batch: Batch, mask: Contents) -> Ownership:
+    """Of all its sequences, end to end."""
     tokens = int(mask.query_offsets[-1])
     if tokens != batch.rows * batch.size:
         ranks = f" on each of {batch.size} ranks" * (batch.size > 1)
@@ -59,6 +66,4 @@ def documents_of(batch: Batch) -> tuple[Runs, Ownership]:
         layout = ownership_named(CONTIGUOUS, "part", mask.query_offsets, 1)
     else:
         layout = check_fit(ownership_in(batch.layout), batch.size, tokens)
-    first = tokens * np.arange(batch.sequences)[:, None]
-    documents = Runs((first + mask.slices.q0).ravel(), (first + mask.slices.q1).ravel())
-    return documents, Ownership.end_to_end([layout] * batch.sequences)
+    return Ownership.end_to_end([layout] * batch.sequences)

@@ -18,10 +18,9 @@ from ..runtime.plans import PACKED_PLANS_KEPT
 from ..runtime.route import Transfer
 from ..uploads import on_device
 from .batch import Batch, documents_of
+from .form import Form
 from .kernels.protocol import Convolution, ConvolutionKind, Taps
 from .kernels.selection import convolution_choice
-
-OUTPUT_LIKE = 0
 
 
 class Settings(NamedTuple):
@@ -57,6 +56,10 @@ def plan_for(batch: Batch, settings: Settings) -> Plan:
     return Plan(settings, *documents_of(batch), batch.rank)
 
 
+def form_of(x: list[Tensor], settings: Settings) -> Form:
+    return Form(x[0].shape, x[0].dtype, len(x))
+
+
 def _kernel(settings: Settings, x: Tensor) -> Convolution:
     channels, width, _, has_bias, silu = settings
     kind = ConvolutionKind(channels, width, has_bias, silu, x.dtype, x.device)
@@ -78,11 +81,11 @@ def _taps(x: Tensor, shift: Shift, group: Any) -> Taps:
 
 def forward(
     operands: list[Tensor], plan: Plan, scale: float, group: Any
-) -> tuple[Tensor, list[Tensor | None]]:
+) -> tuple[list[Tensor], list[Tensor | None]]:
     (x, weight), bias = operands[:2], operands[2] if plan.settings.has_bias else None
     kernel = _kernel(plan.settings, x)
     taps = _taps(_by_channel(x), plan.earlier, group)
-    return kernel.forward(taps, weight, bias, plan.settings.silu), [x, weight, bias, taps.fetched]
+    return [kernel.forward(taps, weight, bias, plan.settings.silu)], [x, weight, bias, taps.fetched]
 
 
 def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:

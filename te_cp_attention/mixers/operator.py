@@ -17,7 +17,7 @@ from ..runtime.groups import name_of, ranks_named
 from ..runtime.operator import is_unobserved, needs_grad
 from ..runtime.tracing import refuse_second_derivative, refuse_tangents
 from . import passes
-from .passes import MIXERS, Call, Options
+from .passes import Call, Options
 
 _CALL = "Tensor mask, Tensor? layout, SymInt sequences, float scale, str groups, str options"
 library.define(f"mix(Tensor[] operands, {_CALL}) -> Tensor[]", tags=TAGS)
@@ -42,20 +42,26 @@ def _call_of(*arguments: Any) -> Call:
 
 @torch._disable_dynamo
 def _results(x: list[Tensor], call: Call) -> list[Tensor]:
-    """The output, the number, and in eager code what is saved.
+    """The output, the number, and in eager code any more outputs or else what is saved.
 
     An operator returns neither None nor an operand, so a flat and empty tensor stands for both.
     """
-    out, number, saved = passes.forward(x, call)
+    (out, *more), number, saved = passes.forward(x, call)
     if call.options.is_traced or not call.options.needs_grad:
-        return [out, number]
+        return [out, number, *more]
     new = (None if made is given else made for made, given in zip_longest(saved, x))
     return [out, number, *(out.new_empty(0) if made is None else made for made in new)]
 
 
 def _fake_results(x: list[Tensor], *arguments: Any) -> list[Tensor]:
-    like = x[MIXERS[_call_of(*arguments).options.mixer].OUTPUT_LIKE]
-    return [like.new_empty(like.shape), torch.empty((), dtype=torch.int64, device="cpu")]
+    form = passes.form_of(x, _call_of(*arguments).options)
+    out = x[0].new_empty(form.shape, dtype=form.dtype)
+    return [out, torch.empty((), dtype=torch.int64, device="cpu")]
+
+
+def _fake_gradients(x: list[Tensor], dout: Tensor, number: Tensor, *arguments: Any) -> list[Tensor]:
+    form = passes.form_of(x, _call_of(*arguments).options)
+    return [each.new_empty(each.shape) for each in x[: form.gradients]]
 
 
 @torch._disable_dynamo
@@ -80,8 +86,9 @@ class _Mix(torch.autograd.Function):
             given if each is None else None for given, each in zip_longest(x, new[: len(x)])
         ]
         in_pieces, ctx.wholes = pieces.split(new, out.size(0))
+        ctx.saves_output = passes.form_of(x, call.options).saves_output and bool(made)
         # The number is saved as the others are, so that a recompute renews it on all ranks.
-        ctx.save_for_backward(number, *unchanged, *in_pieces)
+        ctx.save_for_backward(number, out if ctx.saves_output else None, *unchanged, *in_pieces)
         ctx.call, ctx.first_run, ctx.operands = call, number, len(x)
         ctx.mark_non_differentiable(number)
         return out, number
@@ -90,12 +97,15 @@ class _Mix(torch.autograd.Function):
     @torch._disable_dynamo
     def backward(ctx: Any, dout: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         refuse_second_derivative(ctx.call.options.mixer)
-        number, *kept = pieces.rejoin(ctx.saved_tensors, ctx.wholes)
+        number, out, *kept = pieces.rejoin(ctx.saved_tensors, ctx.wholes)
         pairs = zip_longest(kept[: ctx.operands], kept[ctx.operands :])
         saved = [given if made is None else made for given, made in pairs]
+        saved += [out] * ctx.saves_output
         if is_unobserved(dout, *saved):
-            return None, *passes.backward(saved, dout, ctx.call, number, ctx.first_run)
-        return None, *_mix_backward(saved, dout, number, *_arguments(ctx.call))
+            found = passes.backward(saved, dout, ctx.call, number, ctx.first_run)
+        else:
+            found = _mix_backward(saved, dout, number, *_arguments(ctx.call))
+        return None, *found, *[None] * (ctx.operands - len(found))
 
 
 @torch._disable_dynamo
@@ -110,11 +120,14 @@ def _with_autograd(x: list[Tensor], call: Call) -> Sequence[Tensor]:
     return _forward(x, call)
 
 
-def mix(x: list[Tensor], call: Call) -> Tensor:
+def mix(x: list[Tensor], call: Call) -> list[Tensor]:
+    """The output, and any more, which only a mixer without gradients has."""
     is_seen = call.options.is_traced or torch._C._is_torch_function_mode_enabled()
     if is_seen or not is_unobserved(*x):
-        return _mix(x, *_arguments(call))[0]
-    return _with_autograd(x, call)[0]
+        out, _, *more = _mix(x, *_arguments(call))
+    else:
+        out, _, *more = _with_autograd(x, call)
+    return [out, *more]
 
 
 @torch._disable_dynamo
@@ -128,8 +141,4 @@ library.impl("mix", _traced_with_autograd, "Autograd")
 library.impl("mix", lambda x, *given: _results(x, _call_of(*given)), "CompositeExplicitAutograd")
 library.impl("mix_backward", _gradients, "CompositeExplicitAutograd")
 torch.library.register_fake("te_cp_attention::mix", _fake_results, lib=library)
-torch.library.register_fake(
-    "te_cp_attention::mix_backward",
-    lambda saved, *_: [each.new_empty(each.shape) for each in saved],
-    lib=library,
-)
+torch.library.register_fake("te_cp_attention::mix_backward", _fake_gradients, lib=library)

@@ -19,8 +19,18 @@ from ..runtime.plans import RECENT_CALLS
 from ..streams import wait_for_tables
 from . import convolution, recurrent
 from .batch import Batch, documents_of
+from .form import Form
+from .sparse import attention, fetching, loss, selection
 
-MIXERS: dict[str, Any] = {"convolve": convolution, "recur": recurrent}
+# Each has `Settings`, `plan_for`, `form_of` and `forward`, and `backward` if it has gradients. One
+# that can refuse the values of its operands has `check_values`.
+MIXERS: dict[str, Any] = {
+    "convolve": convolution,
+    "recur": recurrent,
+    "select_keys": selection,
+    "attend_selected": attention,
+    "indexer_loss": loss,
+}
 
 
 class Options(NamedTuple):
@@ -63,8 +73,13 @@ recent_mixers: deque[MixerKind] = deque(maxlen=RECENT_CALLS)
 
 
 def forget_mixer_plans() -> None:
-    for cached in documents_of, convolution.plan_for, recurrent.plan_for:
+    for cached in documents_of, fetching.keys_of, *(mixer.plan_for for mixer in MIXERS.values()):
         cached.cache_clear()
+
+
+def form_of(x: Sequence[Tensor], options: Options) -> Form:
+    mixer = MIXERS[options.mixer]
+    return mixer.form_of(x, mixer.Settings(*options.settings))
 
 
 def _plan(call: Call, rows: int) -> Any:
@@ -77,10 +92,12 @@ def _plan(call: Call, rows: int) -> Any:
 
 def _facts(call: Call, x: Tensor) -> Facts:
     options = call.options
+    settings = MIXERS[options.mixer].Settings(*options.settings)._asdict()
+    settings.pop("tp_group", None)  # Each CP rank has its own.
     return {
         **facts_of_batch(call.mask, "none" if call.layout is None else call.layout),
         "function": options.mixer,
-        **MIXERS[options.mixer].Settings(*options.settings)._asdict(),
+        **settings,
         "batch": call.sequences,
         "dtype": x.dtype,
         "scale": call.scale,
@@ -99,14 +116,17 @@ def _running(call: Call, plan: Any, facts: Facts, like: Tensor) -> Iterator[int 
             yield number
 
 
-def forward(x: list[Tensor], call: Call) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """The output, the call's number on its group, and what backward needs."""
+def forward(x: list[Tensor], call: Call) -> tuple[list[Tensor], Tensor, list[Tensor | None]]:
+    """The outputs, the call's number on its group, and what backward needs."""
+    mixer = MIXERS[call.options.mixer]
     with sharing_errors(call.ranks, call.options.check_ranks):
         plan = _plan(call, len(x[0]))
+        if hasattr(mixer, "check_values") and (call.options.check_ranks or not x[0].is_cuda):
+            mixer.check_values(x, plan)
     facts = _facts(call, x[0]) if call.ranks.size > 1 else {}
     with _running(call, plan, facts, x[0]) as number:
-        out, saved = MIXERS[call.options.mixer].forward(x, plan, call.scale, call.ranks.groups.keys)
-    return out, torch.full((), number or 0, dtype=torch.int64, device="cpu"), saved
+        outputs, saved = mixer.forward(x, plan, call.scale, call.ranks.groups.keys)
+    return outputs, torch.full((), number or 0, dtype=torch.int64, device="cpu"), saved
 
 
 def backward(
@@ -121,5 +141,6 @@ def backward(
     given = plan, call.scale, call.ranks.groups.keys
     with _running(call, plan, facts, dout):
         if call.options.is_traced:
-            saved = mixer.forward(list(saved), *given)[1]
+            outputs, made = mixer.forward(list(saved), *given)
+            saved = made + outputs[: form_of(saved, call.options).saves_output]
         return mixer.backward(list(saved), dout, *given)

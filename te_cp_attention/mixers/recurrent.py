@@ -12,11 +12,10 @@ from ..uploads import on_device
 from . import held_rows
 from .batch import Batch, documents_of
 from .chain import RelayedChain
+from .form import Form
 from .kernels import recurrent_torch
 from .kernels.protocol import Kind, Operands, Recurrent
 from .kernels.selection import recurrent_choice
-
-OUTPUT_LIKE = Operands._fields.index("v")
 
 
 class Settings(NamedTuple):
@@ -86,9 +85,14 @@ def _zero_in_padding(x: Tensor, plan: Plan) -> Tensor:
     return x.index_fill_(0, on_device(padding, x.device), 0) if len(padding) else x
 
 
+def form_of(x: list[Tensor], settings: Settings) -> Form:
+    v = Operands(*x).v
+    return Form(v.shape, v.dtype, len(x))
+
+
 def forward(
     x: list[Tensor], plan: Plan, scale: float, group: Any
-) -> tuple[Tensor, list[Tensor | None]]:
+) -> tuple[list[Tensor], list[Tensor | None]]:
     trade, rows = plan.recurrence.trade, len(x[0])
     kernel, chain = _kernel_and_chain(plan, x[0], scale, group)
     if trade is not None:
@@ -96,7 +100,7 @@ def forward(
     out, saved = held_rows.forward(kernel, Operands(*x), plan.settings.normalize, chain)
     if trade is not None:
         (out,) = _to_tokens(trade, {"out": out}, rows, group)
-    return _zero_in_padding(out, plan), saved
+    return [_zero_in_padding(out, plan)], saved
 
 
 def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:

@@ -179,11 +179,13 @@ def deal(offsets: Ints, weights: Ints, quotas: list[int], tolerance: Tolerance) 
     return _as_runs(offsets, pool)
 
 
-def balanced(offsets: Ints, size: int, weights: Ints | None = None) -> Ownership:
+def balanced(
+    offsets: Ints, size: int, weights: Ints | None = None, tolerance: Tolerance = BETWEEN_DOCUMENTS
+) -> Ownership:
     """The total divides by `size`. `weights` stand for the lengths of the documents with rows."""
     offsets, tokens = np.unique(offsets), int(offsets[-1])
     if len(offsets) <= 2 and tokens % (2 * size) == 0:
         return Ownership.over_all(offsets, size, 2)
     weights = np.diff(offsets) if weights is None else weights
-    dealt = deal(offsets, weights, [tokens // size] * size, BETWEEN_DOCUMENTS)
+    dealt = deal(offsets, weights, [tokens // size] * size, tolerance)
     return Ownership.of_starts(dealt.start, dealt.taker, tokens, size)

@@ -41,6 +41,21 @@ class Needs(NamedTuple):
     start: Ints
     stop: Ints
 
+    @staticmethod
+    def union(rank: Ints, start: Ints, stop: Ints) -> "Needs":
+        """Of intervals in any order, which may be empty."""
+        # With the ranks' tokens laid far apart on one line, a single union serves them all.
+        apart, is_any = int(stop.max(initial=0)) + 1, stop > start
+        line = apart * rank.astype(np.int64)
+        union = Runs.union((line + start)[is_any], (line + stop)[is_any])
+        return Needs(union.start // apart, union.start % apart, union.stop % apart)
+
+    def are_local(self, layout: Ownership) -> bool:
+        """Whether every rank holds all that it needs."""
+        chunks, owners = layout.chunks
+        need, chunk, _, _ = chunks.meeting(self.start, self.stop)
+        return bool((self.rank[need] == owners[chunk]).all())
+
 
 def by_rank(ranks: Ints) -> Ints:
     """The stable order. In 16 bits NumPy finds it by counting, which is several times as fast."""
@@ -112,11 +127,7 @@ def _needs_of_shifts(documents: Runs, by: Ints, layout: Ownership) -> Needs:
     ahead = by.repeat(len(documents.start))[which]
     start = np.where(ahead < 0, start + ahead, np.maximum(start + ahead, chunks.stop[chunk]))
     stop = np.where(ahead < 0, np.minimum(stop + ahead, chunks.start[chunk]), stop + ahead)
-    # With the ranks' tokens laid far apart on one line, a single union serves them all.
-    apart, is_any = layout.tokens + 1, stop > start
-    line = apart * owners[chunk].astype(np.int64)
-    union = Runs.union((line + start)[is_any], (line + stop)[is_any])
-    return Needs(union.start // apart, union.start % apart, union.stop % apart)
+    return Needs.union(owners[chunk], start, stop)
 
 
 def _sources(documents: Runs, by: Ints, layout: Ownership, rank: int, arriving: Ints) -> Ints:
@@ -142,10 +153,9 @@ def _sources(documents: Runs, by: Ints, layout: Ownership, rank: int, arriving: 
 
 def shift_for(documents: Runs, distances: Sequence[int], layout: Ownership, rank: int) -> Shift:
     """`documents` are the real tokens. At a distance of 1, those in 0:5 give the rows 0:4 one."""
-    by, (chunks, owners) = np.array(distances), layout.chunks
+    by = np.array(distances)
     needs = _needs_of_shifts(documents, by, layout)
-    need, chunk, _, _ = chunks.meeting(needs.start, needs.stop)
-    if (needs.rank[need] == owners[chunk]).all():
+    if needs.are_local(layout):
         return Shift(None, _sources(documents, by, layout, rank, by[:0]))
     others = [peer for peer in range(layout.size) if peer != rank]
     route, arriving = route_between(*shares_for(needs, layout, rank), others, others)

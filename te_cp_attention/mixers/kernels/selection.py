@@ -14,8 +14,9 @@ import torch
 from ...adapters import fla
 from ...backends.trial import Measure, judged
 from ...rowops import runs_triton
-from . import convolution_torch, recurrent_torch, trial
+from . import convolution_torch, recurrent_torch, sparse_cudnn, sparse_torch, sparse_trial, trial
 from .protocol import ConvolutionKind, Kind, Recurrent
+from .sparse_protocol import AttentionKind, IndexerKind, LossKind
 
 _WIDEST_KEY = 256  # The chain holds whole rows of a state in registers.
 _MOST_TAPS = 16  # Each is compiled in.
@@ -64,7 +65,7 @@ def _recurrent_on_gpu(kind: Kind) -> Recurrent:
 
 def _chosen(
     function: str,
-    kind: Kind | ConvolutionKind,
+    kind: Kind | ConvolutionKind | IndexerKind | AttentionKind | LossKind,
     objections: list[str],
     fast: Callable[[], Any],
     measures: Callable[[Any, Any], list[Measure]],
@@ -110,5 +111,44 @@ def convolution_choice(kind: ConvolutionKind, with_trial: bool = True) -> Choice
         lambda: _triton_module("convolution").KERNEL,
         trial.measures_of_convolution,
         convolution_torch.KERNEL,
+        with_trial,
+    )
+
+
+@cache
+def indexer_choice(kind: IndexerKind, with_trial: bool = True) -> Choice:
+    return _chosen(
+        "select_keys",
+        kind,
+        sparse_cudnn.objections_to_indexer(kind),
+        lambda: sparse_cudnn.SELECTION,
+        sparse_trial.measures_of_selection,
+        sparse_torch.SELECTION,
+        with_trial,
+    )
+
+
+@cache
+def attention_choice(kind: AttentionKind, with_trial: bool = True) -> Choice:
+    return _chosen(
+        "attend_selected",
+        kind,
+        sparse_cudnn.objections_to_attention(kind),
+        lambda: sparse_cudnn.ATTENTION,
+        sparse_trial.measures_of_attention,
+        sparse_torch.ATTENTION,
+        with_trial,
+    )
+
+
+@cache
+def loss_choice(kind: LossKind, with_trial: bool = True) -> Choice:
+    return _chosen(
+        "indexer_loss",
+        kind,
+        sparse_cudnn.objections_to_loss(kind),
+        lambda: sparse_cudnn.LOSS,
+        sparse_trial.measures_of_loss,
+        sparse_torch.LOSS,
         with_trial,
     )

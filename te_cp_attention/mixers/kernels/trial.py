@@ -27,20 +27,20 @@ _DOCUMENTS, _ROWS = Runs(_STARTS[[0, 4]], _STOPS[[3, 4]]), 3000
 _NAMES = "the output", "dQ", "dK", "dV", "the decay's gradient", "beta's gradient"
 
 
-def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+def normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, device=generator.device, dtype=torch.float32)
 
 
 def _operands(kind: Kind) -> tuple[Operands, Tensor]:
     """And the output's gradient."""
     sizes, generator = kind.sizes, torch.Generator(kind.device).manual_seed(0)
-    q, k = _normal(generator, 2, _ROWS, sizes.key_heads, sizes.key_dim)
+    q, k = normal(generator, 2, _ROWS, sizes.key_heads, sizes.key_dim)
     q, k = (each if kind.normalize else F.normalize(each, dim=2) for each in (q, k))
-    v, dout = _normal(generator, 2, _ROWS, sizes.heads, sizes.value_dim).to(kind.dtype)
+    v, dout = normal(generator, 2, _ROWS, sizes.heads, sizes.value_dim).to(kind.dtype)
     rates = torch.logspace(-4, -1, sizes.heads, device=kind.device, dtype=torch.float32)[:, None]
     channels = sizes.key_dim if sizes.decays_by_channel else 1
-    log_decay = (-rates * _normal(generator, _ROWS, sizes.heads, channels).abs()).squeeze(2)
-    beta = (_normal(generator, _ROWS, sizes.heads) - 3).sigmoid() if sizes.is_delta_rule else None
+    log_decay = (-rates * normal(generator, _ROWS, sizes.heads, channels).abs()).squeeze(2)
+    beta = (normal(generator, _ROWS, sizes.heads) - 3).sigmoid() if sizes.is_delta_rule else None
     return Operands(q.to(kind.dtype), k.to(kind.dtype), v, log_decay, beta), dout
 
 
@@ -55,7 +55,7 @@ def _results(kernel: Recurrent, kind: Kind, is_split: bool) -> list[Tensor]:
     return [each[real] for each in (out, *held_rows.backward(kernel, saved, dout, chain))]
 
 
-def _measures(names: tuple[str, ...], found: list[Tensor], wanted: list[Tensor]) -> list[Measure]:
+def measures_of(names: tuple[str, ...], found: list[Tensor], wanted: list[Tensor]) -> list[Measure]:
     pairs = zip(names, found, wanted, strict=False)
     return [
         measure
@@ -68,7 +68,7 @@ def _measures(names: tuple[str, ...], found: list[Tensor], wanted: list[Tensor])
 
 def measures_of_recurrent(kernel: Recurrent, kind: Kind) -> list[Measure]:
     wanted = _results(recurrent_torch.KERNEL, kind, is_split=False)
-    return _measures(_NAMES, _results(kernel, kind, is_split=True), wanted)
+    return measures_of(_NAMES, _results(kernel, kind, is_split=True), wanted)
 
 
 def measures_of_convolution(kernel: Convolution, kind: ConvolutionKind) -> list[Measure]:
@@ -77,9 +77,9 @@ def measures_of_convolution(kernel: Convolution, kind: ConvolutionKind) -> list[
     shift = shift_for(_DOCUMENTS, range(1 - kind.width, 1), layout, rank=1)
     rows, fetched = _ROWS // 2, 0 if shift.route is None else shift.route.arriving
     generator = torch.Generator(kind.device).manual_seed(0)
-    x, dout = _normal(generator, 2, rows + fetched, kind.channels).to(kind.dtype)
-    weight = _normal(generator, kind.channels, kind.width).to(kind.dtype)
-    bias = _normal(generator, kind.channels).to(kind.dtype) if kind.has_bias else None
+    x, dout = normal(generator, 2, rows + fetched, kind.channels).to(kind.dtype)
+    weight = normal(generator, kind.channels, kind.width).to(kind.dtype)
+    bias = normal(generator, kind.channels).to(kind.dtype) if kind.has_bias else None
     given = Taps(x[:rows], x[rows:], shift.sources), weight, bias, kind.silu
     real = torch.from_numpy(shift.sources[-1] < rows).to(kind.device)
 
@@ -88,4 +88,4 @@ def measures_of_convolution(kernel: Convolution, kind: ConvolutionKind) -> list[
         return [each.forward(*given), dtotal[real], dweight.T, dbias[None]]
 
     names = "the output", "the sum's gradient", "the weight's gradient", "the bias's gradient"
-    return _measures(names, results(kernel), results(convolution_torch.KERNEL))
+    return measures_of(names, results(kernel), results(convolution_torch.KERNEL))
