@@ -1,13 +1,13 @@
 """A tile as cuDNN graphs see it. Building a graph is slow, so ragged sizes come in buckets."""
 
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..adapters.cudnn import ON_KEY_SIDE
 from ..plan.runs import Ints
 from ..plan.tile import Segments, Tile
 from .protocol import Traits
@@ -42,7 +42,9 @@ class Sizes(NamedTuple):
     totals: tuple[int, int] | None
 
 
-TokenStrides = tuple[tuple[str, int], ...]  # of each matrix, by name
+Stride = tuple[bool, int]  # whether a matrix is on the keys' side, and its token stride
+# A model's matrices have a few strides, which are the same for every pack.
+_recent_strides: deque[Stride] = deque(maxlen=24)
 
 
 @dataclass(frozen=True)
@@ -50,23 +52,33 @@ class Geometry:
     sizes: Sizes
     lengths: Ints | None = None  # [2, batch]
     starts: Ints | None = None  # [2, batch + 1]
-    _tables: dict[TokenStrides, Ints] = field(default_factory=dict)
+    # None is ever dropped, since a CUDA graph may have captured it.
+    _tables: list[tuple[Ints, dict[Stride, int]]] = field(default_factory=list)
 
-    def table(self, strides: TokenStrides) -> Ints:
-        """For one upload: two rows of lengths, then where each sequence starts in each matrix.
+    def table(self, strides: Sequence[Stride] = ()) -> tuple[Ints, list[int]]:
+        """For one upload: two rows of lengths, then where each sequence starts at each stride.
 
-        cuDNN gets only each row's address, so the lengths can be int32 inside int64 rows.
+        With it come the rows of `strides`. It has those of recent calls too, so that one table
+        serves both passes, and can be made before their matrices exist.
         """
-        if strides not in self._tables:
-            assert self.lengths is not None
-            batch = self.sizes.batch
-            table = np.zeros((2 + len(strides), batch + 2 - batch % 2), np.int64)  # 16-byte rows
-            table[:2].view(np.int32)[:, :batch] = self.lengths
-            if self.starts is not None:
-                sides = [int(name in ON_KEY_SIDE) for name, _ in strides]
-                table[2:, : batch + 1] = self.starts[sides] * [[step] for _, step in strides]
-            self._tables[strides] = table
-        return self._tables[strides]
+        for table, row_of in self._tables:
+            if all(stride in row_of for stride in strides):
+                return table, [row_of[stride] for stride in strides]
+        _recent_strides.extend(set(strides).difference(_recent_strides))
+        known = [] if self.starts is None else list({*strides, *_recent_strides})
+        self._tables.append((self._table_at(known), {x: row for row, x in enumerate(known, 2)}))
+        return self.table(strides)
+
+    def _table_at(self, strides: list[Stride]) -> Ints:
+        """cuDNN gets only each row's address, so the lengths can be int32 inside int64 rows."""
+        assert self.lengths is not None
+        batch = self.sizes.batch
+        table = np.zeros((2 + len(strides), batch + 2 - batch % 2), np.int64)  # 16-byte rows
+        table[:2].view(np.int32)[:, :batch] = self.lengths
+        if self.starts is not None and strides:
+            sides, steps = np.array(strides, np.int64).T
+            table[2:, : batch + 1] = self.starts[sides] * steps[:, None]
+        return table
 
 
 def _total_bucket(count: int) -> int:

@@ -3,11 +3,13 @@
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..adapters import flash_attn
+from ..plan.tile import Tile
 from ..uploads import on_device
-from .protocol import Call, Gradients, Needs, Partial, Request
+from .protocol import Call, Gradients, Needs, Partial, Request, Traits
 
 
 class FlashKernel:
@@ -70,6 +72,10 @@ class FlashKernel:
             needs_grad=traits.needs_grad,
         )
 
+    def prepare(self, tile: Tile, traits: Traits, device: torch.device) -> None:
+        if tile.segments is not None:
+            _offsets(tile, device)
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         adapter, options = self._adapter(), _options(call, q)
         if call.tile.segments is None:
@@ -117,6 +123,14 @@ def _with_faults_in_the_lse(dout: Tensor, q: Tensor, lse: Tensor) -> tuple[Tenso
     return dout.nan_to_num(0, 0, 0), q.nan_to_num(0, 0, 0), lse + 0 * dout.sum(3, dtype=lse.dtype)
 
 
+def _offsets(tile: Tile, device: torch.device) -> tuple[Tensor, Tensor]:
+    """One tensor for both sides tells the adapter that no sequence is empty or off the diagonal."""
+    assert tile.segments is not None
+    cu_q = on_device(tile.segments.cu_q, device)
+    is_shared = tile.right is not None and tile.shape.square
+    return cu_q, cu_q if is_shared else on_device(tile.segments.cu_k, device)
+
+
 def _options(call: Call, q: Tensor) -> dict[str, Any]:
     tile, segments = call.tile, call.tile.segments
     options = {
@@ -128,9 +142,7 @@ def _options(call: Call, q: Tensor) -> dict[str, Any]:
     }
     if segments is None:
         return options
-    shape, cu_q = tile.shape, on_device(segments.cu_q, q.device)
-    # One tensor for both sides tells the adapter that no sequence is empty or off the diagonal.
-    cu_k = cu_q if tile.right is not None and shape.square else on_device(segments.cu_k, q.device)
+    shape, (cu_q, cu_k) = tile.shape, _offsets(tile, q.device)
     lengths = {"max_seqlen_q": shape.rows, "max_seqlen_k": shape.keys}
     return {**options, **lengths, "cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}
 

@@ -1,6 +1,5 @@
 """cuDNN through nvidia-cudnn-frontend: the kernels that TransformerEngine calls fused."""
 
-from itertools import count
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from .. import rowops
 from ..adapters import cudnn
 from ..capture import is_capturing, keep_for_replay
+from ..plan.tile import Tile
 from ..uploads import on_device
 from . import cudnn_limits, trial
 from .cudnn_geometry import (
@@ -95,10 +95,12 @@ def _run(tensors: dict[str, Tensor | None], call: Call) -> None:
         _build_for_other_packs(spec, geometry.sizes, matrices, call)
     if geometry.lengths is not None:
         ragged = matrices if tile.segments is not None else {}
-        strides = tuple([(name, x.stride(0)) for name, x in ragged.items()])
-        table = on_device(geometry.table(strides), device)
-        names = "q_len", "k_len", *[f"{name}_start" for name in ragged]
-        addresses |= zip(names, count(table.data_ptr(), 8 * table.stride(0)))
+        strides = [(name in cudnn.ON_KEY_SIDE, x.stride(0)) for name, x in ragged.items()]
+        on_host, rows = geometry.table(strides)
+        table, names = on_device(on_host, device), [f"{name}_start" for name in ragged]
+        first, step = table.data_ptr(), 8 * table.stride(0)
+        addresses |= {"q_len": first, "k_len": first + step}
+        addresses |= {name: first + step * row for name, row in zip(names, rows, strict=True)}
     if call.dropout:
         stream = torch.zeros(4, dtype=torch.int64, device=device)
         addresses |= {
@@ -171,6 +173,10 @@ class Fused:
         if not reasons and is_decoding and (request.traits.dropout or not _may_pack(request)):
             return ["it does not support these features for a single query or key"]
         return reasons
+
+    def prepare(self, tile: Tile, traits: Traits, device: torch.device) -> None:
+        if tile.segments is not None:
+            on_device(geometry_of(tile, 1, _needs_top_left(traits), traits).table()[0], device)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:
         batch, traits = q.size(1), call.traits

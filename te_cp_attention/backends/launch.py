@@ -11,7 +11,7 @@ from ..plan.runs import Rows
 from ..plan.tile import Tile
 from ..randomness import default_generator_at
 from . import splitting
-from .protocol import Call, Gradients, Kernel, Needs, Partial
+from .protocol import Call, Gradients, Kernel, Needs, Partial, Preparing, Traits
 
 
 def padded_dims(needs: Needs, qk_dim: int, v_dim: int) -> tuple[int, int]:
@@ -43,6 +43,16 @@ def _rearranged(tile: Tile, needs: Needs) -> tuple[Tile, Rows, Rows] | None:
     if needs.own_blocks:
         return tile.in_blocks
     return tile.compacted if needs.no_gaps and tile.has_gaps else None
+
+
+def prepare(kernel: Kernel, tile: Tile, traits: Traits, device: torch.device) -> None:
+    """Make what `forward` and `backward` keep for this tile."""
+    tile, *selections = _rearranged(tile, kernel.needs) or (tile,)
+    _ = tile.has_gaps
+    for rows in selections:
+        rowops.prepare(rows, device)
+    if isinstance(kernel, Preparing):
+        kernel.prepare(tile, traits, device)
 
 
 def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Partial:

@@ -5,7 +5,7 @@ view in fp32 (fp64 for fp64 input), natural log, and `-inf` for a row that sees 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -161,3 +161,11 @@ class Kernel(Protocol):
         state: Any,
     ) -> Gradients:
         """`out` and `lse` may be merged over more keys than this call has."""
+
+
+@runtime_checkable
+class Preparing(Protocol):
+    """A kernel that keeps something for each tile, and can make that before the tile's call."""
+
+    def prepare(self, tile: Tile, traits: Traits, device: torch.device) -> None:
+        """It must not wait for the device."""

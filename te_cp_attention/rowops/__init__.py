@@ -59,6 +59,12 @@ def empty_rows(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None =
     return like.new_empty_strided(shape, (heads * dim, tokens * heads * dim, dim, 1), dtype=dtype)
 
 
+def prepare(rows: Rows, device: torch.device) -> None:
+    """Upload the tables by which any operation finds these rows."""
+    table_of(rows, device)
+    table_of(rows, device, distinct=True)
+
+
 def copy(target: Tensor, source: Tensor, rows: Rows | None = None) -> Tensor:
     """`target[:] = source[rows]`. torch's own copy is slow between strided tensors."""
     table = Table(len(source)) if rows is None else table_of(rows, source.device)

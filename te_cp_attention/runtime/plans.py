@@ -114,7 +114,8 @@ class CallKind(NamedTuple):
         return cached(mask, given, shares, self.size, tensors, self.placement)
 
 
-recent_calls: deque[CallKind] = deque(maxlen=RECENT_CALLS)
+# Each with the traits for which its kernels were chosen.
+recent_calls: deque[tuple[CallKind, Traits]] = deque(maxlen=RECENT_CALLS)
 
 
 def forget_plans() -> None:
@@ -152,12 +153,12 @@ def _traits_to_try(x: Inputs, like: Tensor, geometry: Geometry, options: Options
     return list(dict.fromkeys([with_bias, training, own]))
 
 
-def _feasible(found: Plan, traits_to_try: list[Traits], options: Options) -> Traits:
+def feasible(found: Plan, traits_to_try: list[Traits], allowed: Allowed) -> Traits:
     def require_kernels(traits: Traits) -> Traits:
         for shape, heads, kv_heads in found.demands:
             if not shape.irregular:  # That is this rank's own choice, so it must not raise alone.
                 request = Request(traits, shape, found.tensors.batch, heads, kv_heads)
-                require_kernel(request, options.allowed)
+                require_kernel(request, allowed)
         return traits
 
     *preferred, own = traits_to_try
@@ -188,5 +189,6 @@ def plan_for(
     name, layout = (options.layout, None) if x.layout is None else (None, content_of(x.layout))
     kind = CallKind(tensors, size, placement, traits_to_try[0], options.allowed, name)
     found = kind.find_plan(mask, layout, (geometry.rows, geometry.keys))
-    recent_calls.append(kind)
-    return found, _feasible(found, traits_to_try, options)
+    traits = feasible(found, traits_to_try, options.allowed)
+    recent_calls.append((kind, traits))
+    return found, traits
