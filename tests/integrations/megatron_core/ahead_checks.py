@@ -6,15 +6,22 @@ import sys
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.rerun_state_machine import RerunDataIterator
+from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils.data import DataLoader
 
 from examples import packed_step
+from te_cp_attention import uploads
 from te_cp_attention.integrations.megatron import disable, enable
 from te_cp_attention.integrations.megatron.steps import expected
+from te_cp_attention.integrations.megatron.steps.moves import Moves
 from te_cp_attention.mixers import convolution, recurrent
 from te_cp_attention.runtime import plans
 from te_cp_attention.te import boundaries
+from tests.support.cudnn_stand_in import launches_of_cudnn
 from tests.support.megatron_core import dealt, hybrids, packs, token_by_token
 from tests.support.megatron_core.dealt import loaded, loader, own_packs, run
 from tests.support.megatron_core.layers import raises
@@ -22,7 +29,7 @@ from tests.support.megatron_core.layers import raises
 token_by_token.install()
 
 CACHES = plans._packed_plan, boundaries._understood, convolution.plan_for, recurrent.plan_for
-KNOWN = [[24, 40], [23, 41]]  # Zigzag cuts the second as a whole row.
+KNOWN = [[24, 40], [23, 41], [24, 40]]  # Zigzag cuts the second as a whole row.
 
 
 class Remote(torch.Tensor):
@@ -42,30 +49,45 @@ def _with_remote_offsets():
     def remote(x):
         return x.as_subclass(Remote) if x.dtype == torch.int32 and x.dim() == 2 else x
 
+    def cuda(x, **options):
+        if has_torch_function([x]):
+            return handle_torch_function(cuda, [x], x, **options)
+        return x if isinstance(x, Remote) else remote(x.clone())
+
     stack = contextlib.ExitStack()
-    stack.enter_context(mock.patch.object(expected, "COMPARED_ON_HOST", len(KNOWN)))
-    stack.enter_context(mock.patch.object(torch.Tensor, "cuda", lambda x, **_: remote(x.clone())))
+    # The first microbatch is not followed.
+    stack.enter_context(mock.patch.object(expected, "COMPARED_ON_HOST", len(KNOWN) - 1))
+    stack.enter_context(mock.patch.object(torch.Tensor, "cuda", cuda))
     stack.enter_context(mock.patch.object(torch, "empty", lambda *x, **y: remote(empty(*x, **y))))
     return stack
 
 
-def _late_work(chunks):
-    """In a step on new packs that follows `KNOWN`: our reads, and plans made inside the model."""
+def _as_megatron_loads(lengths_of_packs):
+    return RerunDataIterator(loader(lengths_of_packs))
+
+
+def _late_work(chunks, load=_as_megatron_loads, counts_uploads=False):
+    """In a step on new packs that follows `KNOWN`: our reads, and what the model still makes."""
     forward, late = GPTModel.forward, []
 
+    def made():
+        return (
+            sum(cache.cache_info().misses for cache in CACHES) + upload.call_count * counts_uploads
+        )
+
     def counting(*args, **kwargs):
-        before = sum(cache.cache_info().misses for cache in CACHES)
+        before = made()
         output = forward(*args, **kwargs)
-        late.append(sum(cache.cache_info().misses for cache in CACHES) - before)
+        late.append(made() - before)
         return output
 
-    with _with_remote_offsets():
-        run(chunks, [loader(KNOWN) for _ in chunks], turns=len(KNOWN))
+    with _with_remote_offsets(), mock.patch.object(uploads, "share_tables") as upload:
+        run(chunks, [load(KNOWN * 2) for _ in chunks], turns=len(KNOWN) + len(chunks) - 1)
         for cache in CACHES:
             cache.cache_clear()
         Remote.reads = 0
         with mock.patch.object(GPTModel, "forward", counting):
-            found = run(chunks, [loader(own_packs()) for _ in chunks])
+            found = run(chunks, [load(own_packs()) for _ in chunks])
     return Remote.reads, sum(late), found
 
 
@@ -79,12 +101,31 @@ def check_a_new_pack_is_neither_read_back_nor_planned_in_a_layer():
     chunks = _model({"layout": "balanced"}, cp=2, **fields)
     reads, late, found = _late_work(chunks)
     assert (reads, late) == (0, 0)
-    # The same script, with batches in which nothing can find the offsets.
-    hidden = [mock.MagicMock(__getitem__=lambda _, k, x=x: x[k]) for x in loader(own_packs())]
+    found = {name: x.clone() for name, x in found.items()}
+    # The same script, with offsets that it has never had on the CPU.
+    unseen = [x | {"cu_seqlens": x["cu_seqlens"].as_subclass(Remote)} for x in loader(own_packs())]
     with _with_remote_offsets():
-        as_read = run(chunks, [iter(hidden)])
+        as_read = run(chunks, [RerunDataIterator(iter(unseen))])
     assert Remote.reads >= 4
     assert all(torch.equal(x, found[name]) for name, x in as_read.items())
+
+
+def check_nothing_is_uploaded_in_a_layer_that_runs_on_cudnn():
+    # One strategy, since the first call of each shows the strides of its matrices.
+    chunks = _model({"layout": "balanced", "cp_comm_type": "a2a"}, cp=2)
+    with launches_of_cudnn() as launches:
+        assert _late_work(chunks, counts_uploads=True)[:2] == (0, 0)
+    assert launches
+
+
+def check_a_data_loader_is_planned_for_and_any_other_iterator_is_only_followed():
+    def from_a_data_loader(lengths_of_packs):
+        return (x for x in DataLoader(lengths_of_packs, batch_size=None, collate_fn=loaded))
+
+    chunks = _model({"layout": "balanced"}, cp=2)
+    assert _late_work(chunks, from_a_data_loader)[:2] == (0, 0)
+    reads, late, _ = _late_work(chunks, loader)
+    assert reads == 0 and late > 0
 
 
 def check_zigzag_and_whole_rows():
@@ -104,62 +145,103 @@ def check_recurrent_layers():
 def check_the_key_tells_tensor_parallel_ranks_that_read_no_data():
     for block in {}, {"balance_microbatches": True}:
         reads, late, _ = _late_work(_model(block, tensor_model_parallel_size=2))
-        is_told = bool(block) or parallel_state.get_tensor_model_parallel_rank() == 0
-        assert (reads == 0, late == 0) == (is_told, is_told)
+        is_reader = parallel_state.get_tensor_model_parallel_rank() == 0
+        assert (reads == 0, late == 0) == (is_reader, is_reader or bool(block))
         disable()
 
 
-def _changing(first):
-    """From microbatch `first` on, this script puts the offsets of another pack on the device."""
-    count = itertools.count()
+OTHER = [8, 56]
+
+
+def _replacing(batch):
+    return batch | packed_step.offsets_as_loaded(OTHER)
+
+
+def _editing_on_the_cpu(batch):
+    other = _replacing(batch)
+    return other | {"cu_seqlens": batch["cu_seqlens"].copy_(other["cu_seqlens"])}
+
+
+def _on_the_device(change):
+    def changed(batch):
+        other = _replacing(batch)
+        return other | {"cu_seqlens": change(batch["cu_seqlens"].cuda(), other)}
+
+    return changed
+
+
+def _receiving(x, other):
+    """As a script whose ranks all load a batch, and then take that of the first."""
+    if dist.get_rank() == 0:
+        x.copy_(other["cu_seqlens"])
+    dist.broadcast(x, 0)
+    return x
+
+
+def _equals_a_run_on_other_offsets(chunks, change, first):
+    """From microbatch `first` on, a script puts the offsets of `OTHER` on the device."""
+    lengths, turns = KNOWN * 2, itertools.count()
 
     def forward(data, chunk):
-        batch = next(data)
-        if next(count) >= first:
-            batch = batch | packed_step.offsets_as_loaded([8, 56])
+        batch = change(next(data)) if next(turns) >= first else next(data)
         return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
 
-    return forward
-
-
-def check_offsets_that_change_later_stop_the_run():
-    chunks, data = _model({}, num_layers=1), loader(KNOWN * 2)
-    with _with_remote_offsets(), raises(RuntimeError, "not those that the data iterator gave"):
-        run(chunks, [data], turns=2 * len(KNOWN), forward=_changing(len(KNOWN)))
-    assert len(list(data)) == len(KNOWN) - 1
-
-
-def check_a_script_that_changes_offsets_early_keeps_its_own():
-    chunks = _model({"layout": "balanced"}, cp=2)
-    changed = [loaded(x) | packed_step.offsets_as_loaded([8, 56]) for x in (KNOWN * 2)[1:]]
-    as_read = run(chunks, [iter([loaded(KNOWN[0]), *changed])])
-    as_read = {name: x.clone() for name, x in as_read.items()}
+    changed = [*loader(lengths[:first]), *map(_replacing, loader(lengths[first:]))]
+    wanted = {name: x.clone() for name, x in run(chunks, [iter(changed)], len(lengths)).items()}
     with _with_remote_offsets():
-        found = run(chunks, [loader(KNOWN * 2)], forward=_changing(1))
-    assert all(torch.equal(x, found[name]) for name, x in as_read.items())
+        found = run(chunks, [_as_megatron_loads(lengths)], len(lengths), forward=forward)
+    return all(torch.equal(x, found[name]) for name, x in wanted.items())
 
 
-def check_without_the_key_a_script_reads_its_own_iterator_as_before():
-    class Source:
-        def __init__(self):
-            self.given, self.note = [], None
+def check_a_script_that_replaces_offsets_late_keeps_its_own():
+    chunks = _model({"layout": "balanced"}, cp=2, num_layers=1)
+    assert _equals_a_run_on_other_offsets(chunks, _replacing, first=4)
 
-        def __next__(self):
-            self.given.append(loaded(own_packs()[len(self.given)]))
-            return self.given[-1]
 
+def check_a_script_that_writes_to_offsets_late_keeps_its_own():
+    chunks = _model({"layout": "balanced"}, cp=2, num_layers=1)
+    in_place = _on_the_device(lambda x, other: x.copy_(other["cu_seqlens"]))
+    computed = _on_the_device(lambda x, other: 0 * x + other["cu_seqlens"])
+    for change in _editing_on_the_cpu, in_place, computed:
+        assert _equals_a_run_on_other_offsets(chunks, change, first=4)
+
+
+def check_a_script_that_receives_into_the_offsets_that_it_moved():
+    chunks = _model({}, num_layers=1)
+    assert _equals_a_run_on_other_offsets(chunks, _on_the_device(_receiving), first=0)
+
+
+def check_a_late_write_that_torch_does_not_see_stops_the_run_unless_planning_is_off():
+    def unseen(x, other):
+        x.data.copy_(other["cu_seqlens"])
+        return x
+
+    with raises(RuntimeError, "without torch noticing"):
+        _equals_a_run_on_other_offsets(_model({}, num_layers=1), _on_the_device(unseen), first=4)
+    disable()
+    chunks = _model({"plan_ahead": False}, num_layers=1)
+    assert _equals_a_run_on_other_offsets(chunks, _on_the_device(unseen), first=4)
+
+
+def check_without_the_key_a_script_gets_its_own_iterator_and_the_model_no_mode():
     def forward(data, chunk):
-        assert isinstance(data, Source) and data
-        before = len(data.given)
-        data.note = batch = next(data)
-        assert batch is source.given[-1] is source.note and len(source.given) == before + 1
-        turns.append(before)
-        return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
+        assert data is source
+        return packed_step.forward_step(data, chunk, shape=(1, packs.TOTAL))
 
-    chunks, source, turns = _model({}, cp=2), Source(), []
-    with dealt.packs_trained_on(chunks[0]) as seen:
-        run(chunks, [source], forward=forward)
-    assert (seen, turns) == (list(own_packs()), [0, 1, 2, 3])
+    def note_modes(*_):
+        modes.extend(torch.overrides._get_current_function_mode_stack())
+
+    plain_next, modes = RerunDataIterator.__next__, []
+    chunks = _model({}, cp=2, num_layers=1)
+    chunks[0].decoder.register_forward_pre_hook(note_modes)
+    for source in loader(own_packs()), _as_megatron_loads(own_packs()):
+        with dealt.packs_trained_on(chunks[0]) as seen:
+            run(chunks, [source], forward=forward)
+        assert seen == list(own_packs())
+    note_modes()
+    assert not any(isinstance(mode, Moves) for mode in modes)
+    disable()
+    assert RerunDataIterator.__next__ is plain_next
 
 
 def check_a_script_that_keeps_its_iterator_and_reads_one_batch_ahead():
@@ -168,73 +250,27 @@ def check_a_script_that_keeps_its_iterator_and_reads_one_batch_ahead():
     def forward(data, chunk):
         if not kept:
             kept.extend([data, next(data)])
-        batch, kept[1] = kept[1], next(kept[0], None)
+        batch, kept[1] = kept[1], next(kept[0])
         return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
 
     chunks = _model({"layout": "balanced"}, cp=2)
     as_read = {name: x.clone() for name, x in run(chunks, [loader(own_packs())]).items()}
     with _with_remote_offsets():
-        found = run(chunks, [loader(own_packs())], forward=forward)
+        found = run(chunks, [_as_megatron_loads(own_packs() * 2)], forward=forward)
     assert all(torch.equal(x, found[name]) for name, x in as_read.items())
 
 
-def check_a_script_that_keeps_state_for_each_iterator():
-    keys, data = [], loader(own_packs())
+def check_with_the_key_a_script_may_keep_state_for_each_iterator():
+    data = _as_megatron_loads(own_packs())
+    turns = {data: 0}
 
     def forward(given, chunk):
-        assert given == data and given in {data} and not hasattr(given, "__len__")
-        keys.append(id(given))
+        assert isinstance(given, RerunDataIterator) and given.iterable is data.iterable
+        turns[given] += 1
         return packed_step.forward_step(given, chunk, shape=(1, packs.TOTAL))
 
-    chunks = _model({}, num_layers=1)
-    for _ in range(2):
-        run(chunks, [data], turns=2, forward=forward)
-    assert keys == keys[:1] * 4
-
-
-def _equals_a_run_that_reads_back(chunks, batches, forward):
-    as_read = run(chunks, [iter(batches())], turns=4, forward=forward())
-    as_read = {name: x.clone() for name, x in as_read.items()}
-    with _with_remote_offsets():
-        found = run(chunks, [iter(batches())], turns=4, forward=forward())
-    return all(torch.equal(x, found[name]) for name, x in as_read.items())
-
-
-def check_a_script_that_changes_offsets_later_may_turn_planning_off():
-    for block in {}, {"balance_microbatches": True}:
-        chunks = _model(block | {"plan_ahead": False}, num_layers=1)
-        assert _equals_a_run_that_reads_back(
-            chunks, lambda: loader(KNOWN[:1] * 4), lambda: _changing(3)
-        )
-        disable()
-
-
-def check_a_late_change_in_place_and_a_late_short_pack_are_read_back():
-    def editing():
-        count = itertools.count()
-
-        def forward(data, chunk):
-            batch = next(data)
-            if next(count) == 3:
-                batch["cu_seqlens"][0, 1] += 2
-            return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
-
-        return forward
-
-    def extending():
-        def forward(data, chunk):
-            batch = next(data) | packed_step.offsets_as_loaded(KNOWN[0])
-            return packed_step.forward_step(iter([batch]), chunk, shape=(1, packs.TOTAL))
-
-        return forward
-
-    def ending_short():
-        short = loaded(KNOWN[0]) | packed_step.offsets_as_loaded([24, 30])
-        return [*loader(KNOWN[:1] * 3), short]
-
-    chunks = _model({}, num_layers=1)
-    assert _equals_a_run_that_reads_back(chunks, lambda: loader(KNOWN[:1] * 4), editing)
-    assert _equals_a_run_that_reads_back(chunks, ending_short, extending)
+    run(_model({"balance_microbatches": True}, cp=2, num_layers=1), [data], forward=forward)
+    assert turns == {data: 4}
 
 
 def check_an_iterators_own_error_reaches_every_rank_in_its_turn():

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
@@ -89,6 +90,37 @@ def check_a_script_that_takes_other_than_one_batch():
     for count, forward in (0, lambda _, chunk: _forward(loader([[64]]), chunk)), (2, twice):
         with raises(SwitchError, f"took {count} batches"):
             run(chunks, [loader([[64]] * 8)], forward=forward)
+
+
+def check_a_script_that_keeps_a_batch_or_its_iterator_for_the_next_turn():
+    chunks, kept = _model(), [loaded([64])]
+
+    def one_behind(data, chunk):
+        kept.append(next(data))
+        return _forward(iter([kept.pop(0)]), chunk)
+
+    with raises(SwitchError, "had kept from an earlier turn"):
+        run(chunks, [loader([[n, 64 - n] for n in (8, 16, 24, 30)])], forward=one_behind)
+
+    def from_the_first(data, chunk):
+        iterators.append(data)
+        return _forward(iterators[0], chunk)
+
+    iterators = []
+    with raises(SwitchError, "after the forward step that got it had returned"):
+        run(chunks, [loader([[64]] * 4)], forward=from_the_first)
+
+
+def check_an_iterator_may_communicate_only_with_other_replicas():
+    def talking(group):
+        for batch in loader(own_packs()):
+            dist.all_reduce(torch.zeros(1), group=group)
+            yield batch
+
+    chunks = _model(cp=2, num_layers=1)
+    with raises(SwitchError, r"communicates with its own replica's ranks \(allreduce\)"):
+        run(chunks, [talking(parallel_state.get_context_parallel_group())])
+    run(chunks, [talking(parallel_state.get_data_parallel_group())])
 
 
 def check_batches_that_cannot_be_dealt_stop_every_rank():

@@ -48,7 +48,7 @@ LONG |= {name for module in STEPS for name in check_names(module)} - {
     "dealing_refusal_checks.check_settings_that_would_train_differently",
     "dealing_refusal_checks.check_the_key_is_never_ignored",
     "ahead_checks.check_a_new_pack_is_neither_read_back_nor_planned_in_a_layer",
-    "ahead_checks.check_offsets_that_change_later_stop_the_run",
+    "ahead_checks.check_a_script_that_replaces_offsets_late_keeps_its_own",
 }
 # Each release of megatron-core, its checks, and the frameworks that are built on it.
 SUITES = {

@@ -10,9 +10,11 @@ from unittest import mock
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.transformer.enums import AttnBackend
 
 from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron.steps import moves
 from te_cp_attention.integrations.megatron.steps.expected import COMPARED_ON_HOST
 from te_cp_attention.runtime.plans import forget_plans
 from te_cp_attention.te.boundaries import forget_documents
@@ -31,6 +33,11 @@ CASES = {
 _NO_CALLERS = "torch", "warnings", "_py_warnings"
 
 
+def _passes_on(module):
+    """The script's own torch calls go through `moves` too."""
+    return module.split(".")[0] in _NO_CALLERS or module == moves.__name__
+
+
 @contextlib.contextmanager
 def _our_waits(device):
     """Afterwards, the list holds each line of ours that made the host wait. The script has some."""
@@ -38,7 +45,7 @@ def _our_waits(device):
 
     def note(message, *_):
         frame = inspect.currentframe().f_back
-        while (module := frame.f_globals.get("__name__", "")).split(".")[0] in _NO_CALLERS:
+        while _passes_on(module := frame.f_globals.get("__name__", "")):
             if frame.f_back is None:
                 return
             frame = frame.f_back
@@ -60,7 +67,7 @@ def _step(chunks, device):
     batches = dealt.loader(STEP[parallel_state.get_data_parallel_rank()])
     if device == "cuda":  # As Megatron's data loader gives them.
         batches = ({key: x.pin_memory() for key, x in batch.items()} for batch in batches)
-    return dealt.run(chunks, [batches], TURNS, TOTAL)
+    return dealt.run(chunks, [RerunDataIterator(batches)], TURNS, TOTAL)
 
 
 def _outcome(name, expected, device):
@@ -68,7 +75,7 @@ def _outcome(name, expected, device):
     enable(block | {"backend": "auto", "link_gb_per_s": 350})
     fields = MODEL | (FUSED if device == "cuda" else {})
     chunks = packs.model_for(packs.config_for(**sizes, **fields), device)
-    for _ in range(COMPARED_ON_HOST // TURNS - 1):  # The first step also builds the kernels.
+    for _ in range(COMPARED_ON_HOST // TURNS):  # The very first microbatch is not followed.
         _step(chunks, device)
     with _our_waits(device) as early:
         _step(chunks, device)

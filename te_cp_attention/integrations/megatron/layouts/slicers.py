@@ -168,7 +168,7 @@ def _mask_padding(batch: dict[str, Any]) -> None:
     names = "cu_seqlens", "cu_seqlens_padded"
     if any(batch.get(name) is None for name in names):
         return
-    expected.recognize(batch["cu_seqlens"], is_real=True)
+    expected.recognize(batch["cu_seqlens"])
     expected.recognize(batch["cu_seqlens_padded"])
     real, padded = (offsets_on_host(name, batch[name]) for name in names)
     marks = {

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from te_cp_attention.integrations.dealer import KEY, traded
 from te_cp_attention.integrations.errors import SwitchError
-from te_cp_attention.integrations.megatron.steps.objections import cannot_deal
+from te_cp_attention.integrations.megatron.steps.objections import cannot_deal, reading_alone
 from te_cp_attention.integrations.megatron.steps.packs import Pack, pack_in, rows_in
 from te_cp_attention.integrations.megatron.steps.parcels import Parcel
 from te_cp_attention.integrations.megatron.steps.replicas import Replica
@@ -34,6 +34,8 @@ def _read(source: Any, count: int) -> tuple[list[Parcel], Exception | None]:
     while len(parcels) < count:
         try:
             batch = next(source)
+        except SwitchError:
+            raise
         except Exception as error:
             return parcels, error
         parcels.append(Parcel.of(batch))
@@ -71,7 +73,8 @@ class Deal:
     def _lead(self, source: Any, shape: Shape) -> tuple[Ints | None, list[Pack | None]]:
         dealer = self._replica.dealer
         try:
-            parcels, ending = _read(source, self._turns)
+            with reading_alone(self._replica.waiting):
+                parcels, ending = _read(source, self._turns)
             self._endings |= {} if ending is None else {id(source): ending}
             loads = [_Load(x, pack_in(x.on_cpu()), shape) for x in parcels]
             work = [self._work_of(load) for load in loads]
@@ -121,8 +124,18 @@ class Deal:
             raise cannot_deal(what, "Give all stages the same batches") from ending
         return traded(parcels, order, self._replica.dealer.group)
 
-    def check_reads(self, reads: int, needs_data: bool) -> None:
-        """After a forward step. Data from elsewhere would not be dealt, and so would not fit."""
-        if reads > 1 or (not reads and needs_data and self._replica.is_first_of_stage):
+    def check_turn(self, turn: int, reads: int, offsets: Ints | None, needs_data: bool) -> None:
+        """After a forward step, whose model got `offsets`. Other data would not be dealt."""
+        pack = self.pack_for(turn)
+        is_other = pack is not None and offsets is not None and not pack.lies_at(offsets)
+        # Other offsets show that a middle stage needs data too.
+        if reads > 1 or (
+            not reads and (needs_data or is_other) and self._replica.is_first_of_stage
+        ):
             what = f"the forward step took {reads} batches from its data_iterator"
             raise cannot_deal(what, "Take one for each microbatch, on each stage that needs data")
+        # A script may join a pack's documents into one, which proves nothing.
+        earlier = (x for x in self.packs[:turn] if x is not None and len(x.stored) > 2)
+        if is_other and offsets is not None and any(x.lies_at(offsets) for x in earlier):
+            what = "the forward step ran a batch that it had kept from an earlier turn"
+            raise cannot_deal(what, "Prefetch inside the data iterator")

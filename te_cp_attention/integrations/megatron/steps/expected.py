@@ -1,7 +1,7 @@
-"""Let the offsets that a batch had on the CPU stand in for those that the script put on the GPU.
+"""Tell the slicer and the layers what a script's offsets on the GPU hold, without reading them.
 
-Only their order says that the two belong together, and a script may change offsets on the way. So
-the first ones are read back and compared. If all of those matched, the device compares the rest.
+Those that `moves` has followed are known. But a collective may write over them without raising
+their version, so the first ones are read back all the same, and the device compares the rest.
 """
 
 from collections.abc import Iterator
@@ -9,19 +9,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from te_cp_attention.capture import is_capturing
 from te_cp_attention.host_values import known_on_host, standing_in, unwatched
-from te_cp_attention.integrations.megatron.steps.packs import Pack
+from te_cp_attention.integrations.megatron.steps.moves import Moves
+from te_cp_attention.plan.runs import Ints
 
 COMPARED_ON_HOST = 8  # microbatches
 _FAULT = (
-    "The model's cu_seqlens are not those that the data iterator gave, though in the first "
-    "microbatches they were. Change offsets in the data set, or set cp_attention.plan_ahead to "
-    "false."
+    "cu_seqlens was overwritten on the GPU without torch noticing (by a collective or through "
+    ".data). Receive into a new tensor, or set cp_attention.plan_ahead to false."
 )
 
 
@@ -36,43 +36,34 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Record:
-    """What one forward step function has done with offsets so far."""
+    """What one forward step function has given one chunk so far."""
 
-    matches: int = 0
-    has_differed: bool = False
     arrival: Arrival | None = None
+    followed: int = 0  # microbatches
+    was_overwritten: bool = False
 
 
-class _Expectation(NamedTuple):
-    pack: Pack
+@dataclass
+class Microbatch:
     record: Record
+    moves: Moves
     stand_ins: ExitStack
-    may_trust: bool
-    given: list[tuple[Tensor, int]]  # the batch's offsets on the CPU, with their versions then
-
-    def is_trusted(self, x: Tensor) -> bool:
-        """A tensor that was written in place may be one that the script changes only at times."""
-        is_unchanged = not x._version and all(each._version == then for each, then in self.given)
-        return self.may_trust and self.record.matches >= COMPARED_ON_HOST and is_unchanged
+    stored: Ints | None = None  # the offsets that have reached the model
 
 
-_latest: list[_Expectation] = []
+_current: list[Microbatch] = []
 
 
 @contextmanager
-def expecting(pack: Pack | None, record: Record, may_trust: bool) -> Iterator[None]:
-    with ExitStack() as stand_ins:
-        _latest[:] = [] if pack is None else [_Expectation(pack, record, stand_ins, may_trust, [])]
-        try:
-            yield
-        finally:
-            _latest.clear()
-
-
-def watch(offsets: list[Tensor]) -> None:
-    """As their batch leaves the iterator."""
-    if _latest:
-        _latest[0].given.extend((x, x._version) for x in offsets if not x.is_inference())
+def microbatch_of(model: Module, record: Record, may_follow: bool) -> Iterator[Microbatch]:
+    """Moves are followed until a slicer or the model is called, if that has had offsets before."""
+    with ExitStack() as scope:
+        _current[:] = [microbatch := Microbatch(record, Moves(), scope)]
+        scope.callback(_current.clear)
+        if may_follow and record.arrival and not record.was_overwritten:
+            scope.callback(microbatch.moves.__enter__().leave)
+            scope.enter_context(model.register_forward_pre_hook(microbatch.moves.leave))
+        yield microbatch
 
 
 def _is_comparable(x: Any) -> bool:
@@ -81,39 +72,40 @@ def _is_comparable(x: Any) -> bool:
     return is_integer and not x.is_inference() and not is_capturing()
 
 
+def _values_of(x: Tensor, record: Record, moves: Moves) -> Tensor:
+    if (followed := moves.values_of(x)) is None:
+        return x.cpu()
+    if record.followed >= COMPARED_ON_HOST and not record.was_overwritten:
+        return followed
+    read = x.cpu()
+    record.was_overwritten |= not read.equal(followed)
+    return read
+
+
 @torch._disable_dynamo
-def recognize(x: Any, is_real: bool = False) -> None:
-    """`x` should hold the stored offsets of the expected pack, or else the real ones."""
-    if not _latest or not _is_comparable(x):
-        return
-    pack, record, stand_ins, *_ = _latest[0]
-    offsets = pack.real if is_real else pack.stored
-    if record.has_differed or x.numel() != len(offsets):
-        record.has_differed = True
-        return
+def recognize(x: Any) -> Tensor | None:
+    """The values of these offsets, which `known_on_host` then has until the forward step ends."""
+    if not _current or not _is_comparable(x):
+        return None
+    (now,) = _current
+    now.moves.leave()  # The batch has arrived, and following slows every torch call.
     with unwatched():
-        values = known_on_host(x)
-        if not values.is_cpu:
-            is_trusted = _latest[0].is_trusted(x)
-            values = torch.tensor(offsets, device="cpu").view(x.shape) if is_trusted else x.cpu()
-            stand_ins.enter_context(standing_in(values.to(x.dtype), x, _FAULT))
-        record.has_differed = not np.array_equal(values.numpy().ravel(), offsets)
+        if not (values := known_on_host(x)).is_cpu:
+            values = _values_of(x, now.record, now.moves)
+            now.stand_ins.enter_context(standing_in(values, x, _FAULT))
+    return values
 
 
 @torch._disable_dynamo
 def recognize_all(params: Any, place: tuple[int, int]) -> None:
     """For the `PackedSeqParams` that reach a model on this size and rank of CP."""
-    if not _latest or getattr(params, "qkv_format", None) != "thd":
+    if not _current or getattr(params, "qkv_format", None) != "thd":
         return
-    queries, keys = (
-        (getattr(params, name), getattr(params, f"{name}_padded"))
-        for name in ("cu_seqlens_q", "cu_seqlens_kv")
-    )
-    roles: dict[int, tuple[Any, bool]] = {}
-    for real, padded in queries, keys:
-        roles |= {id(real): (real, padded is not None), id(padded): (padded, False)}
-    for x, is_real in roles.values():
-        recognize(x, is_real)
-    (real, padded), record = queries, _latest[0].record
-    record.matches += _is_comparable(real)
-    record.arrival = Arrival(*place, padded is not None, roles[id(real)][1])
+    (now,), real, padded = _current, params.cu_seqlens_q, params.cu_seqlens_q_padded
+    given = {id(x): x for x in (real, padded, params.cu_seqlens_kv, params.cu_seqlens_kv_padded)}
+    values = {key: recognize(x) for key, x in given.items()}
+    stored = real if padded is None else padded
+    if (on_host := values[id(stored)]) is not None:
+        now.stored = on_host.numpy()
+        now.record.followed += now.moves.values_of(stored) is not None
+    now.record.arrival = Arrival(*place, padded is not None, real is not stored)

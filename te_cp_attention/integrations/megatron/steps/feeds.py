@@ -1,16 +1,21 @@
-"""What a script's forward step gets in place of its data iterator."""
+"""What a script's forward step gets in place of its data iterator, in a step that is dealt."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
-# Python looks these up on the class, so a feed's has those that its iterator's has.
-_SPECIAL = "__len__", "__getitem__", "__contains__", "__call__", "__enter__", "__exit__"
+from te_cp_attention.integrations.megatron.steps.objections import cannot_deal
 
 
 class Feed:
-    """It stands for the script's iterator, except that `te_cp_take` gives its batches."""
+    """It has the attributes of the script's iterator, and the batches that `take` gives."""
+
+    def __init__(self, source: Any, take: Callable[[], Any]) -> None:
+        vars(self).update(te_cp_source=source, te_cp_take=take)
+
+    def __iter__(self) -> "Feed":
+        return self
 
     def __next__(self) -> Any:
         return self.te_cp_take()
@@ -21,11 +26,9 @@ class Feed:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.te_cp_source, name, value)
 
-    def __bool__(self) -> bool:
-        return bool(self.te_cp_source)
-
     def __eq__(self, other: Any) -> Any:
-        return other is self or self.te_cp_source == other
+        """So that a script may keep state for each iterator."""
+        return self.te_cp_source == getattr(other, "te_cp_source", other)
 
     def __hash__(self) -> int:
         return hash(self.te_cp_source)
@@ -36,29 +39,28 @@ class Feed:
         return type(self.te_cp_source)
 
 
-def _iterator_of(feed: Feed) -> Any:
-    iterator = iter(feed.te_cp_source)
-    return feed if iterator is feed.te_cp_source else iterator
+@dataclass
+class Loan:
+    feed: Any
+    reads: int = 0
 
 
-def _passing_on(name: str) -> Callable[..., Any]:
-    return lambda feed, *args, **kwargs: getattr(feed.te_cp_source, name)(*args, **kwargs)
+def _refuse_a_late_read() -> Any:
+    what = "a data_iterator was read after the forward step that got it had returned"
+    raise cannot_deal(what, "Take each batch from the forward step's own argument")
 
 
-@cache
-def _feed_class(kind: type) -> type:
-    methods = {name: _passing_on(name) for name in _SPECIAL} | {"__iter__": _iterator_of}
-    own = {name for base in kind.__mro__ for name in vars(base)}
-    return type("Feed", (Feed,), {name: x for name, x in methods.items() if name in own})
+@contextmanager
+def lending(source: Any, next_from: Callable[[Any], Any]) -> Iterator[Loan]:
+    """For one forward step. A later read would take the pack of another turn, or another step."""
 
+    def take() -> Any:
+        loan.reads += 1
+        return next_from(source)
 
-_feeds: WeakValueDictionary[int, Feed] = WeakValueDictionary()
-
-
-def feed_for(source: Any, take: Callable[[], Any]) -> Feed:
-    """The same one for as long as anybody holds it, since a script may keep state by iterator."""
-    if (feed := _feeds.get(id(source))) is None:
-        kind: Any = type(source)
-        feed = _feeds[id(source)] = _feed_class(kind)()
-    vars(feed).update(te_cp_source=source, te_cp_take=take)
-    return feed
+    feed = Feed(source, take)
+    loan = Loan(feed if hasattr(source, "__next__") else source)
+    try:
+        yield loan
+    finally:
+        vars(feed)["te_cp_take"] = _refuse_a_late_read

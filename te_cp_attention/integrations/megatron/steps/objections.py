@@ -1,8 +1,12 @@
 """What would train differently once packs change their replica and their turn."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
+import torch.distributed as dist
 from torch.nn import Module
 
 from te_cp_attention.integrations.dealer import KEY
@@ -20,6 +24,11 @@ _FIELDS = {
 _STORED_LOGITS = (
     *("logits_load_dir", "logits_save_dir"),
     *("logits_load_directory", "logits_save_directory"),  # their names from 0.21 on
+)
+# The methods of a ProcessGroup that send anything begin with one of these.
+_MESSAGES = (
+    *("all", "_all", "barrier", "monitored_barrier", "broadcast", "gather"),
+    *("recv", "reduce", "_reduce", "scatter", "send"),
 )
 NEMO = "NeMo fetches its batches and reduces its losses in its own way"
 
@@ -83,6 +92,28 @@ def refuse_step(arguments: dict[str, Any]) -> None:
         if getattr(given, name, None):
             what = f"--{name.replace('_', '-')} finds each microbatch's logits by its place"
             raise cannot_deal(what, "Distill from a live teacher")
+
+
+@contextmanager
+def reading_alone(waiting: frozenset[int]) -> Iterator[None]:
+    """Refuse a message of this thread to a group that has `waiting` ranks, which would hang."""
+    reader = get_ident()
+
+    def guarded(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
+        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() == reader and waiting.intersection(dist.get_process_group_ranks(group)):
+                what = f"the data iterator communicates with its own replica's ranks ({name})"
+                raise cannot_deal(what, "Do that in the forward step")
+            return plain(group, *args, **kwargs)
+
+        return method
+
+    with ExitStack() as undo:
+        for name, plain in list(vars(dist.ProcessGroup).items()):
+            if name.startswith(_MESSAGES):
+                undo.callback(setattr, dist.ProcessGroup, name, plain)
+                setattr(dist.ProcessGroup, name, guarded(name, getattr(dist.ProcessGroup, name)))
+        yield
 
 
 def require_a_count(outputs: Any) -> Any:

@@ -5,7 +5,7 @@ joins them.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,15 +27,10 @@ _TOKENS = "tokens", "input_ids", "text"
 class Pack:
     real: Ints  # running totals of real tokens
     stored: Ints  # where the documents lie, with their padding
-    is_short: bool = False  # Its batch has tokens beyond the last offset.
 
-    @property
-    def tokens(self) -> int:
-        return int(self.stored[-1])
-
-    @property
-    def is_padded(self) -> bool:
-        return not np.array_equal(self.real, self.stored)
+    def lies_at(self, offsets: Ints) -> bool:
+        """Empty documents do not count."""
+        return np.array_equal(np.unique(self.stored), np.unique(offsets))
 
 
 def _holders(batch: Any) -> Iterator[Mapping[Any, Any]]:
@@ -79,14 +74,8 @@ def pack_in(batch: Any) -> Pack | None:
         for real_name, stored_name in _PAIRS:
             if (real := _rows_of(entries.get(real_name))) is not None:
                 stored = _rows_of(entries.get(stored_name))
-                pack, rows = _joined(real, real if stored is None else stored), rows_in(batch)
-                return pack and replace(pack, is_short=bool(rows and rows.tokens > pack.tokens))
+                return _joined(real, real if stored is None else stored)
     return None
-
-
-def offsets_in(batch: Any) -> list[Tensor]:
-    found = (entries.get(name) for entries in _holders(batch) for pair in _PAIRS for name in pair)
-    return [x for x in found if isinstance(x, Tensor)]
 
 
 def rows_in(batch: Any) -> Pack | None:

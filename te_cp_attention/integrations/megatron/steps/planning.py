@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 
 from te_cp_attention.ahead import plan_ahead
+from te_cp_attention.capture import is_capturing
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW
 from te_cp_attention.integrations.megatron.layouts.cuts import Cut
@@ -18,6 +19,7 @@ from te_cp_attention.integrations.megatron.steps.packs import Pack
 from te_cp_attention.layout import ZIGZAG
 from te_cp_attention.mask import Mask
 from te_cp_attention.te.boundaries import Boundaries, Frame
+from te_cp_attention.uploads import beside
 
 # A layer's config may refer to the model, which must stay free to go.
 _kinds: WeakKeyDictionary[Module, WeakValueDictionary[Any, CoreAttention]] = WeakKeyDictionary()
@@ -33,6 +35,8 @@ def _one_layer_for_each_window(chunks: Sequence[Module]) -> list[CoreAttention]:
 
 def plan_pack(pack: Pack, arrival: Arrival, layout: str, chunks: Sequence[Module]) -> None:
     """For a pack that will arrive as the last one did. One that cannot be cut is refused later."""
+    if is_capturing():
+        return
     cut = Cut.of(layout, pack.stored, arrival.size, arrival.rank)
     if layout == ZIGZAG and cut.size > 1 and not cut.divides_for_zigzag:
         cut = replace(cut, layout=WHOLE_ROW)
@@ -47,5 +51,7 @@ def plan_pack(pack: Pack, arrival: Arrival, layout: str, chunks: Sequence[Module
 
     with suppress(ValueError):
         plan_ahead(cut.partition, [mask_of(x) for x in _one_layer_for_each_window(chunks)])
-        if cut.layout != ZIGZAG:
-            _ = cut.positions  # In zigzag, Megatron's RoPE finds them by itself.
+        if cut.size > 1 and (like := next(chunks[0].parameters(), None)) is not None:
+            beside(like, cut.partition.layout.ownership.indices(cut.rank))
+            if cut.layout != ZIGZAG:  # There Megatron's RoPE finds the positions by itself.
+                beside(like, cut.positions)

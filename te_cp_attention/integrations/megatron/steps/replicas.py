@@ -34,6 +34,7 @@ class _Place(NamedTuple):
 class Replica:
     group: dist.ProcessGroup | None  # None if it is one rank
     leader: int
+    waiting: frozenset[int]  # Its other ranks wait while the leader reads a step.
     is_first_of_stage: bool  # Its stage's other ranks may get their batches from it.
     dealer: Dealer  # over the ranks that have this rank's place in the other replicas
     work: ModelWork
@@ -87,4 +88,5 @@ def replica_of(chunks: Sequence[Module], collection: Any) -> Replica:
     peers = _own_group([place.dp for place in places])
     dealer = Dealer(peers, len(own.pp), announce if rank == 0 else None)
     work = total_of(places[stage].work for stage in own.pp)
-    return Replica(group, leaders[rank], rank == own.tp[0] == own.cp[0], dealer, work)
+    waiting = frozenset(members[leaders[rank]]) - {leaders[rank]}
+    return Replica(group, leaders[rank], waiting, rank == own.tp[0] == own.cp[0], dealer, work)

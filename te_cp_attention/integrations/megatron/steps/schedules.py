@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,10 +13,10 @@ from torch.nn import Module
 from te_cp_attention.config import Config
 from te_cp_attention.integrations.megatron.layouts.objections import framework_layout
 from te_cp_attention.integrations.megatron.layouts.patching import replace_everywhere
-from te_cp_attention.integrations.megatron.steps import expected, objections, progress
+from te_cp_attention.integrations.megatron.steps import expected, loaders, objections, progress
 from te_cp_attention.integrations.megatron.steps.deals import Deal
-from te_cp_attention.integrations.megatron.steps.feeds import Feed, feed_for
-from te_cp_attention.integrations.megatron.steps.packs import Pack, offsets_in, pack_in
+from te_cp_attention.integrations.megatron.steps.feeds import lending
+from te_cp_attention.integrations.megatron.steps.packs import Pack, pack_in
 from te_cp_attention.integrations.megatron.steps.planning import plan_pack
 from te_cp_attention.integrations.megatron.steps.replicas import Replica, replica_of
 from te_cp_attention.integrations.megatron.steps.work import unwrapped
@@ -27,9 +26,7 @@ _SCHEDULES = (
     "forward_backward_pipelining_without_interleaving",
     "forward_backward_pipelining_with_interleaving",
 )
-# For each chunk and kind of pack. A script may treat padding or a short pack in its own way, which
-# the other packs do not show.
-Records = defaultdict[Any, expected.Record]
+Records = defaultdict[int, expected.Record]  # for each chunk
 
 
 @dataclass
@@ -40,61 +37,37 @@ class _Step:
     records: Records
     deal: Deal | None
     plans_ahead: bool
-    feeds: dict[int, Feed]  # It holds them, so that their identity lasts.
     turns: Counter[int] = field(default_factory=Counter)  # begun, by each chunk
-    planned: set[Pack] = field(default_factory=set)
+    planned: set[tuple[bytes, bytes]] = field(default_factory=set)
 
     def forward(self, source: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        turn, reads = self.turns[id(model)], 0
+        def run(given: Any) -> tuple[Any, expected.Microbatch]:
+            with expected.microbatch_of(model, self.records[id(model)], self.plans_ahead) as seen:
+                return self.forward_step(given, model, *args, **kwargs), seen
+
+        if self.deal is not None:
+            return self._dealt(self.deal, source, model, run)
+        # The GPU is busy with the microbatch before, until the script first waits for it.
+        with loaders.listening(lambda batch: self._plan(pack_in(batch), model)):
+            return run(source)[0]
+
+    def _dealt(self, deal: Deal, source: Any, model: Any, run: Callable[[Any], Any]) -> Any:
+        turn = self.turns[id(model)]
         self.turns[id(model)] += 1
-        callers = {get_ident()}  # A script may keep its feed, and read on later or in a thread.
-
-        plain_take = functools.partial(next if self.deal is None else self.deal.next_from, source)
-
-        def take() -> Any:
-            nonlocal reads
-            reads += 1
-            batch = plain_take()
-            if get_ident() in callers:
-                # The GPU is busy with the microbatch before, until the script first waits for it.
-                if self.deal is None:
-                    self._expect(pack_in(batch), model, scope)
-                expected.watch(offsets_in(batch))
-            return batch
-
-        with ExitStack() as scope:
-            scope.callback(callers.clear)
-            if self.deal is not None:
-                self._expect(self.deal.pack_for(turn), model, scope)
-            feed = source
-            if hasattr(source, "__next__"):
-                feed = self.feeds[id(source)] = feed_for(source, take)
-                # A feed that outlives its microbatch must not keep the model alive.
-                scope.callback(feed_for, source, plain_take)
-            result = self.forward_step(feed, model, *args, **kwargs)
-        if self.deal is None:
-            return result
-        # Offsets that are not the dealt pack's show that a middle stage has other data.
-        has_other_offsets = self._record_of(self.deal.pack_for(turn), model).has_differed
-        self.deal.check_reads(reads, needs_data=_is_an_end(model) or has_other_offsets)
-        self._plan(self.deal.pack_for(turn + 1), model)
-        output, loss = result
+        self._plan(deal.pack_for(turn), model)
+        with lending(source, deal.next_from) as loan:
+            (output, loss), seen = run(loan.feed)
+        deal.check_turn(turn, loan.reads, seen.stored, needs_data=_is_an_end(model))
+        self._plan(deal.pack_for(turn + 1), model)
         return output, loss and (lambda *x, **y: objections.require_a_count(loss(*x, **y)))
 
-    def _expect(self, pack: Pack | None, model: Any, scope: ExitStack) -> None:
-        self._plan(pack, model)
-        record = self._record_of(pack, model)
-        scope.enter_context(expected.expecting(pack, record, may_trust=self.plans_ahead))
-
-    def _record_of(self, pack: Pack | None, model: Any) -> expected.Record:
-        return self.records[id(model), pack and (pack.is_padded, pack.is_short)]
-
     def _plan(self, pack: Pack | None, model: Any) -> None:
-        record = self._record_of(pack, model)
-        is_due = self.plans_ahead and pack not in self.planned and not record.has_differed
-        if is_due and pack and record.arrival:
-            self.planned.add(pack)
-            plan_pack(pack, record.arrival, self.layout, self.chunks)
+        arrival = self.records[id(model)].arrival
+        if not (self.plans_ahead and pack and arrival):
+            return
+        if (key := (pack.real.tobytes(), pack.stored.tobytes())) not in self.planned:
+            self.planned.add(key)
+            plan_pack(pack, arrival, self.layout, self.chunks)
 
 
 def _is_an_end(model: Any) -> bool:
@@ -111,7 +84,6 @@ class _Follower:
     def __init__(self, settings: Config) -> None:
         self.settings, self.is_on = settings, True
         self.replicas: WeakKeyDictionary[Module, Replica] = WeakKeyDictionary()
-        self.feeds: dict[bool, dict[int, Feed]] = {}  # of the latest step, and evaluation
         self.records: defaultdict[Any, Records] = defaultdict(lambda: defaultdict(expected.Record))
 
     def around(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,14 +109,8 @@ class _Follower:
         function = getattr(forward_step, "func", forward_step)
         records = self.records[getattr(function, "__code__", type(function)), forward_only]
         layout = self.settings.layout or framework_layout(config)
-        # Those of the step before stay only if this one has their iterators again.
-        sources, before = (
-            map(id, _listed(arguments["data_iterator"])),
-            self.feeds.get(forward_only, {}),
-        )
-        feeds = self.feeds[forward_only] = {at: before[at] for at in sources if at in before}
         plans_ahead = self.settings.plan_ahead is not False
-        return _Step(forward_step, chunks, layout, records, deal, plans_ahead, feeds)
+        return _Step(forward_step, chunks, layout, records, deal, plans_ahead)
 
     def _deal(self, arguments: dict[str, Any], chunks: list[Module], config: Any) -> Deal:
         objections.refuse_config(config)
@@ -166,4 +132,5 @@ def follow_steps(settings: Config, undo: ExitStack) -> None:
     follower, originals = _Follower(settings), [getattr(schedules, name) for name in _SCHEDULES]
     replace_everywhere({original: follower.around(original) for original in originals}, undo)
     undo.callback(setattr, follower, "is_on", False)
+    loaders.watch_loaders(undo)
     undo.enter_context(progress.awaiting_steps(bool(settings.balance_microbatches)))
