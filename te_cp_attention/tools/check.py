@@ -1,4 +1,4 @@
-"""Check that attention, or a hybrid's mixer, gives the same with context parallelism as without.
+"""Check that dense or sparse attention, or a hybrid's mixer, gives the same with CP as without.
 
 Started alone, it starts its own ranks, which share the GPUs or use the CPU. Under torchrun it uses
 the launched ranks. It exits with 1 on a mismatch or a failed rank, and with 2 on bad options.
@@ -26,7 +26,7 @@ from ..choices import BACKENDS, CP_COMM_TYPES
 from ..comparison import ERROR_MULTIPLE, Comparison, Inputs, baseline_of, compare
 from ..config import Config
 from ..layout import BALANCED
-from . import mixer_check
+from . import mixer_check, sparse_check
 from .layers import layer_for, pack_arguments, random_inputs
 from .mixers import MIXERS
 from .options import (
@@ -35,6 +35,7 @@ from .options import (
     add_shape_arguments,
     comm_types_of,
     config_of,
+    positive,
     positive_number,
     workload_of,
 )
@@ -50,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--softcap", type=positive_number, default=0.0, metavar="X", help="cap the scores")
     add("--sinks", action="store_true", help="learnable attention sinks")
-    add("--mixer", choices=MIXERS, help="a convolution and this recurrence, in place of attention")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--mixer", choices=MIXERS, help="a convolution and this recurrence, and no attention")
+    instead("--sparse", type=positive, metavar="K", help="an indexer, and attention to K keys")
     add("--backend", choices=BACKENDS, help="wins over the config's")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     add("--timeout", type=positive_number, default=300.0, metavar="S", help="to wait for a rank")
@@ -66,12 +69,18 @@ class Task:
     device: str
     timeout: float
     mixer: str | None = None
+    top_k: int | None = None  # of sparse attention
+
+    @property
+    def way(self) -> str:
+        """What tells its outcomes apart."""
+        return "strategy" if self.mixer else "layout" if self.top_k else "cp_comm_type"
 
 
 @dataclass(frozen=True)
 class Outcome:
     case: Workload
-    comm_type: str  # or a mixer's strategy
+    comm_type: str  # or whatever else is the task's `way`
     first_rank: int  # of its CP group
     kernels: list[str]
     comparison: Comparison
@@ -127,6 +136,8 @@ def check_on_rank(task: Task) -> list[Outcome]:
         if task.mixer:
             given = case, group, task.device, task.config.check_ranks
             found = mixer_check.compared(MIXERS[task.mixer], *given)
+        elif task.top_k:
+            found = sparse_check.compared(task.top_k, case, group, task.device, task.config)
         else:
             found = _of_attention(task, case, group, pair)
         outcomes += [
@@ -165,10 +176,12 @@ def _cases(case: Workload, is_layout_named: bool) -> tuple[Workload, ...]:
 
 
 def _refuse_options_of_attention(options: argparse.Namespace) -> None:
-    names = "window", "softcap", "sinks", "backend", "cp_comm_type", "a2a_size"
+    names = ["window", "softcap", "sinks", "backend", "cp_comm_type", "a2a_size"]
+    names += ["kv_heads"] if options.sparse else []
+    other = "--sparse" if options.sparse else f"--mixer {options.mixer}"
     given = [f"--{name.replace('_', '-')}" for name in names if getattr(options, name)]
     if given := given + ["--mask no_mask"] * (options.mask != "causal"):
-        raise UsageError(f"{given[0]} is for attention. Leave it out with --mixer {options.mixer}.")
+        raise UsageError(f"{given[0]} is for dense attention. Leave it out with {other}.")
 
 
 def task_of(options: argparse.Namespace, world: int | None) -> Task:
@@ -183,20 +196,27 @@ def task_of(options: argparse.Namespace, world: int | None) -> Task:
     if world is not None and world % size:
         raise UsageError(f"--cp-size {size} must divide the {world} ranks that were launched.")
     layout = options.layout
-    if options.mixer:
+    if options.mixer or options.sparse:
         _refuse_options_of_attention(options)
     case = workload_of(options, layout, size, TOKENS_PER_RANK[device] * size, HEADS)
     case = replace(case, softcap=options.softcap, sinks=options.sinks)
+    if options.sparse:
+        if case.dims[1] > case.dims[0]:
+            raise UsageError(f"With --sparse, --v-head-size must be at most {case.dims[0]}.")
+        case = replace(case, heads=(case.heads[0], 1))
     has_two_levels = options.a2a_size is not None or (size > 2 and size % 2 == 0)
     every_type = tuple(each for each in CP_COMM_TYPES if each != "a2a+p2p" or has_two_levels)
     return Task(
         cases=_cases(case, layout is not None),
-        comm_types=() if options.mixer else comm_types_of(options, config, size, every_type),
+        comm_types=()
+        if options.mixer or options.sparse
+        else comm_types_of(options, config, size, every_type),
         config=replace(config, backend=options.backend or config.backend),
         a2a_size=options.a2a_size or A2A_SIZE,
         device=device,
         timeout=options.timeout,
         mixer=options.mixer,
+        top_k=options.sparse,
     )
 
 
@@ -212,8 +232,7 @@ def _table(task: Task, outcomes: list[Outcome]) -> str:
         rows.append([each.comm_type, ranks, ", ".join(each.kernels), *cells, verdict])
         failed = (error for error in each.comparison.errors if not error.passed)
         misses += [f"{each.comm_type} on ranks {ranks}: {error}" for error in failed]
-    way = "strategy" if task.mixer else "cp_comm_type"
-    table = tabulate(rows, [way, "ranks", "kernels", *names, ""], disable_numparse=True)
+    table = tabulate(rows, [task.way, "ranks", "kernels", *names, ""], disable_numparse=True)
     return "\n".join([str(outcomes[0].case), table, *misses])
 
 
@@ -224,7 +243,7 @@ def _as_json(task: Task, outcome: Outcome) -> dict[str, Any]:
     return {
         "case": str(outcome.case),
         "layout": outcome.case.layout,
-        "strategy" if task.mixer else "cp_comm_type": outcome.comm_type,
+        task.way: outcome.comm_type,
         "first_rank": outcome.first_rank,
         "kernels": outcome.kernels,
         "passed": outcome.comparison.passed,

@@ -27,7 +27,9 @@ NETWORK = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="a YAML file with a cp_attention block")
-    parser.add_argument("--mixers", action="store_true", help="also try the kernels of hybrids")
+    parser.add_argument(
+        "--mixers", action="store_true", help="try the kernels of hybrid and sparse models"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the text")
 
 
@@ -89,7 +91,7 @@ def _text(report: dict[str, Any]) -> str:
         "Kernel for each call (bf16 training, 32/8 heads of 128)": _pairs(report["chosen"], "NONE"),
         "Backends": "\n".join(kernels),
         "Trials against fp32 torch": "\n".join(_trials(report["trials"])),
-        "Kernel for each mixer of a hybrid (bf16)": "\n".join(map(_line, mixers)),
+        "Kernel for each mixer of a hybrid or sparse model (bf16)": "\n".join(map(_line, mixers)),
     }
     return "\n\n".join(f"{title}\n{body}" for title, body in sections.items())
 

@@ -21,6 +21,7 @@ from ..config import Config
 from ..mixers.kernels import selection as mixer_kernels
 from ..mixers.kernels.protocol import ConvolutionKind, Kind
 from ..plan.tile import Shape
+from . import sparse
 from .mixers import MIXERS, WIDTH
 
 _DISTRIBUTIONS = (
@@ -99,6 +100,7 @@ def _mixers(device: torch.device, with_trials: bool) -> dict[str, dict[str, str]
         found[name] = mixer_kernels.recurrent_choice(kind, with_trials)
     convolution = ConvolutionKind(MIXERS["mamba2"].channels, WIDTH, True, True, dtype, device)
     found["convolution"] = mixer_kernels.convolution_choice(convolution, with_trials)
+    found |= sparse.choices(sparse.Sizes(), False, dtype, device, with_trials)
     return {name: {"kernel": x.kernel.name, "detail": x.detail} for name, x in found.items()}
 
 

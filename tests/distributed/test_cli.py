@@ -18,6 +18,7 @@ import torch.distributed as dist
 from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.config import Config
 from te_cp_attention.mixers.kernels import chain_torch
+from te_cp_attention.mixers.sparse import fetching
 from te_cp_attention.runtime.operator import _Attend
 from te_cp_attention.tools import check, doctor, picture, plan, survey
 from te_cp_attention.tools.layers import layer_for, pack_arguments, random_inputs
@@ -128,9 +129,27 @@ def test_check_covers_a_mixer_and_finds_a_lost_state(ranks, mixer, loses_states)
     assert found == [("states", not loses_states), ("heads", True)] * 2
 
 
+def checked_sparse(place, line, loses_keys):
+    def losing(dslots, keys, group, post=fetching.post_gradient):
+        return post(0 * dslots if group and place.rank == 1 else dslots, keys, group)
+
+    with patch.object(fetching, "post_gradient", losing if loses_keys else fetching.post_gradient):
+        return check.check_on_rank(check.task_of(options_of(check, line), 4))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("loses_keys", [False, True])
+def test_check_covers_sparse_attention_and_finds_a_lost_gradient(ranks, loses_keys):
+    line = "--device cpu --heads 2 --head-size 8 --documents 40,3,5 --sparse 6"
+    outcomes = ranks.run(4, checked_sparse, line, loses_keys)[0]
+    found = [(each.comm_type, each.comparison.passed) for each in outcomes]
+    assert found == [("zigzag", not loses_keys), ("balanced", not loses_keys)]
+
+
+@pytest.mark.parametrize("instead", ["--mixer kda", "--sparse 8"])
 @pytest.mark.parametrize("option", ["--window 4", "--mask no_mask", "--cp-comm-type p2p"])
-def test_check_refuses_an_option_of_attention_beside_a_mixer(option, capsys):
-    assert main(["check", "--mixer", "kda", *option.split()]) == 2
+def test_check_refuses_an_option_of_dense_attention_beside_another_layer(instead, option, capsys):
+    assert main(["check", *instead.split(), *option.split()]) == 2
     assert f"{option.split()[0]} " in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""Time context-parallel attention or a hybrid's mixer, beside the peers that are installed.
+"""Time dense or sparse attention, or a hybrid's mixer, beside the peers that are installed.
 
 Started alone, it replays one rank at a time on one GPU, over an emulated link. Under torchrun it
 runs the same cases on the real GPUs, and first checks attention against that without CP.
@@ -22,7 +22,7 @@ from ..mixers import MIXERS
 from ..options import positive, positive_number
 from ..ranks import RankFailedError, launched_world, run_on_ranks
 from ..workload import Workload
-from . import flex, mixers, report, tables
+from . import flex, mixers, report, sparse, tables
 from .measure import AUTO, AUTO_IN_ZIGZAG, AUTO_WITH_PARTITION, MODES, ROUNDS, measure
 from .step import command as step
 from .step import packs as step_packs
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         cases.add_argument(flag, action="store_const", const=table, dest="table", help=what)
     cases.add_argument("--mixer", choices=MIXERS, help="a hybrid's convolution and recurrence")
+    cases.add_argument("--sparse", action="store_true", help="an indexer and sparse attention")
     cases.add_argument("--step", action="store_true", help="whole steps: a replay plus a schedule")
     parser.add_argument("--link-gb-per-s", type=positive_number, help="a replay's default is 350")
     parser.add_argument("--backend", choices=BACKENDS, default="auto")
@@ -60,16 +61,21 @@ def run(options: argparse.Namespace) -> int:
     # As Megatron sets it. It is read when CUDA starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     known: Sequence[Any] = options.table or tables.TABLE
-    if options.mixer or options.step:
-        known = mixers.CASES if options.mixer else step_packs.CASES
+    if options.mixer or options.sparse or options.step:
+        known = (
+            mixers.CASES if options.mixer else sparse.CASES if options.sparse else step_packs.CASES
+        )
         if options.backend != "auto" or options.auto_only:
-            return _fail("--backend and --auto-only go with neither --mixer nor --step.")
+            return _fail("--backend and --auto-only go with none of --mixer, --sparse and --step.")
     chosen = [each for each in known if any(part in each.name for part in options.case or [""])]
     if not chosen:
         return _fail(f"--case {options.case} matches none of: {'; '.join(w.name for w in known)}.")
     if not torch.cuda.is_available():
         return _fail("it needs a CUDA GPU, and torch sees none.")
-    world, measured = launched_world() or 1, _measure_mixer if options.mixer else _measure
+    world, measured = (
+        launched_world() or 1,
+        _measure_mixer if options.mixer or options.sparse else _measure,
+    )
     if options.step:
         return _fail(why) if (why := step.why_not(options, world)) else step.run(chosen, options)
     if world == 1:
@@ -86,21 +92,28 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _measure_mixer(chosen: list[Workload], options: argparse.Namespace, on_cluster: bool) -> int:
-    cluster, mixer = dist.group.WORLD if on_cluster else None, MIXERS[options.mixer]
+    cluster = dist.group.WORLD if on_cluster else None
     if cluster and options.link_gb_per_s:
         return _fail("--link-gb-per-s is for a replay. No mixer's plan depends on the link.")
     how = options.link_gb_per_s or 350.0, cluster, options.one_rank, options.rounds
-    results = [
-        mixers.measure(who, mixer, case, *how)
-        for case in chosen
-        for who in mixers.contenders_for(mixer, case.cp_size)
-    ]
-    method = f"{report.method(options.link_gb_per_s, cluster)} The sizes are {mixer.model}'s."
-    for peer, why in mixers.missing_peers(mixer, chosen[0].cp_size).items():
-        method += f"\n{peer} is left out: {why}."
+    method = report.method(options.link_gb_per_s, cluster)
+    results: list[Any]
+    if options.sparse:
+        results = [each for case in chosen for each in sparse.measure(case, *how)]
+        method, table = f"{method} The sizes are GLM-5's.", sparse.table(results)
+    else:
+        mixer = MIXERS[options.mixer]
+        results = [
+            mixers.measure(who, mixer, case, *how)
+            for case in chosen
+            for who in mixers.contenders_for(mixer, case.cp_size)
+        ]
+        method, table = f"{method} The sizes are {mixer.model}'s.", mixers.table(results)
+        for peer, why in mixers.missing_peers(mixer, chosen[0].cp_size).items():
+            method += f"\n{peer} is left out: {why}."
     if cluster is None or cluster.rank() == 0:
         as_json = json.dumps({"method": method, "cases": [x._asdict() for x in results]}, indent=1)
-        print(as_json if options.json else f"{method}\n\n{mixers.table(results)}")
+        print(as_json if options.json else f"{method}\n\n{table}")
     return 0
 
 
