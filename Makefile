@@ -31,9 +31,9 @@ test-gpu: $(SETUP)
 test-oldest-torch: .cache/oldest-torch
 	$</bin/python -m pytest -q $(OLDEST_TORCH_TESTS:%=tests/%.py) $(ARGS)
 
-OLDEST_TORCH_TESTS := $(addprefix unit/test_,dealing kernels mixers old_torch sharding trial) \
+OLDEST_TORCH_TESTS := $(addprefix unit/test_,dealing kernels mixers old_torch sharding sparse trial) \
 	$(addprefix distributed/test_,bad_input context_parallel dropout extreme_values features \
-		lifetimes mixers no_hangs partition properties)
+		lifetimes mixers no_hangs partition properties sparse)
 
 .cache/oldest-torch:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 \

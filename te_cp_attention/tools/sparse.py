@@ -37,8 +37,8 @@ def random_inputs(sizes: Sizes, rows: tuple[int, ...], dtype: torch.dtype, devic
     heads, dim = sizes.index_heads, sizes.index_dim
     shapes = (heads, dim), (dim,), (heads,)
     index_q, index_k, weights = ((2 * normal(*rows, *shape)).round() / 2 for shape in shapes)
-    shapes = (sizes.heads, sizes.width), (sizes.width,), (sizes.heads, sizes.v_dim)
-    return Inputs(index_q, index_k, weights / 64, *(normal(*rows, *shape) for shape in shapes))
+    others = (sizes.heads, sizes.width), (sizes.width,), (sizes.heads, sizes.v_dim)
+    return Inputs(index_q, index_k, weights / 64, *(normal(*rows, *shape) for shape in others))
 
 
 def choices(

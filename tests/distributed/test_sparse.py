@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from te_cp_attention import Partition, attend_selected, indexer_loss, select_keys
 from te_cp_attention.runtime.tracing import CAN_TRACE
+from tests.support.snippets import run_snippet
 from tests.support.sparse import INDEXER, Problem, assert_right, layer, local_inputs, on_rank
 from tests.support.sweeps import covering
 
@@ -146,3 +147,12 @@ def with_a_stray(place, p, position):
 @pytest.mark.parametrize("position", [87, 102, -2, 90 + (1 << 32)])
 def test_a_key_that_its_row_cannot_see_is_refused_on_every_rank(ranks, position):
     ranks.run(2, with_a_stray, replace(Problem(), real=(88, 14), stored=(88, 14)), position)
+
+
+def documented(place):
+    run_snippet("sparse.md", "select_keys(index_q", cp_group=place.group, device="cpu")
+
+
+@pytest.mark.cpu
+def test_the_assertion_in_the_manual_holds(ranks):
+    ranks.run(2, documented)

@@ -141,6 +141,8 @@ def _backward(x: Selected, out: Tensor, lse: Tensor, dout: Tensor) -> tuple[Tens
     (_, heads, width), padded_heads = x.q.shape, lse.size(1)
     if x.deterministic:
         _assert_distinct(x.slots)
+    if x.sinks is not None:  # Their gradient sums over padding too, which may hold anything.
+        dout = torch.where((x.slots >= 0).any(1)[:, None, None], dout, 0)
     out, dout = (_padded(each, padded_heads, cudnn.V_DIM) for each in (out, dout))
     dq, dkv, dsinks = cudnn.backward(*_arguments(x, padded_heads), out, lse, dout, x.deterministic)
     return dq[:, :heads, :width], dkv[:, :width], dsinks[:heads]

@@ -69,6 +69,7 @@ def measures_of_attention(kernel: Attention, kind: AttentionKind) -> list[Measur
     sinks[0] = -torch.inf  # as in a call without sinks
     x = _selected(kind, generator)._replace(sinks=sinks)
     dout = normal(generator, _ROWS, kind.heads, kind.v_dim).to(kind.dtype)
+    dout[0] = torch.nan  # The first row has no keys, like padding.
 
     def results(each: Attention) -> list[Tensor]:
         out, lse = each.forward(x)

@@ -188,7 +188,7 @@ def measure(
         worst = torch.zeros(len(seeds), 2)
         for seed in seeds:
             ranks = () if cluster else _ranks(case, layout, seed, one_rank)
-            replays = [replayed_rank(case.cp_size, rank, gb_per_s) for rank in ranks]
+            replays: list[Any] = [replayed_rank(case.cp_size, rank, gb_per_s) for rank in ranks]
             for place in replays or [nullcontext(cluster)]:
                 with place as group:
                     step = partial(_step, case, layout, seed, group)
