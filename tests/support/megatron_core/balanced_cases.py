@@ -2,18 +2,14 @@
 
 import contextlib
 import dataclasses
-import os
-import time
-import traceback
-from unittest import mock
 
 import torch
-from megatron.core.fusions import fused_mla_yarn_rope_apply
 from megatron.core.transformer import MLATransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron import enable
 from tests.support.megatron_core import packs
+from tests.support.megatron_core.gpu_launches import timed
 from tests.support.megatron_core.steps import all_ours
 
 # A document that must be spread, among short ones; and short ones alone. Neither fills the pack.
@@ -78,22 +74,5 @@ def _errors(name, device):
     return packs.errors(found, expected, device)
 
 
-def _skip_tuning():
-    """Megatron's Triton kernels for MLA would each compile eight variants, to choose a fast one."""
-    for kernel in vars(fused_mla_yarn_rope_apply).values():
-        if type(kernel).__name__ == "Autotuner":
-            kernel.configs = kernel.configs[:1]
-
-
 def outcomes(device):
-    """Each case's name, seconds, and its errors or its traceback."""
-    _skip_tuning()
-    for name in CASES:
-        start = time.monotonic()
-        try:
-            with mock.patch.dict(os.environ):  # A model sets NVTE_* for the whole process.
-                result = _errors(name, device)
-        except Exception:
-            result = traceback.format_exc()
-        disable()
-        yield name, time.monotonic() - start, result
+    return timed(CASES, lambda name: _errors(name, device))

@@ -2,24 +2,21 @@
 
 import contextlib
 import inspect
-import os
-import time
-import traceback
 import warnings
-from unittest import mock
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.transformer.enums import AttnBackend
 
-from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron import enable
 from te_cp_attention.integrations.megatron.steps import moves
 from te_cp_attention.integrations.megatron.steps.expected import COMPARED_ON_HOST
 from te_cp_attention.runtime.plans import forget_plans
 from te_cp_attention.te.boundaries import forget_documents
 from tests.support.megatron_core import dealt, packs
 from tests.support.megatron_core.balanced_cases import FUSED, MODEL
+from tests.support.megatron_core.gpu_launches import timed
 
 STEP = [[[8 * n for n in lengths] for lengths in replica] for replica in dealt.STEP]
 TOTAL, TURNS = 8 * packs.TOTAL, len(STEP[0])
@@ -90,16 +87,7 @@ def _outcome(name, expected, device):
 
 
 def outcomes(device):
-    """Each case's name, seconds, and its outcome or its traceback."""
     # cuDNN would build a graph for each document's length.
     stock = packs.config_for(**MODEL, attention_backend=AttnBackend.unfused)
     expected = packs.on_each_document(stock, STEP[0] + STEP[1], device)
-    for name in CASES:
-        start = time.monotonic()
-        try:
-            with mock.patch.dict(os.environ):  # A model sets NVTE_* for the whole process.
-                result = _outcome(name, expected, device)
-        except Exception:
-            result = traceback.format_exc()
-        disable()
-        yield name, time.monotonic() - start, result
+    return timed(CASES, lambda name: _outcome(name, expected, device))

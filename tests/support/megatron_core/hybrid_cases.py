@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-import os
-import time
-import traceback
 import warnings
-from unittest import mock
 
 import torch
 from megatron.core.transformer.enums import AttnBackend
 
 from te_cp_attention.adapters.megatron import find_moved_kernels, is_mixer
-from te_cp_attention.integrations.megatron import disable, enable
+from te_cp_attention.integrations.megatron import enable
 from tests.support.megatron_core import hybrids, packs
+from tests.support.megatron_core.gpu_launches import timed
 
 # A document that must be spread over all ranks, among short ones; and short ones alone. Triton
 # would compile again for a length that divides by 16.
@@ -94,14 +91,5 @@ CASES = {
 
 
 def outcomes(mixer, device):
-    """Each case's name, seconds, and its result or its traceback."""
     find_moved_kernels()
-    for name, case in CASES.items():
-        start = time.monotonic()
-        try:
-            with mock.patch.dict(os.environ):  # A model sets NVTE_* for the whole process.
-                result = case(mixer, device)
-        except Exception:
-            result = traceback.format_exc()
-        disable()
-        yield name, time.monotonic() - start, result
+    return timed(CASES, lambda name: CASES[name](mixer, device))
