@@ -1,4 +1,4 @@
-"""Which of Megatron's recurrent layers, or mixers, can be served, and what stands in their way.
+"""Which of Megatron's recurrent layers, or mixers, and sparse layers can be served, and why not.
 
 Importing this does not import Megatron.
 """
@@ -16,13 +16,20 @@ from . import fla
 
 RELEASE = "0.21"
 DELTA_RULES, MAMBA = "megatron.core.ssm.gated_delta_net", "megatron.core.ssm.mamba_mixer"
+SPARSE = "megatron.core.transformer.experimental_attention_variant.dsa"
 HYBRID_MODEL = "models.hybrid.hybrid_model"  # below megatron.core
 # Megatron's classes by their module, and the module beside this one that has a subclass of each.
 SERVED = {DELTA_RULES: ("GatedDeltaNet", "KimiDeltaAttention"), MAMBA: ("MambaMixer",)}
-_SUBCLASSES = {DELTA_RULES: "megatron_delta_rules", MAMBA: "megatron_mamba"}
+_SUBCLASSES = {
+    DELTA_RULES: "megatron_delta_rules",
+    MAMBA: "megatron_mamba",
+    SPARSE: "megatron_sparse",
+}
 HYBRIDS = "MambaModel", "HybridModel", "MambaStack", "HybridStack", "MambaLayer"
 # Every mixer of any release derives from one of these.
 _BASES = {"_GDNBase", "GatedDeltaNet", "MambaMixer", "GatedDeltaProductMixer"}
+# And every sparse attention from one of these.
+_SPARSE_BASES = "DSAttention", "DSGQACoreAttention", "CompressedSparseAttention"
 
 # Fields of a config, with the only value under which `convolve` and `recur` do what they ask.
 _OF_ALL = {
@@ -37,6 +44,12 @@ _REQUIRED: dict[str, dict[str, Any]] = {
     "KimiDeltaAttention": _OF_ALL | _OF_DELTA_RULES,
     "MambaMixer": _OF_ALL
     | {"mamba_kernel_backend": "triton", "mamba_training_ssm_states_dtype": None},
+}
+# The same for `select_keys` and `attend_selected`, with all the values that will do.
+_OF_SPARSE = {
+    "attention_cp_layout": ("zigzag",),
+    "batch_invariant_mode": (False,),
+    "dsa_kernel_backend": ("none", "cudnn"),
 }
 _KERNELS_IN_FLA_0_6 = {
     "causal_conv1d": "modules.causal_conv1d",
@@ -54,15 +67,26 @@ class Operations(NamedTuple):
     recur: Callable[..., Tensor]
 
 
+class SparseOperations(NamedTuple):
+    """The functions of sparse attention, bound to the partition of one batch."""
+
+    select_keys: Callable[..., Any]
+    attend_selected: Callable[..., Tensor]
+    indexer_loss: Callable[..., Tensor]
+    groups_of: Callable[[int], Any]  # from the size of a pool to this rank's `Groups`
+    group: Any  # None without CP
+    real_rows: float  # of one sequence, on the mean rank
+
+
 class Served:
     """What the subclasses share. Whoever builds one supplies `operations_for`."""
 
-    # It takes the mixer, its CP group, the `PackedSeqParams` and the rows of this CP rank.
-    operations_for: Callable[[Any, Any, Any, int], Operations]
+    # It takes the layer, its CP group, the `PackedSeqParams` and the rows of this CP rank.
+    operations_for: Callable[[Any, Any, Any, int], Operations | SparseOperations]
     has_checked_batches = False  # True in a model that refuses batches of another layout
     config: Any
 
-    def operations(self, hidden_states: Tensor, params: Any, groups: Any) -> Operations:
+    def operations(self, hidden_states: Tensor, params: Any, groups: Any) -> Any:
         """Under sequence parallelism, the input projection gathers the rows of all TP ranks."""
         rows = len(hidden_states) * (groups.tp.size() if self.config.sequence_parallel else 1)
         return self.operations_for(self, groups.cp, params, rows)
@@ -91,6 +115,10 @@ def is_mixer(module: Module) -> bool:
     return derives_from(module, *_BASES)
 
 
+def is_sparse(module: Module) -> bool:
+    return derives_from(module, *_SPARSE_BASES)
+
+
 def methods_of(stock: type) -> dict[str, Any]:
     """Those in which a mixer differs from any other module."""
     kinds = [kind for kind in stock.__mro__ if kind.__module__.startswith("megatron.core.ssm.")]
@@ -113,8 +141,30 @@ def why_not_served(name: str, config: Any, submodules: Any) -> str | None:
         return why
     if getattr(submodules, "split_conv1d_scan", None) is not None:
         return "its spec names a split_conv1d_scan of its own"
-    scopes = {scope.name for scope in config.cuda_graph_modules or ()}
-    scope = "mamba" if name == "MambaMixer" else "attn"
+    return _why_captured(config, "mamba" if name == "MambaMixer" else "attn")
+
+
+def why_not_sparse(owner: Module, layer: Any) -> str | None:
+    """For a sparse attention that has just been built for `owner`."""
+    if derives_from(layer, "CompressedSparseAttention"):
+        return "dsv4_hybrid keeps Megatron's own attention"
+    if derives_from(layer, "DSGQACoreAttention"):
+        return "DSA over GQA keeps Megatron's own attention"
+    if not is_known_release():
+        return f"only the DSAttention of megatron-core {RELEASE} is served"
+    if type(layer).__module__ != SPARSE:
+        return "a subclass of DSAttention may compute something else"
+    if not derives_from(owner, "AbsorbedMLASelfAttention"):
+        return f"{type(owner).__name__} is no AbsorbedMLASelfAttention, and expands the latents"
+    for field, allowed in _OF_SPARSE.items():
+        if (value := getattr(layer.config, field)) not in allowed:
+            wanted = " or ".join(map(repr, allowed))
+            return f"it has {field}={value!r}, where attend_selected needs {wanted}"
+    return _why_captured(layer.config, "attn")
+
+
+def _why_captured(config: Any, scope: str) -> str | None:
+    scopes = {each.name for each in config.cuda_graph_modules or ()}
     if config.cuda_graph_impl != "none" and (not scopes or scope in scopes):
         return f"cuda_graph_impl={config.cuda_graph_impl!r} would capture it in a CUDA graph"
     return None
@@ -122,7 +172,7 @@ def why_not_served(name: str, config: Any, submodules: Any) -> str | None:
 
 def serves_variant(name: str) -> bool:
     """For a value of `experimental_attention_variant`."""
-    return name == "gdn" and is_known_release()
+    return name in ("gdn", "dsa") and is_known_release()
 
 
 def layouts_in(module: Module) -> set[str]:

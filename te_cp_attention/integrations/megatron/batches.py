@@ -39,6 +39,7 @@ def shard_packed_batch(
     multiple: int = 1,
     layout: str = "zigzag",
     pad_values: Mapping[str, float] | None = None,
+    top_k: int | None = None,
 ) -> tuple[dict[str, Tensor | None], Any]:
     """This rank's share of a pack, and the `PackedSeqParams` to pass with it.
 
@@ -54,12 +55,14 @@ def shard_packed_batch(
 
     `layout` must be the layers'. With "balanced" no document is padded, only the pack's end, to a
     multiple of `cp_size * multiple`. Offsets that are given on the CPU are never read from a GPU.
+    For a sparse model that this process has not built, "balanced" needs its `dsa_indexer_topk`.
     """
     cp_size = size_of(cp_size)
     cp_rank = rank_of(cp_rank, cp_size)
     multiple = integer("multiple", multiple)
     pad_to = None if pad_to is None else integer("pad_to", pad_to, 0, MOST_TOKENS)
     choose("layout", layout, NAMES)
+    top_k = None if top_k is None else integer("top_k", top_k)
     real = offsets_on_host("cu_seqlens", cu_seqlens)
     step, rule = 2 * cp_size * multiple, "2 * cp_size * multiple"
     if layout == BALANCED:
@@ -100,7 +103,7 @@ def shard_packed_batch(
 
     check_divisible("cu_seqlens_padded", padded.numpy(), cp_size, layout)
     tensors |= with_padding_marked(tensors, marks, real, padded)
-    cut = Cut.of(layout, padded.numpy(), cp_size, cp_rank)
+    cut = Cut.of(layout, padded.numpy(), cp_size, cp_rank, top_k)
     local, params = shares_of(tensors, cut, real, padded)
     return {**batch, **local}, params
 
@@ -150,7 +153,7 @@ def pack_of(params: Any) -> Tag | None:
         found = offsets_on_host("packed_seq_params", x)
         is_stored = any(x is each for each in stored)
         if is_stored or not found.equal(offsets_on_host("cu_seqlens", pack.cu_seqlens)):
-            require_same(Cut.of(cut.layout, found.numpy(), cut.size, cut.rank), cut)
+            require_same(Cut.of(cut.layout, found.numpy(), cut.size, cut.rank, cut.top_k), cut)
         leave_tag(x, pack)
     if pack.cu_seqlens.device != offsets.device:
         pack.cu_seqlens = uploaded(pack.cu_seqlens.cpu(), offsets.device)

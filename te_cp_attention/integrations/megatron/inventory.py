@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch.distributed as dist
 from torch.nn import Module
 
+from te_cp_attention.adapters.megatron import is_sparse
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
 from te_cp_attention.integrations.megatron.errors import SwitchError
 from te_cp_attention.integrations.megatron.layouts.objections import why_left_alone
@@ -63,6 +64,10 @@ class Inventory:
             self.served_mixers.append(type(mixer).__name__)
 
     def _place(self, attention: Module) -> tuple[list[str], str]:
+        if is_sparse(attention):
+            if reason := why_left_alone(attention):
+                return self.kept, f"{type(attention).__name__} ({reason})"
+            return self.swapped, f"{type(attention).__name__} -> select_keys and attend_selected"
         if not isinstance(attention, CoreAttention):
             return self.kept, type(attention).__name__
         layout = attention.settings.layout
@@ -94,8 +99,8 @@ class Inventory:
         found = f"only {_tally(self.kept)}" if self.kept else "no attention layer"
         raise SwitchError(
             f"cp_attention is enabled, but nothing was swapped: the model has {found}. Build it "
-            "after the switch is on, with exactly TEDotProductAttention or Megatron's "
-            "DotProductAttention, or set cp_attention.enabled to false."
+            "after the switch is on, with exactly TEDotProductAttention, or Megatron's "
+            "DotProductAttention or DSAttention, or set cp_attention.enabled to false."
         )
 
     def _nothing_swapped(self, in_forward: bool) -> bool:

@@ -11,7 +11,6 @@ from te_cp_attention.encoding import content_of
 from te_cp_attention.host_values import read_once, unwatched
 from te_cp_attention.integrations.megatron import mask_tensors
 from te_cp_attention.integrations.megatron.batches import offsets_on_host
-from te_cp_attention.integrations.megatron.errors import WHOLE_ROW
 from te_cp_attention.integrations.megatron.layouts import cuts
 from te_cp_attention.integrations.megatron.masks import Window
 from te_cp_attention.mask import Mask
@@ -96,8 +95,9 @@ def _partition(layer: Layer, given: Any, params: Any, pack: cuts.Tag | None) -> 
     with unwatched():
         if pack is not None and pack.cut.masks is not None:
             cut, mask = pack.cut, pack.cut.masks.for_window(layer.window)
-        elif stored is not None and tag is not None and tag.cut.layout == WHOLE_ROW:
-            cut, mask = tag.cut, _whole_row_mask(layer, params.cu_seqlens_q, stored)
+        elif stored is not None and tag is not None and not tag.cut.is_named:
+            real = getattr(pack, "cu_seqlens", params.cu_seqlens_q)
+            cut, mask = tag.cut, _documents_mask(layer, real, stored)
         else:
             return None
         part = cut.partition.with_mask(mask)
@@ -124,7 +124,7 @@ def _require_no_effect(layer: Layer, attention_mask: Tensor, part: Partition) ->
     check_unread([attention_mask], sight, layer.identity)
 
 
-def _whole_row_mask(layer: Layer, real: Tensor, stored: Tensor) -> Mask:
+def _documents_mask(layer: Layer, real: Tensor, stored: Tensor) -> Mask:
     def built() -> Mask:
         return Mask.documents(
             offsets_on_host("cu_seqlens_q", real),
@@ -133,5 +133,5 @@ def _whole_row_mask(layer: Layer, real: Tensor, stored: Tensor) -> Mask:
             window_size=window_of(layer.window, layer.mask_type),
         )
 
-    context = WHOLE_ROW, layer.mask_type, layer.window
+    context = Mask, layer.mask_type, layer.window
     return read_once([real, stored], context, built, layer.identity)

@@ -57,25 +57,33 @@ def _foreign_patch(stock: Any) -> str | None:
 def _operations(
     settings: Config, mixer: adapter.Served, layer_group: Any, params: Any, rows: int
 ) -> adapter.Operations:
-    layout, scheduled = settings.layout or ZIGZAG, getattr(params, "cp_group", None)
+    scheduled = getattr(params, "cp_group", None)
     with sharing_errors(ranks_of(scheduled or layer_group), settings.check_ranks):
-        pack = None if params is None else pack_of(params)
-        group = microbatch_cp_group(params, layer_group, "auto")
-        ranks = ranks_of(group)
-        check_layout(
-            layout,
-            params,
-            pack,
-            ranks,
-            rows,
-            is_megatrons=layout == ZIGZAG,
-            has_checked_batches=mixer.has_checked_batches,
-        )
-        cut = pack.cut if pack else _cut_of(params, layout, ranks, rows, id(mixer))
-        cut.check_rows(rows)
+        cut, group = cut_and_group(settings, mixer, layer_group, params, rows)
         part = cut.partition.on(group)
     shared: dict[str, Any] = {"part": part, "check_ranks": settings.check_ranks}
     return adapter.Operations(partial(convolve, **shared), partial(recur, **shared))
+
+
+def cut_and_group(
+    settings: Config, layer: adapter.Served, layer_group: Any, params: Any, rows: int
+) -> tuple[cuts.Cut, Any]:
+    """Of the microbatch that a served layer is called with."""
+    layout, pack = settings.layout or ZIGZAG, None if params is None else pack_of(params)
+    group = microbatch_cp_group(params, layer_group, "auto")
+    ranks = ranks_of(group)
+    check_layout(
+        layout,
+        params,
+        pack,
+        ranks,
+        rows,
+        is_megatrons=layout == ZIGZAG,
+        has_checked_batches=layer.has_checked_batches,
+    )
+    cut = pack.cut if pack else _cut_of(params, layout, ranks, rows, id(layer))
+    cut.check_rows(rows)
+    return cut, group
 
 
 def _cut_of(params: Any, layout: str, ranks: Ranks, rows: int, reader: int) -> cuts.Cut:

@@ -12,10 +12,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from torch.nn.modules import module as torch_hooks
+
 from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.config import Config
 from te_cp_attention.integrations.imports import after_import
+from te_cp_attention.integrations.megatron import sparse
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
+from te_cp_attention.integrations.megatron.layouts.cuts import forget_top_k
 from te_cp_attention.integrations.megatron.layouts.patching import impose
 from te_cp_attention.integrations.megatron.mixers import become_served
 from te_cp_attention.integrations.megatron.specs import stock_classes
@@ -26,6 +30,10 @@ from te_cp_attention.layout import ZIGZAG
 def patch_megatron(settings: Config, undo: ExitStack) -> None:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
+    # This hook comes first, since the layout's own refuses what is not served by then.
+    serve = functools.partial(sparse.serve, settings)
+    undo.callback(torch_hooks.register_module_module_registration_hook(serve).remove)
+    undo.callback(forget_top_k)
     impose(settings.layout or ZIGZAG, undo)
     follow_steps(settings, undo)
     for stock in stock_classes():

@@ -19,16 +19,18 @@ from te_cp_attention.integrations.megatron import disable, enable
 from te_cp_attention.integrations.megatron.steps import expected
 from te_cp_attention.integrations.megatron.steps.moves import Moves
 from te_cp_attention.mixers import convolution, recurrent
+from te_cp_attention.mixers.sparse import fetching, selection
 from te_cp_attention.runtime import plans
 from te_cp_attention.te import boundaries
 from tests.support.cudnn_stand_in import launches_of_cudnn
-from tests.support.megatron_core import dealt, hybrids, packs, token_by_token
+from tests.support.megatron_core import dealt, hybrids, packs, sparse, token_by_token
 from tests.support.megatron_core.dealt import loaded, loader, own_packs, run
 from tests.support.megatron_core.layers import raises
 
 token_by_token.install()
 
 CACHES = plans._packed_plan, boundaries._understood, convolution.plan_for, recurrent.plan_for
+CACHES += fetching.keys_of, selection.plan_for
 KNOWN = [[24, 40], [23, 41], [24, 40]]  # Zigzag cuts the second as a whole row.
 
 
@@ -140,6 +142,11 @@ def check_recurrent_layers():
     enable({"layout": "balanced"})
     chunks = hybrids.model_for("gpt:G*", hybrids.config_for("gpt:G*", cp=2))
     assert _late_work(chunks)[:2] == (0, 0)
+
+
+def check_sparse_layers():
+    for pattern, layout in ("gpt:D*", "balanced"), ("gpt:GD", "balanced"), ("gpt:D", "zigzag"):
+        assert _late_work(sparse.model_for(pattern, layout, cp=2))[:2] == (0, 0), pattern
 
 
 def check_the_key_tells_tensor_parallel_ranks_that_read_no_data():

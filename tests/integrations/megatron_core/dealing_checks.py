@@ -7,13 +7,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, rerun_state_machine
-from megatron.core.transformer.experimental_attention_variant.dsa import DSAttention
 
 from examples import packed_step
 from te_cp_attention import AttentionWork
 from te_cp_attention.integrations.megatron import disable, enable
 from te_cp_attention.integrations.megatron.steps.replicas import replica_of
-from te_cp_attention.integrations.megatron.steps.work import work_of
 from tests.integrations.megatron_core import layout_checks
 from tests.support.megatron_core import dealt, hybrids, packs, steps, token_by_token
 from tests.support.megatron_core.dealt import EVERY_PACK, loaded, loader, own_packs, run
@@ -237,16 +235,3 @@ def check_the_work_of_experts_latent_attention_and_recurrent_layers():
     assert _work(**layout_checks.LATENT).attention == (AttentionWork(2, 4, 24, 8),)
     chunks = hybrids.model_for("gpt:GGG*", hybrids.config_for("gpt:GGG*", cp=2))
     assert replica_of(chunks, None).work.attention == (AttentionWork(1, 4, 8, 8),)
-
-
-def check_the_work_of_a_sparse_layer():
-    """Its kernels need a GPU, so an empty instance of Megatron's class stands in for it."""
-    enable(KEY)
-    sizes = {"dsa_indexer_topk": 5, "dsa_indexer_n_heads": 3, "dsa_indexer_head_dim": 16}
-    (chunk,) = packs.model_for(packs.config_for(**TWO_LAYERS | sizes))
-    sparse = DSAttention.__new__(DSAttention)
-    torch.nn.Module.__init__(sparse)
-    sparse.indexer = torch.nn.Identity()
-    chunk.decoder.layers[0].self_attention.core_attention = sparse
-    indexer, chosen = AttentionWork(1, 3, 16, 0), AttentionWork(1, 4, 8, 8, most_keys=5)
-    assert work_of(chunk).attention == (indexer, chosen, AttentionWork(1, 4, 8, 8))

@@ -135,7 +135,7 @@ def check_features_that_assume_zigzag():
         "hybrid_context_parallel": True,
         "dynamic_context_parallel": True,
         "sequence_packing_scheduler": "dp_balanced",
-        "experimental_attention_variant": "dsa",
+        "experimental_attention_variant": "dsv4_hybrid",
         "mtp_hsm": True,
         "mrope_section": [2, 1, 1],
     }

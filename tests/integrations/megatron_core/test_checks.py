@@ -19,6 +19,7 @@ RECENT += ["layout_checks", "layout_refusal_checks", "mask_checks", "other_atten
 RECENT += ["whole_row_checks", "travel_checks", "reset_mask_checks"]
 LAYOUTS = ["layout_checks", "whole_row_checks", "switch_checks"]
 HYBRIDS = ["hybrid_checks", "hybrid_refusal_checks"]
+SPARSE = ["sparse_checks", "sparse_refusal_checks"]
 STEPS = ["dealing_checks", "dealing_refusal_checks", "ahead_checks"]
 # Variations of a check that runs by default.
 LONG = {
@@ -42,6 +43,13 @@ LONG |= {name for module in HYBRIDS for name in check_names(module)} - {
     "hybrid_refusal_checks.check_a_caller_that_slices_zigzag_itself",
     "hybrid_refusal_checks.check_masks_other_than_causal_documents",
 }
+LONG |= {name for module in SPARSE for name in check_names(module)} - {
+    "sparse_checks.check_the_balanced_layout_on_four_ranks",
+    "sparse_checks.check_zigzag_with_the_dense_loss_and_yarn",
+    "sparse_checks.check_shared_keys_with_a_pipeline_and_recompute",
+    "sparse_refusal_checks.check_deepseek_v4_and_the_gqa_form",
+    "sparse_refusal_checks.check_a_batch_that_was_cut_before_the_model_was_built",
+}
 LONG |= {name for module in STEPS for name in check_names(module)} - {
     "dealing_checks.check_two_replicas_with_cp",
     "dealing_checks.check_two_replicas_with_a_pipeline",
@@ -54,7 +62,7 @@ LONG |= {name for module in STEPS for name in check_names(module)} - {
 SUITES = {
     "installed": ([*RECENT, *EVERY_RELEASE], {}),
     NEWEST: (
-        [*RECENT, *EVERY_RELEASE, *HYBRIDS, *STEPS, "bridge_checks"],
+        [*RECENT, *EVERY_RELEASE, *HYBRIDS, *SPARSE, *STEPS, "bridge_checks"],
         {"megatron-bridge": "0.8.0"},
     ),
     **dict.fromkeys(("0.20.1", "0.19.2", "0.17.1"), (LAYOUTS, {})),

@@ -1,13 +1,15 @@
 """Small models of megatron-core 0.21 with recurrent layers, whose states fade slowly.
 
 A model is given by its pattern: G for the gated delta rule, K for KDA, M for Mamba2, * for
-attention, - for an MLP and E for experts. After "gpt:" it is a GPTModel, with an MLP in each layer.
+attention, D for sparse attention, - for an MLP and E for experts. After "gpt:" it is a GPTModel,
+with an MLP in each layer.
 """
 
 import copy
 import dataclasses
 import os
 import zlib
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -62,6 +64,11 @@ class Replicated(torch.nn.Linear):
         return super().forward(x), None
 
 
+class IndexNorm(torch.nn.LayerNorm):
+    def __init__(self, hidden_size, eps, **_):
+        super().__init__(hidden_size, eps)
+
+
 def config_for(pattern, kda=None, **fields):
     """`kda` has the fields that only KDA's config knows, which a hybrid stack copies from this."""
     layers = pattern.removeprefix("gpt:").split("/")[0].replace("|", "")
@@ -100,7 +107,23 @@ def local_mixer(kind, **params):
 
         parts = mamba_mixer.MambaMixerSubmodules(**PROJECTIONS)
         return ModuleSpec(mamba_mixer.MambaMixer, params, parts)
-    return local_parts().self_attention
+    return _local_sparse_attention() if kind == "D" else local_parts().self_attention
+
+
+def _local_sparse_attention():
+    """Megatron's own spec, from a stand-in for the backend that names TE's layers."""
+    backend = SimpleNamespace(
+        linear=lambda: Replicated,
+        column_parallel_linear=lambda: ColumnParallelLinear,
+        row_parallel_linear=lambda: RowParallelLinear,
+        layer_norm=lambda rms_norm, for_qk: Norm if rms_norm else IndexNorm,
+    )
+    config = SimpleNamespace(
+        multi_latent_attention=True, qk_l2_norm=False, qk_layernorm=True, normalization="RMSNorm"
+    )
+    spec = variants.get_dsa_module_spec_for_backend(config, backend)
+    spec.submodules.linear_q_down_proj = spec.submodules.linear_kv_down_proj = ColumnParallelLinear
+    return spec
 
 
 def _prediction_block(inner=None, depths=1):
@@ -115,7 +138,7 @@ def _prediction_block(inner=None, depths=1):
 def local_stack(experts=None, **own_mixers):
     """`own_mixers` has specs under the letters of the pattern."""
     local, bda = local_parts(), local_parts().self_attn_bda
-    mixer = {kind: local_mixer(kind) for kind in "GKM*"} | own_mixers
+    mixer = {kind: local_mixer(kind) for kind in "GKM*D"} | own_mixers
 
     def mixing(kind):
         parts = {"input_layernorm": Norm, "self_attention": mixer[kind], "self_attn_bda": bda}
@@ -131,6 +154,7 @@ def local_stack(experts=None, **own_mixers):
         gdn_layer=mixing("G"),
         kda_layer=mixing("K"),
         attention_layer=mixing("*"),
+        dsa_layer=mixing("D"),
         mlp_layer=feeding(local.mlp),
         moe_layer=experts and feeding(local_parts(experts).mlp),
         mtp_block_spec=ModuleSpec(mtp.MultiTokenPredictionBlock, submodules=_prediction_block()),

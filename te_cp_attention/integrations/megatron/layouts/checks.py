@@ -6,6 +6,7 @@ Its offsets then carry the cut, for RoPE, multi-token prediction and the layers 
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -185,7 +186,7 @@ def _check_pack(
         raise cut_elsewhere(call.layout)
     if on_offsets and on_offsets.is_from_slicer:
         cut = on_offsets.cut
-        require_same(Cut(call.layout, cut.offsets, *place), cut)
+        require_same(Cut.of(call.layout, np.array(cut.offsets), *place), cut)
     else:
         cut = _cut_by(offsets, call.layout, place)
         leave_tag(offsets, Tag(cut, is_from_slicer=False))

@@ -1,6 +1,6 @@
 """Which tokens of a batch this rank holds, and the tags that show who cut the batch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -10,13 +10,24 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.masks import LayerMasks
-from te_cp_attention.layout import ZIGZAG, Layout, layout_named, ownership_named
+from te_cp_attention.layout import BALANCED, ZIGZAG, Layout, layout_named, ownership_named
 from te_cp_attention.mask import Mask
 from te_cp_attention.partition import Partition
 from te_cp_attention.plan.ownership import Ownership
 from te_cp_attention.plan.runs import Ints
 from te_cp_attention.runtime.plans import PACKED_PLANS_KEPT
 from te_cp_attention.uploads import taken
+
+# Of the first sparse model that was built under the switch. A slicer sees no model.
+_top_k: list[int] = []
+
+
+def weigh_for(top_k: int | None) -> None:
+    if top_k and not _top_k:
+        _top_k.append(top_k)
+
+
+forget_top_k = _top_k.clear
 
 
 @dataclass(frozen=True)
@@ -27,14 +38,21 @@ class Cut:
     offsets: tuple[int, ...]  # where documents are stored, without empty ones
     size: int
     rank: int
+    top_k: int | None = None  # if the layout weighs sparse work
     masks: LayerMasks | None = field(default=None, compare=False)
     own_positions: Ints | None = field(default=None, compare=False)  # of each token of the pack
     # Each layer asks for the same rows of the same RoPE table, for queries and for keys.
     _last_lookup: list[Tensor] = field(default_factory=list, compare=False, repr=False)
 
     @staticmethod
-    def of(layout: str, offsets: Ints, size: int, rank: int) -> "Cut":
-        return Cut(layout, (0, *np.unique(offsets)[1:].tolist()), size, rank)
+    def of(layout: str, offsets: Ints, size: int, rank: int, top_k: int | None = None) -> "Cut":
+        top_k = (top_k or next(iter(_top_k), None)) if layout == BALANCED and size > 1 else None
+        return Cut(layout, (0, *np.unique(offsets)[1:].tolist()), size, rank, top_k)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether attention finds its rows from the layout's name and the offsets."""
+        return self.layout != WHOLE_ROW and self.top_k is None
 
     @property
     def divides_for_zigzag(self) -> bool:
@@ -63,8 +81,10 @@ class Cut:
         A middle pipeline stage has only the offsets, so the layout is the one that they name.
         """
         if self.masks is None:
-            return _documents_in(self.layout, self.offsets, self.size, self.rank)
+            return _documents_in(self.layout, self.offsets, self.size, self.rank, self.top_k)
         mask = self.masks.for_window(None)
+        if self.top_k and not mask.is_tree:
+            return replace(self, masks=None).partition.with_mask(mask)
         layout = layout_named(self.layout, mask, self.size)
         return Partition.of_rank(mask, self.size, self.rank, layout)
 
@@ -110,10 +130,14 @@ class Cut:
 
 
 @lru_cache(PACKED_PLANS_KEPT)
-def _documents_in(layout: str, offsets: tuple[int, ...], size: int, rank: int) -> Partition:
+def _documents_in(
+    layout: str, offsets: tuple[int, ...], size: int, rank: int, top_k: int | None
+) -> Partition:
     """Planning ahead, the slicer and each mixer make equal cuts of one pack."""
     cut = Cut(layout, offsets, size, rank)
     mask = Mask.documents(cut._bounds)
+    if top_k:
+        return Partition.of_rank(mask, size, rank, layout, top_k=top_k)
     return Partition.of_rank(mask, size, rank, Layout.of(cut._ownership(layout)))
 
 
@@ -199,6 +223,12 @@ def require_same(wanted: Cut, found: Cut) -> None:
         offsets = ", ".join(map(str, cut.offsets[:8])) + ", ..." * (len(cut.offsets) > 8)
         return f"layout={cut.layout!r} for rank {cut.rank} of {cut.size}, at offsets [{offsets}]"
 
+    if found != wanted == replace(found, top_k=wanted.top_k):
+        what = (
+            f"the batch was cut for top_k={found.top_k}, and the model needs top_k={wanted.top_k}"
+        )
+        fix = "Build a sparse model before any batch is cut, or give shard_packed_batch its top_k"
+        raise cannot_follow(wanted.layout, what, fix)
     if found != wanted:
         what = f"the batch was cut with {described(found)}, and the model needs {described(wanted)}"
         raise cannot_follow(wanted.layout, what, "Cut it that way")

@@ -8,7 +8,7 @@ from te_cp_attention.adapters import megatron as adapter
 from te_cp_attention.integrations.megatron.errors import SwitchError, cannot_follow
 from te_cp_attention.layout import BALANCED, ZIGZAG
 
-NOTE = "te_cp_objection"  # on a mixer: why it was left to Megatron
+NOTE = "te_cp_objection"  # on a mixer or a sparse attention: why it was left to Megatron
 
 _CUTS_BY_ITSELF = "cuts each microbatch in zigzag by itself"
 # Fields of a TransformerConfig, with the reason why they must be unset.
@@ -31,6 +31,7 @@ _OTHER_MIXER = (
     f"only the GatedDeltaNet, KimiDeltaAttention and MambaMixer of megatron-core {adapter.RELEASE} "
     "run through convolve and recur, if they are built after the switch is on and not subclassed"
 )
+_BUILT_EARLY = "it was built before the switch was on"
 _MULTIMODAL = "multimodal models cut their sequences in zigzag by themselves"
 # Classes, with their subclasses.
 _CLASSES = {
@@ -40,9 +41,11 @@ _CLASSES = {
 }
 # The only classes that may fill these slots. A subclass may work out positions by itself.
 _SLOTS = {
-    "core_attention": ("CoreAttention",),
+    "core_attention": ("CoreAttention", "DSAttention"),
+    "indexer": ("DSAIndexer",),
     "self_attention": (
         *("SelfAttention", "MLASelfAttention", "FusedMLASelfAttention", "IdentityOp"),
+        "AbsorbedMLASelfAttention",
         *adapter.SERVED[adapter.DELTA_RULES],
     ),
     "mixer": adapter.SERVED[adapter.MAMBA],
@@ -72,7 +75,7 @@ def refuse_config(layout: str, config: Any) -> None:
     variant = getattr(config, "experimental_attention_variant", None)
     if variant and not adapter.serves_variant(variant):
         what = f"experimental_attention_variant={variant!r} assumes zigzag in this release"
-        raise cannot_follow(layout, what, f"Use 'gdn' in megatron-core {adapter.RELEASE}")
+        raise cannot_follow(layout, what, f"Use 'gdn' or 'dsa' in megatron-core {adapter.RELEASE}")
     if layout == BALANCED and not config.calculate_per_token_loss:
         what = (
             "calculate_per_token_loss=False: the loss would be a mean of the ranks' means, and "
@@ -106,7 +109,8 @@ def refuse_part(layout: str, owner: Module, name: str, part: Module | None) -> N
     _refuse_conversions(layout, config, part)
     if not is_imposed(layout, config):
         return
-    for module in owner, part:
+    # A sparse attention is judged as it enters its slot, and not while it is being built.
+    for module in [part] if adapter.is_sparse(owner) else [owner, part]:
         if reason := _why_not(module):
             raise cannot_follow(layout, f"the model has a {type(module).__name__}, and {reason}")
     kind = type(part)
@@ -116,13 +120,14 @@ def refuse_part(layout: str, owner: Module, name: str, part: Module | None) -> N
         raise cannot_follow(layout, what, "Build it with Megatron's own class, after the switch")
 
 
-def why_left_alone(mixer: Module) -> str | None:
-    """None if it runs through `convolve` and `recur`."""
-    return None if isinstance(mixer, adapter.Served) else vars(mixer).get(NOTE, _OTHER_MIXER)
+def why_left_alone(layer: Module) -> str | None:
+    """Of a mixer or a sparse attention. None if it runs through our functions."""
+    usual = _OTHER_MIXER if adapter.is_mixer(layer) else _BUILT_EARLY
+    return None if isinstance(layer, adapter.Served) else vars(layer).get(NOTE, usual)
 
 
 def _why_not(module: Module) -> str | None:
-    if adapter.is_mixer(module):
+    if adapter.is_mixer(module) or adapter.is_sparse(module):
         reason = why_left_alone(module)
         return reason and f"Megatron's own code for it assumes zigzag: {reason}"
     if adapter.derives_from(module, *adapter.HYBRIDS) and not adapter.is_known_release():

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch.nn import Module
 
-from te_cp_attention.adapters.megatron import derives_from
+from te_cp_attention.adapters.megatron import derives_from, is_sparse
 from te_cp_attention.dealing import AttentionWork, ModelWork
 from te_cp_attention.integrations.megatron import options
 
-_SPARSE = "DSAttention", "DSGQACoreAttention", "CompressedSparseAttention"
 # An embedding is only looked up, and the output layer may share its weight.
 _COUNTED_APART = {"embedding", "output_layer", "experts"}
 
@@ -42,18 +41,35 @@ def _parameters(model: Any) -> float:
     return total
 
 
+def _forward_only(heads: int, dim: int, most_keys: int | None = None) -> AttentionWork:
+    """One matrix product, where attention has four of the queries' width."""
+    return AttentionWork(1, heads, max(dim // 4, 1), 0, most_keys)
+
+
+def _indexer(config: Any, heads: int, qk_dim: int) -> Iterator[AttentionWork]:
+    """It scores every earlier token, or every pool. `heads` and `qk_dim` are the attention's."""
+    index_heads, dim = config.dsa_indexer_n_heads or 1, config.dsa_indexer_head_dim
+    yield _forward_only(index_heads, dim // getattr(config, "dsa_indexer_kpool", 1))
+    if config.dsa_indexer_loss_coeff:
+        most_keys = config.dsa_indexer_topk if config.dsa_indexer_use_sparse_loss else None
+        yield _forward_only(heads, qk_dim, most_keys)  # the target
+        yield _forward_only(index_heads, 3 * dim, most_keys)  # the scores again, and two gradients
+
+
 def _attention(owner: Any) -> Iterator[AttentionWork]:
     """Of the module that holds a `core_attention`."""
     config, slot = owner.config, owner.core_attention
     sizes = config.kv_channels, config.kv_channels
     if config.multi_latent_attention:
         sizes = config.qk_head_dim + config.qk_pos_emb_head_dim, config.v_head_dim
+    if derives_from(owner, "AbsorbedMLASelfAttention"):
+        sizes = config.kv_lora_rank + config.qk_pos_emb_head_dim, config.kv_lora_rank
     window = options.window_size(config, owner.layer_number)
     most_keys = None if window is None or window[0] < 0 else window[0] + 1
-    if derives_from(slot, *_SPARSE):
+    if is_sparse(slot):
         most_keys = config.dsa_indexer_topk
-        if getattr(slot, "indexer", None) is not None:  # It scores every earlier token.
-            yield AttentionWork(1, config.dsa_indexer_n_heads or 1, config.dsa_indexer_head_dim, 0)
+        if getattr(slot, "indexer", None) is not None:
+            yield from _indexer(config, config.num_attention_heads, sizes[0])
     yield AttentionWork(1, config.num_attention_heads, *sizes, most_keys)
 
 
