@@ -6,6 +6,7 @@ imports Megatron.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,19 @@ from megatron.core.transformer.experimental_attention_variant import dsa as stoc
 from torch import Tensor
 
 from .megatron import Served, SparseOperations
+
+_KEPT = "te_cp_chosen"
+# Whether a layer predicts further tokens, and its number. Such layers may count from 1 again.
+_Place = tuple[bool, int]
+
+
+@dataclass
+class _Shared:
+    """The keys that one layer chose, for the layers after it."""
+
+    chosen: Tensor
+    came_early: bool  # They replaced keys that a recompute was still going to read.
+    recomputes_due: int = 0
 
 
 class _Index(NamedTuple):
@@ -25,6 +39,8 @@ class _Index(NamedTuple):
 
 
 class DSAttention(Served, stock.DSAttention):
+    is_mtp_layer: bool  # Whoever builds one supplies it.
+
     def forward(
         self,
         query: Tensor,
@@ -44,16 +60,13 @@ class DSAttention(Served, stock.DSAttention):
         assert up_v_weight is not None
         operations: SparseOperations = self.operations(x, packed_seq_params, self.pg_collection)
         q, kv = _batch_first(query), _batch_first(key).squeeze(2)
-        shared = (
-            self._get_index_share_topk_holder(packed_seq_params, attention_mask)
-            if (self.index_share)
-            else {}
-        )
+        carrier = self._get_index_share_carrier(packed_seq_params, attention_mask)
+        shared = vars(carrier).setdefault(_KEPT, {}) if self.index_share else {}
         coefficient = self.config.dsa_indexer_loss_coeff or 0.0
         is_trained = self.training and torch.is_grad_enabled() and coefficient > 0
         loss = None
         if self.skip_topk:
-            chosen = self._chosen_earlier(shared, qr, packed_seq_params)
+            chosen = self._chosen_earlier(shared, qr)
         else:
             with torch.set_grad_enabled(is_trained):
                 index = self._index(x, qr, packed_seq_params)
@@ -62,8 +75,7 @@ class DSAttention(Served, stock.DSAttention):
             else:
                 index = self._scored(index)
                 chosen, kv = operations.select_keys(*index, top_k=self.index_topk, prefetch=kv)
-            if not _is_recompute() or self.layer_number not in shared:
-                shared[self.layer_number] = chosen
+            self._share(shared, chosen)
             if is_trained:
                 loss = self._loss(operations, index, q, kv, chosen, packed_seq_params)
         latents = operations.attend_selected(
@@ -139,35 +151,42 @@ class DSAttention(Served, stock.DSAttention):
         )
         return loss
 
-    def _chosen_earlier(self, shared: dict[int, Tensor], qr: Tensor, params: Any) -> Tensor:
+    def _share(self, shared: dict[_Place, _Shared], chosen: Tensor) -> None:
+        place = self.is_mtp_layer, self.layer_number
+        last = shared.get(place)
+        if last is None or not _is_recompute():
+            is_early = last is not None and last.recomputes_due > 0
+            shared[place] = _Shared(chosen, is_early)
+
+    def _chosen_earlier(self, shared: dict[_Place, _Shared], qr: Tensor) -> Tensor:
         """The keys that the source layer chose for this microbatch.
 
         Without `PackedSeqParams`, Megatron mostly keeps them on the config, where a pipeline's next
         microbatch replaces them before this one is recomputed. A selective recompute gets the same
         `qr` again, so they are kept on its memory too.
         """
-        kept = vars(qr.untyped_storage()).setdefault("te_cp_chosen", {})
-        if _is_recompute():
-            if self.layer_number in kept:
-                return kept[self.layer_number]
-            self._require_own_microbatch(params)
-        if self.source_layer not in shared:
+        kept = vars(qr.untyped_storage()).setdefault(_KEPT, {})
+        if _is_recompute() and self.layer_number in kept:
+            return kept[self.layer_number]
+        in_decoder = shared.get((False, self.source_layer))
+        if (found := shared.get((self.is_mtp_layer, self.source_layer), in_decoder)) is None:
             raise RuntimeError(
                 f"Layer {self.layer_number} reuses the keys that layer {self.source_layer} chose, "
                 "but did not find them. Begin each pipeline stage with a layer that has an "
                 "indexer, and give all layers the same packed_seq_params object."
             )
-        kept[self.layer_number] = shared[self.source_layer]
-        return shared[self.source_layer]
-
-    def _require_own_microbatch(self, params: Any) -> None:
-        is_on_config = self._get_index_share_carrier(params, None) is self.config
-        if is_on_config and self.config.pipeline_model_parallel_size > 1:
-            raise RuntimeError(
-                f"With dsa_indexer_topk_freq={self.index_topk_freq}, this recompute would get "
-                "another microbatch's keys. Set experimental_attention_variant='dsa', or pass "
-                "packed_seq_params."
-            )
+        if _is_recompute():
+            if found.came_early:
+                raise RuntimeError(
+                    f"With dsa_indexer_topk_freq={self.index_topk_freq}, this recompute would get "
+                    "another microbatch's keys. Give each microbatch a packed_seq_params object "
+                    "of its own, or without those, set experimental_attention_variant='dsa'."
+                )
+            found.recomputes_due -= 1
+        elif self.training and not torch.is_grad_enabled():
+            found.recomputes_due += 1
+        kept[self.layer_number] = found.chosen
+        return found.chosen
 
 
 def _refuse_other_calls(mask_type: Any, value: Any, bias: Any, up_v_weight: Any) -> None:

@@ -41,7 +41,9 @@ def serve(settings: Config, owner: Module, name: str, part: Module | None) -> No
         return
     settings.refuse_to_share_prefixes("Megatron's own forward step")
     object.__setattr__(part, "__class__", adapter.subclass_of(adapter.SPARSE, "DSAttention"))
-    vars(part)["operations_for"] = partial(_operations, settings)
+    vars(part).update(
+        operations_for=partial(_operations, settings), is_mtp_layer=owner.is_mtp_layer
+    )
 
 
 def _why_slower(config: Any, settings: Config) -> str | None:

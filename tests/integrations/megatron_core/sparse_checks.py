@@ -191,6 +191,7 @@ def check_multi_token_prediction():
     fields = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
     with multi_token_prediction_without_te():
         _assert_matches_stock("gpt:D", {"cp": 4}, **fields)
+        _assert_matches_stock("gpt:DD", {"cp": 4, **RECOMPUTE}, **fields | SHARED)
 
 
 def check_an_indexer_without_relu():

@@ -138,11 +138,12 @@ def check_a_mask_that_is_not_causal():
         packs.call(model, *packs.cut_by_us(DOCUMENTS))
 
 
-def check_a_recompute_that_could_not_find_its_shared_keys():
-    """Megatron gives a full recompute its own keys only if the config names the variant."""
-    fields = {"experimental_attention_variant": None, "dsa_indexer_topk_freq": 2, **RECOMPUTE}
-    (model,) = sparse.model_for("gpt:DD", cp=2, **fields)
-    losses = packs.call(model, packs.cut_dense(dict(DOCUMENTS[0])), None)
-    model.config.pipeline_model_parallel_size = 2  # A real stage would leave the other waiting.
+def check_a_recompute_that_would_get_another_microbatchs_keys():
+    """They travel on the parameters, so those may serve the next microbatch only after backward."""
+    (model,) = sparse.model_for("gpt:DD", cp=2, dsa_indexer_topk_freq=2, **RECOMPUTE)
+    microbatch = packs.cut_by_us(DOCUMENTS)
+    for _ in range(2):
+        packs.call(model, *microbatch).sum().backward()
+    first, _ = (packs.call(model, *microbatch) for _ in range(2))
     with raises(RuntimeError, "another microbatch's keys"):
-        losses.sum().backward()
+        first.sum().backward()
