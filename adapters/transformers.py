@@ -11,7 +11,10 @@ CACHES = "past_key_values", "cache"  # as 5.17 and 5.27 call it
 # Integers that a processor makes for each token.
 TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 # What a decoder may be handed as `[batch, tokens, ...]`.
-PER_TOKEN = "input_ids", "inputs_embeds", "per_layer_inputs", "visual_pos_masks", *TOKEN_TYPES
+PER_TOKEN = (
+    *("input_ids", "inputs_embeds", "per_layer_inputs", "ple_input_ids", "visual_pos_masks"),
+    *TOKEN_TYPES,
+)
 # Lists of tensors with a row for each token that another argument marks.
 PER_MARKED_TOKEN = {"deepstack_visual_embeds": "visual_pos_masks"}
 # Integers for each token that only the model around a decoder reads, and their value in padding.
@@ -43,6 +46,9 @@ ROUTER_WEIGHTS = "router_aux_loss_coef", "aux_loss_coef"
 MIXER_MASK, CONVOLUTION = "create_recurrent_attention_mask", "causal_conv1d_fn"
 DELTA_RULES = "torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"
 MAMBA2_SCAN, MAMBA2_FUSED = "mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"
+# Qwen4's layers of n-grams: their numbers in a config, their table, and its method that looks back.
+NGRAM_LAYERS, NGRAM_TABLE, NGRAM_SHIFT = "ple_layer_ids", "ple_embedding", "_shift_right_ignore_eos"
+MIXER_MASK_ARGUMENTS = "attention_mask", "conv_mask"  # Those layers take the second.
 # What a mixer calls one of its own arguments when it hands that to such a function.
 RENAMED_BY_MIXERS = {"cu_seqlens": "cu_seq_lens_q"}
 # Among `layer_types`: those with a mixer. The last has attention beside it.

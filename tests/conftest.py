@@ -8,6 +8,7 @@ from te_cp_attention.backends.selection import allowed_by
 from te_cp_attention.choices import BACKENDS
 from te_cp_attention.runtime.tracing import CAN_TRACE
 from tests.support.cases import Target
+from tests.support.newest_transformers import NewestPool
 from tests.support.ranks import Pool
 from tests.support.threads import Threads
 from tests.support.tuning import skip_tuning
@@ -86,6 +87,14 @@ def ranks(request):
 @pytest.fixture(scope="module")
 def eight_ranks(request):
     pool = Pool(8, request.config.getoption("--device"), timeout=240)
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="module")
+def newest(request):
+    """Two real processes, with the newest release of transformers."""
+    pool = NewestPool(2, request.config.getoption("--device"), timeout=240)
     yield pool
     pool.close()
 

@@ -112,7 +112,7 @@ def gradients_of_two_in_flight(model, group, batches):
     own = [x.inputs if group is None else sharded(x.inputs, group)[0] for x in batches]
     for loss in [model(**x, use_cache=False).logits.square().sum() for x in own]:
         loss.backward()
-    return [x.grad.clone() for x in model.parameters()]
+    return [x.grad.clone() for x in model.parameters() if x.grad is not None]
 
 
 def recomputes_its_own_batch(place, family, is_reentrant):

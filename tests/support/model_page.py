@@ -21,6 +21,7 @@ WORST_FIRST = FAULT, NOT_BUILT, REFUSED, IN_PART, RIGHT, ""
 # The first pattern that a refusal holds gives its cause, without the names that part like models.
 CAUSES = {
     r"bypasses": "it bypasses transformers' attention interface",
+    r"sparse attention of \w+ models: (.*?)\. Use": r"\1",
     r"uses it as a tensor|attention_mask of shape": "it builds or reads the mask as a tensor",
     r"layer_types include|convolutions along|only \d+ of": "other layers mix its tokens too",
     r"does not count documents from 0": "it needs `position_ids`, as it does not count from 0",

@@ -9,13 +9,14 @@ import torch
 VOCABULARY = 128
 MOST_PARAMETERS = 80_000_000
 DEPTHS = "num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth"
+LAYER_LISTS = "layer_types", "indexer_types", "kv_sharing_modes", "no_rope_layers"
 
 # The first pattern that matches a whole key of a config gives its value.
 SIZES = {
     r".*vocab(_size.*)?": VOCABULARY,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim).*|d_ff|dff|n_inner|d_inner|dim_ff": 32,
     r"base_channels|latent_channels": 32,
-    r"hidden_size_per_layer_input|.*lora_rank|index_head_dim": 16,
+    r"hidden_size_per_layer_input|.*lora_rank|index(er)?_head_dim": 16,
     r".*hidden_(size|dim).*|d_model|n_embd|d_embed|emb_dim|dim|.*embed(ding)?_(dim|size)": 64,
     r"word_embed_proj_dim|projection_dim|lru_width|share_expert_dim": 64,
     r".*(attention|key_value|kv)_heads|(kv_)?n_heads?|num_heads": 4,
@@ -33,18 +34,32 @@ SIZES = {
     r"(mamba_|ssm_)?(d_state|state_size|chunk_size)": 4,
     # Whatever sets in at some position must set in within the sweep's few tokens.
     r"sliding_window(_size)?|attention_window_size|window_size|attention_chunk_size": 6,
+    r"index_topk|indexer_budget": 4,
+    r"index_kpool|indexer_compress_ratio|index_block_size|index_topk_blocks": 2,
+    # All of an indexer's heads must seldom be zero at once, since transformers breaks ties anyhow.
+    r"index(er)?_n_heads": 24,
     r"floor_scale|original_max_position_embeddings": 4,
 }
 
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {"rope_parameters": ROPE | {"mrope_section": [2, 3, 3]}}
 EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
-INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+INDEXER = {"n_heads": 24, "kv_heads": 1, "head_dim": 16, "budget": 4, "compress_ratio": 2}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 16, "heads_per_ngram": 2, "eos_token_id": 9}
+NGRAMS |= {"ngram_vocab_size_base": 50, "number_of_conv_states": 3}
+POOLS = {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5}
 GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
 GEMMA4_TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "patch_size": 4}
 GEMMA4_EMBEDDER = {"patch_size": 4, "pooling_kernel_size": 1, "mm_posemb_size": 9}
 GEMMA4_EMBEDDER |= {"mm_embed_dim": 64, "output_proj_dims": 64}
 DORY_LAYERS = ["sliding_attention", "mlp", "full_attention", "mlp"] * 2
+
+
+def _layers(**lists):
+    """Releases name a sparse layer differently, so the config may be left to list its own."""
+    return {"layer_types": None, "num_hidden_layers": len(lists["mlp_layer_types"])} | lists
+
+
 # Where a config's defaults are incomplete or do not survive shrinking, by model type.
 CHANGES = {
     r"(qwen2.*|paddleocr|glm4v|glm_ocr).*_text": MROPE,
@@ -70,6 +85,31 @@ CHANGES = {
     r"xmod": {"default_language": "en_XX"},
     r"hunyuan_vl_text": {"rope_parameters": ROPE | {"mrope_section": [2] * 4}},
     r"qwen4.*_text": {f"indexer_{name}": size for name, size in INDEXER.items()},
+    r"qwen4_(moe|exp)_text": NGRAMS,
+    # Their defaults lack some kinds of layers.
+    r"glm_moe_dsa|hy_v4(_vl_text)?|mistral_large4_text": _layers(
+        indexer_types=["full", "shared", "full", "full"],
+        mlp_layer_types=["dense", "sparse"] * 2,
+    ),
+    r"mistral_large4_text": {"kv_source_layers": [0, 0, 0, 3], "no_rope_layers": [1, 1, 1, 0]},
+    r"glm5_next_text": _layers(
+        indexer_types=["full", "full", "shared"],
+        layer_types=["linear_attention", "full_attention", "full_attention"],
+        mlp_layer_types=["dense", "sparse", "sparse"],
+    ),
+    r"dots3_note_text": {"per_layer_config": {1: {"kv_lora_rank": 24}}, "rope_parameters": None}
+    | _layers(
+        layer_types=["indexed_attention", "sliding_attention", "full_attention"],
+        mlp_layer_types=["dense", "sparse", "sparse"],
+    ),
+    r"deepseek_v4": {"compress_rates": POOLS, "index_topk": 2, "num_key_value_heads": 1}
+    | {"o_groups": 2, "head_dim": 32}
+    | _layers(
+        layer_types=["sliding_attention", *POOLS], mlp_layer_types=["hash_moe", "moe", "moe"]
+    ),
+    r"minimax_m3_vl_text": {"index_n_heads": 4}
+    | {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}}
+    | _layers(mlp_layer_types=["dense", "sparse"]),
     r"reformer": {"axial_pos_embds": False},
     r"xlstm": {"qk_dim_factor": 1.0},
     r"inkling_mm_model": {"vision_config": {"patch_size": 2}},
@@ -156,8 +196,10 @@ def _on_meta(kind, config):
 
 
 def _kinds_of_layers(kind, config):
-    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
-    return {*map(type, _on_meta(kind, config).modules()), *layer_types}
+    text = config.get_text_config()
+    lists = ((name, getattr(text, name, None) or ()) for name in LAYER_LISTS)
+    layers = {(name, x) for name, each in lists for x in each}
+    return {*map(type, _on_meta(kind, config).modules()), *layers}
 
 
 def tiny_configs(kind, model_type):

@@ -8,13 +8,13 @@ from torch import Tensor
 from ... import functional
 from ...adapters.transformers import BYSTANDERS, TOKEN_TYPES, temperature, tunes_temperature
 from ...config import Config
-from .callers import unseen_masks
+from .callers import unseen_markers, unseen_masks
 from .forwards import NAME, Tally, comparing, current, group_of, mark_of
 from .markers import documents_in
 from .masks import Binding, CausalMask, binding_of
 
 
-def _unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
+def unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
     if others.get("output_attentions"):
         return "output_attentions=True, since the weights are never stored"
     if not isinstance(mask, CausalMask):
@@ -32,7 +32,7 @@ def _unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
     return f"the tensor {unknown[0]}" if unknown else ""
 
 
-def _refusal(module: Any, what: str) -> NotImplementedError:
+def refusal_of(module: Any, what: str) -> NotImplementedError:
     return NotImplementedError(
         f"attn_implementation={NAME!r} cannot run {type(module).__name__} with {what}. If you "
         "passed that, leave it out. If the model did, use attn_implementation='eager', without "
@@ -49,7 +49,10 @@ def _binding(module: Any, mask: CausalMask, is_sharded: bool, given: dict[str, A
             "gathered. Call the model or its decoder, not the decoder's forward or a layer."
         )
     if binding is None:
-        forward, masks = current(), [] if torch.compiler.is_compiling() else unseen_masks()
+        forward, masks = current(), []
+        if not torch.compiler.is_compiling():  # Not every layer hands its positions to attention.
+            masks = unseen_masks()
+            given = unseen_markers() | {name: x for name, x in given.items() if x is not None}
         documents = documents_in(given, [mask.request.shape], masks)
         binding = binding_of(mask.request, documents, forward.tally if forward else Tally())
         if not torch.compiler.is_compiling():  # A checkpointed layer may change nothing outside.
@@ -86,15 +89,15 @@ def attend(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     group, comm_type = group_of(module), "auto"
     with comparing(group, "attention") as facts:
-        if what := _unsupported(module, attention_mask, others):
-            raise _refusal(module, what)
+        if what := unsupported(module, attention_mask, others):
+            raise refusal_of(module, what)
         binding = _binding(module, attention_mask, group is not None, others)
         (rows, queries), given = binding.shape, q.size(1)
         if k.size(1) != binding.keys:
             what = f"{k.size(1)} keys for a mask of {binding.keys}, as it adds keys of its own"
-            raise _refusal(module, what)
+            raise refusal_of(module, what)
         if (q.size(0), given) != (rows, min(attention_mask.last_queries or queries, queries)):
-            raise _refusal(module, f"{tuple(q.shape[:2])} queries for a mask of {binding.shape}")
+            raise refusal_of(module, f"{tuple(q.shape[:2])} queries for a mask of {binding.shape}")
         if group is not None:
             comm_type = _comm_type(settings, module)
             facts["queries"] = tuple(q.shape), q.dtype

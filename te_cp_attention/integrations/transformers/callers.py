@@ -51,10 +51,10 @@ def unseen_masks() -> list[Tensor]:
 
 
 def unseen_markers() -> dict[str, Any]:
-    """Those that such models were given beside the arguments that they name."""
+    """Those that such models were given, by name or beside the arguments that they name."""
     from transformers import PreTrainedModel
 
-    calls = [x.get("kwargs", {}) for m, x in _forwards() if isinstance(m, PreTrainedModel)]
+    calls = [{**x, **x.get("kwargs", {})} for m, x in _forwards() if isinstance(m, PreTrainedModel)]
     names = "position_ids", *MARKERS
     return {name: x[name] for x in calls for name in names if x.get(name) is not None}
 

@@ -14,7 +14,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...adapters.transformers import CONVOLUTION_LAYER, PARALLEL_LAYER, RECURRENT_LAYER
+from ...adapters.transformers import (
+    CONVOLUTION_LAYER,
+    NGRAM_LAYERS,
+    PARALLEL_LAYER,
+    RECURRENT_LAYER,
+)
+from ...adapters.transformers_sparse import SPARSE_LAYERS, is_sparse
 from .forwards import NAME, Tally, is_mixer
 from .heads import has_stock_forward
 from .host import host_function, on_host
@@ -110,6 +116,10 @@ def mixers_of(decoder: Any) -> list[torch.nn.Module]:
     return [x for x in text_modules(decoder, decoder.config) if is_mixer(x)]
 
 
+def sparse_layers_of(decoder: Any) -> list[torch.nn.Module]:
+    return [x for x in text_modules(decoder, decoder.config) if is_sparse(x)]
+
+
 def has_only_mixers(decoder: Any) -> bool:
     """Such a decoder has no use for positions, but they still mark its documents."""
     return set(layer_types(decoder.config)) == {RECURRENT_LAYER} and len(mixers_of(decoder)) > 0
@@ -131,6 +141,8 @@ def _objections(decoder: Any) -> dict[str, object]:
     other_layers = set(layer_types(config)) - _ATTENTION_LAYERS - _TOKENWISE_LAYERS
     if mixers_of(decoder):
         other_layers -= _MIXER_LAYERS
+    if sparse_layers_of(decoder):
+        other_layers -= set(SPARSE_LAYERS)
     return {
         f"its layer_types include {', '.join(sorted(other_layers))}": other_layers,
         "it has convolutions along the sequence": any(
@@ -188,6 +200,8 @@ def pack_objections(decoder: Any, drops_positions: bool, attention_mask: Any) ->
         "its head does not hand them on": drops_positions and not has_only_mixers(decoder),
         "its mixers' mask was made outside it": isinstance(attention_mask, dict)
         and mixers_of(decoder),
+        "its sparse layers' mask was made outside it": isinstance(attention_mask, dict)
+        and sparse_layers_of(decoder),
     }
     return _reasons(_objections(decoder) | objections)
 
@@ -247,7 +261,7 @@ def other_layers(decoder: Any, tally: Tally, before: int, sharded: bool) -> list
     layers = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", 1)
     layers -= sum(kind in _TOKENWISE_LAYERS for kind in layer_types(config))
     layers -= len(getattr(config, "cross_attention_layers", None) or ())  # idle without pictures
-    layers += layer_types(config).count(PARALLEL_LAYER)
+    layers += layer_types(config).count(PARALLEL_LAYER) + len(getattr(config, NGRAM_LAYERS, ()))
     return [f"only {calls} of its {layers} layers ran through {NAME}"] if calls < layers else []
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from ...arguments import instance
 from ...config import Config, ConfigError, ConfigSource, load_config
 from .. import workers
-from .attention import attend
 from .calls import call_model
 from .forwards import NAME
 from .hybrids import take_over_mixers
 from .masks import describe_mask
 from .objections import fill_attention_tables, refuse_own_attention
+from .sparse import attend, take_over_sparse_layers
 from .towers import keeping_towers, leave_towers_to_choose
 
 OWN_LOOP = "A loop of your own can deal its steps with te_cp_attention.deal_packs."
@@ -72,6 +72,7 @@ def _watch_models() -> None:
                 refuse_own_attention(model.config)
             fill_attention_tables(model)
             take_over_mixers(model)
+            take_over_sparse_layers(model)
             if not any(model.children()):  # It is being built.
                 leave_towers_to_choose(model.config)
         return implementation
@@ -86,6 +87,7 @@ def _watch_models() -> None:
         plain_finish(model)
         if model.config._attn_implementation == NAME:  # It had no layers yet when it chose.
             take_over_mixers(model)
+            take_over_sparse_layers(model)
 
     def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_model(model, super(base, model).__call__, args, kwargs)

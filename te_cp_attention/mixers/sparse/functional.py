@@ -102,16 +102,19 @@ def select_keys(
     top_k: int = 2048,
     pool: int = 1,
     prefetch: Tensor | None = None,
+    prefetch_pool: int | None = None,
     check_ranks: bool | None = None,
 ) -> Any:
     """For each row, the visible keys with the greatest `sum(weights * relu(index_q . index_k))`.
 
     They are `[rows, top_k]` global positions in int32, with -1 where too few. Among equal scores
     the earlier key wins. With `prefetch=kv`, those rows travel behind the indexer, and a second
-    result stands for `kv`. `docs/sparse.md` has the shapes and keywords.
+    result stands for `kv`, in calls whose `pool` is `prefetch_pool`, by default this one.
+    `docs/sparse.md` has the shapes and keywords.
     """
     # A compiled graph cannot hold the fetched rows, whose number changes with the mask.
     fetches = not (torch.compiler.is_compiling() or isinstance(prefetch, FakeTensor))
+    kv_pool = pool if prefetch_pool is None else prefetch_pool
 
     def arranged() -> Arranged:
         x, width = _indexer(index_q, index_k, weights), 0
@@ -120,7 +123,11 @@ def select_keys(
             shaped("prefetch", prefetch, index_q, (*index_q.shape[:-2], max(width, 1)))
             x.append(prefetch.to(checked_dtype({"prefetch": prefetch})))
         count = check.integer("top_k", top_k, 1, MOST_CHOSEN)
-        settings = selection.Settings(index_q.size(-2), index_q.size(-1), count, _pool(pool), width)
+        if prefetch is None and prefetch_pool is not None:
+            raise check.refusal("prefetch_pool", prefetch_pool, "None, or prefetch as well")
+        of_index, of_kv = _pool(pool), check.integer("prefetch_pool", kv_pool, 1, MOST_TOKENS)
+        heads, dim = index_q.size(-2), index_q.size(-1)
+        settings = selection.Settings(heads, dim, count, of_index, width, of_kv)
         return Arranged(index_q.shape[:-2], [t.detach() for t in _by_row(index_q, x)], settings)
 
     marked = {"queries": index_q, "keys": index_k}
@@ -129,7 +136,7 @@ def select_keys(
         return chosen
     if not fetches:
         return chosen, prefetch
-    return chosen, Prefetched(prefetch, at_hand[0], _origin(prefetch, part, pool))
+    return chosen, Prefetched(prefetch, at_hand[0], _origin(prefetch, part, kv_pool))
 
 
 @traced_where_possible

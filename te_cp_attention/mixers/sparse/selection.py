@@ -24,18 +24,21 @@ class Settings(NamedTuple):
     top_k: int
     pool: int
     prefetched_width: int  # or 0, if there is no fourth operand
+    prefetched_pool: int
 
 
 class Plan(NamedTuple):
     settings: Settings
     keys: Keys
     slabs: list[Slab]
+    prefetched: Keys
 
 
 @lru_cache(PACKED_PLANS_KEPT)
 def plan_for(batch: Batch, settings: Settings) -> Plan:
     keys = fetching.keys_of(batch, settings.pool)
-    return Plan(settings, keys, slabs_for(keys, settings.top_k))
+    prefetched = fetching.keys_of(batch, settings.prefetched_pool)
+    return Plan(settings, keys, slabs_for(keys, settings.top_k), prefetched)
 
 
 def form_of(x: list[Tensor], settings: Settings) -> Form:
@@ -44,7 +47,7 @@ def form_of(x: list[Tensor], settings: Settings) -> Form:
 
 def chosen_by(select: Select, x: Indexer, plan: Plan) -> Tensor:
     """`x.k` are the keys at hand."""
-    (_, _, top_k, pool, _), device = plan.settings, x.q.device
+    top_k, pool, device = plan.settings.top_k, plan.settings.pool, x.q.device
     chosen = Names.of(plan.keys.table, pool, device).first(top_k, POSITION)
     for slab in plan.slabs:
         rows, names = on_device(slab.rows, device), Names.of(slab.table, pool, device)
@@ -57,9 +60,10 @@ def chosen_by(select: Select, x: Indexer, plan: Plan) -> Tensor:
 def forward(
     operands: list[Tensor], plan: Plan, scale: float, group: Any
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    (q, k, weights, *latents), keys, (heads, dim, top_k, _, _) = operands, plan.keys, plan.settings
+    (q, k, weights, *latents), keys, (heads, dim, top_k, *_) = operands, plan.keys, plan.settings
     select = indexer_choice(IndexerKind(heads, dim, top_k, q.dtype, q.device)).kernel.select
     # Transfers run in the order of their posting, so the indexer waits only for its own keys.
-    first, *later = [fetching.post(each, keys, group) for each in (k, *latents)]
+    first = fetching.post(k, keys, group)
+    later = [fetching.post(each, plan.prefetched, group) for each in latents]
     chosen = chosen_by(select, Indexer(q, fetching.at_hand(first, keys), weights), plan)
-    return [chosen, *(fetching.at_hand(each, keys) for each in later)], []
+    return [chosen, *(fetching.at_hand(each, plan.prefetched) for each in later)], []

@@ -90,11 +90,15 @@ def _collectives(size: int, rank: int, bytes_per_second: float) -> dict[str, Cal
 
     def all_gather(output: Tensor, x: Tensor, group: Any = None, async_op: bool = False) -> Any:
         seconds = output.nbytes * remote / bytes_per_second
+        if x.untyped_storage().data_ptr() == output.untyped_storage().data_ptr():  # as in FSDP2
+            x = x.clone()
         return _Transfer(output.view(size, -1), x.reshape(1, -1), seconds, async_op)
 
-    def reduce_scatter(output: Tensor, x: Tensor, group: Any = None, async_op: bool = False) -> Any:
-        seconds = x.nbytes * remote / bytes_per_second
-        return _Transfer(output.view(-1), x.view(size, -1)[rank], seconds, async_op)
+    def reduce_scatter(
+        output: Tensor, input: Tensor, op: Any = None, group: Any = None, async_op: bool = False
+    ) -> Any:
+        seconds = input.nbytes * remote / bytes_per_second
+        return _Transfer(output.view(-1), input.view(size, -1)[rank], seconds, async_op)
 
     return {
         "all_to_all_single": all_to_all_single,

@@ -79,8 +79,8 @@ def _keys_of(part: Partition) -> Keys:
 
 def _kernels_alone(keys: Keys) -> Layer:
     """For inputs whose keys are all at hand. Its backward gives their gradient."""
-    settings = selection.Settings(SIZES.index_heads, SIZES.index_dim, SIZES.top_k, 1, 0)
-    plan = selection.Plan(settings, keys, slabs_for(keys, SIZES.top_k))
+    settings = selection.Settings(SIZES.index_heads, SIZES.index_dim, SIZES.top_k, 1, 0, 1)
+    plan = selection.Plan(settings, keys, slabs_for(keys, SIZES.top_k), keys)
 
     def layer(x: Inputs) -> Backward:
         chosen_kernels = choices(SIZES, False, x.q.dtype, x.q.device, with_trials=False)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....adapters.transformers import without_caches
+from ....adapters.transformers import MIXER_MASK_ARGUMENTS, without_caches
 from ..batches import pack_in
 from ..forwards import MIXER, Mixing, comparing, group_of, mixing
 from ..host import host_function, on_host
@@ -15,7 +15,10 @@ from ..masks import CausalMask
 
 
 def call_mixer(mixer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    mask, group, name = kwargs.get("attention_mask"), group_of(mixer), type(mixer).__name__
+    from transformers import Cache
+
+    key = next((x for x in MIXER_MASK_ARGUMENTS if x in kwargs), "")
+    mask, group, name = kwargs.get(key), group_of(mixer), type(mixer).__name__
     binding = mask.binding if isinstance(mask, CausalMask) else None
     with comparing(group, "a mixer"):
         if group is not None and (binding is None or not binding.is_sharded):
@@ -28,8 +31,9 @@ def call_mixer(mixer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str,
     # Our functions never read padding, but another library's would, on the rows that it may run.
     padding = None if binding.is_sharded else mask.request.padding
     call = Mixing(name, *binding.translation, keywords=tuple(kwargs))
+    uncached = [None if isinstance(x, Cache) else x for x in args]
     with mixing(call):
-        output = plain(*args, **without_caches(kwargs) | {"attention_mask": padding})
+        output = plain(*uncached, **without_caches(kwargs) | {key: padding})
     binding.tally.add()
     if bypassed := _bypassed(mixer, call):
         batch = binding.batch

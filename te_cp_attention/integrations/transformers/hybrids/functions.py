@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....adapters.transformers import RENAMED_BY_MIXERS
 from ....mixers.functional import convolve, recur
+from ....partition import Partition
 from ..forwards import Mixing, registered
 
 _SILU = "silu", "swish"
@@ -116,6 +117,21 @@ def mamba2(
     values = (x * step[..., None]).to(x.dtype)
     out = _on_rows(call, partial(recur, scale=1.0), q=C, k=B, v=values, log_decay=step * A)
     return (out if D is None else out + x * D.view(len(D), -1).to(x.dtype)).contiguous()
+
+
+def earlier_tokens(call: Mixing, /, table: Any, token_ids: Tensor, shift: int, **_: Any) -> Tensor:
+    """The token so far back, or the end-of-text token if a text has ended or begun since.
+
+    `token_ids` and the result begin with the context from a cache, which nothing reads.
+    """
+    call.recurrences += 1
+    context, ids = token_ids.tensor_split([table.context_len], 1)
+    part = call.part if isinstance(call.part, Partition) else Partition(call.part)
+    found = rows = ids.flatten()[None] if call.is_flat else ids
+    for back in range(1, shift + 1):
+        earlier = part.shift(rows, -back, table.eos_token_id, seq_dim=1)
+        found = earlier if back == 1 else torch.where(found == table.eos_token_id, found, earlier)
+    return torch.cat([context, found.reshape(ids.shape)], 1)
 
 
 def not_fused(call: Mixing, /, *_: Any, **__: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....adapters.transformers import cache_in, has_state
+from ....adapters.transformers import NGRAM_LAYERS, cache_in, has_state
 from ..batches import Batch
 from ..callers import unseen_markers, unseen_masks
 from ..forwards import NAME, Tally, current
@@ -22,11 +22,37 @@ from ..predicates import Rule
 _UNFILLED = "_te_cp_unfilled"
 
 
+class NgramMask(CausalMask):
+    """Qwen4 hides the ids of padding from its n-grams. Ours never read those."""
+
+    def __init__(self, mask: CausalMask) -> None:
+        super().__init__(mask.request, mask.is_for_decoder)
+        self.binding = mask.binding
+
+    def bool(self) -> Tensor:
+        return torch.tensor(True, device="cpu")
+
+
 def mixer_mask(
     plain: Call, /, config: Any, inputs_embeds: Tensor, attention_mask: Any, **others: Any
 ) -> Any:
-    if config._attn_implementation != NAME:
-        return plain(config, inputs_embeds, attention_mask, **others)
+    if config._attn_implementation == NAME:
+        mask = documents_mask(inputs_embeds, attention_mask, others, is_for_mixers=True)
+        if mask is not None:
+            if (cache := cache_in(others)) is not None:
+                note_unfilled(cache)
+            return NgramMask(mask) if getattr(config, NGRAM_LAYERS, None) else mask
+    return plain(config, inputs_embeds, attention_mask, **others)
+
+
+def note_unfilled(cache: Any) -> None:
+    setattr(cache, _UNFILLED, True)
+
+
+def documents_mask(
+    inputs_embeds: Tensor, attention_mask: Any, others: dict[str, Any], is_for_mixers: bool
+) -> CausalMask | None:
+    """For mixers or for sparse layers. None if they are to read and fill a cache."""
     shape = inputs_embeds.size(0), inputs_embeds.size(1)
     is_described = isinstance(attention_mask, CausalMask)
     padding = attention_mask.request.padding if is_described else attention_mask
@@ -35,10 +61,9 @@ def mixer_mask(
         source, tally = forward.source, forward.tally
     else:
         source, tally = _unseen_documents(others.get("position_ids"), shape), Tally()
-    if (cache := cache_in(others)) is not None:
-        if _uses_cache(cache, source, padding, shape):
-            return plain(config, inputs_embeds, attention_mask, **others)
-        setattr(cache, _UNFILLED, True)
+    cache = cache_in(others)
+    if cache is not None and _uses_cache(cache, source, padding, shape, is_for_mixers):
+        return None
     padding = None if padding is None else padding.to(inputs_embeds.device, torch.bool)
     request = Request(Rule(), padding, shape, history=0, keys=shape[1], needs_places=False)
     mask = CausalMask(request, is_for_decoder=False)
@@ -50,17 +75,21 @@ def _unseen_documents(position_ids: Tensor | None, shape: tuple[int, int]) -> Do
     """Those of a decoder whose `forward` was called directly."""
     if torch.compiler.is_compiling():
         raise NotImplementedError(
-            "A hybrid's mixers cannot find their documents in a compiled call of the decoder's "
-            "forward. Compile the model or its decoder."
+            "Mixers and sparse layers cannot find their documents in a compiled call of the "
+            "decoder's forward. Compile the model or its decoder."
         )
     given = {} if position_ids is None else {"position_ids": position_ids}
     return documents_in(unseen_markers() | given, [shape], unseen_masks())
 
 
 def _uses_cache(
-    cache: Any, source: Batch | Documents, padding: Tensor | None, shape: tuple[int, int]
+    cache: Any,
+    source: Batch | Documents,
+    padding: Tensor | None,
+    shape: tuple[int, int],
+    is_for_mixers: bool,
 ) -> bool:
-    """Whether the mixers are to read and fill it, as they do in generation."""
+    """Whether the layers are to read and fill it, as they do in generation."""
     if isinstance(source, Batch):
         raise NotImplementedError(
             "A cache cannot be used under context parallelism. Leave it out, or to generate, first "
@@ -68,11 +97,13 @@ def _uses_cache(
         )
     if getattr(cache, _UNFILLED, False):
         raise NotImplementedError(
-            "The cache holds no states of the model's mixers: it comes from packed documents, or "
-            "from a compiled forward with gradients. Give each document a row of its own, and "
+            "The cache holds nothing of the model's mixers or sparse layers: it comes from packed "
+            "documents, or from a forward with gradients. Give each document a row of its own, and "
             "fill the cache under torch.no_grad()."
         )
-    if not has_state(cache):
+    if not (has_state(cache) if is_for_mixers else cache.get_seq_length()):
+        if not is_for_mixers and torch.is_grad_enabled():  # Their own functions build a square.
+            return False
         if source.seq_idx is not None or source.offsets() is not None:
             return False
         if not torch.compiler.is_compiling():

@@ -17,6 +17,8 @@ from ....adapters.transformers import (
     MAMBA2_FUSED,
     MAMBA2_SCAN,
     MIXER_MASK,
+    NGRAM_SHIFT,
+    NGRAM_TABLE,
 )
 from ..calls import call_model
 from ..forwards import MIXER, is_mixer, mark_of, running_mixer
@@ -57,6 +59,8 @@ def take_over_mixers(model: Any) -> None:
             if recurs or has_convolution_layers:
                 _patch_source(_source_of(kind))
                 _patch_mixer(kind, recurs)
+                if hasattr(table := getattr(module, NGRAM_TABLE, None), NGRAM_SHIFT):
+                    _patch_ngrams(type(table))
     if model.can_generate() and has_only_mixers(model) and (kind := _stock_class(model)):
         _patch_head(kind)
 
@@ -88,6 +92,16 @@ def _patch_mixer(kind: Any, recurs: bool) -> None:
 
     kind.__call__ = call
     setattr(kind, MIXER, recurs)
+
+
+def _patch_ngrams(kind: Any) -> None:
+    """Their look back counts as that mixer's recurrence, so a mixer that skips it is refused."""
+    plain = getattr(kind, NGRAM_SHIFT)
+
+    def shift(*args: Any, **kwargs: Any) -> Any:
+        return _either(functions.earlier_tokens, plain, *args, **kwargs)
+
+    setattr(kind, NGRAM_SHIFT, shift)
 
 
 def _patch_head(kind: Any) -> None:

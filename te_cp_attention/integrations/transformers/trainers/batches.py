@@ -17,6 +17,7 @@ from ....adapters.transformers import (
     PER_TOKEN,
     PER_TOKEN_OF_PICTURES,
 )
+from ....adapters.transformers_sparse import tokens_chosen
 from ....arguments import optional_tensor, refusal
 from ....runtime.fingerprints import RankMismatchError
 from ..batches import pack_in
@@ -156,7 +157,9 @@ def sharded(
     refuse_dropped_pack(documents, whole.get("attention_mask"), shape)
     check_cache_position(head, whole, 0, shape[1])
     positions = documents.position_ids
-    cut = cut_of(_pack_of(documents, whole, shape), shape, group, layout)
+    cut = cut_of(
+        _pack_of(documents, whole, shape), shape, group, layout, tokens_chosen(head.config)
+    )
     if (targets := targets_of(whole)) is not None:
         whole["shift_labels"] = targets
     # The cut says all that the collator's markers did.

@@ -48,22 +48,30 @@ class BatchCut:
         return rows[:, : self.padding.size(1)].contiguous()
 
 
-def _ownership_of(mask: Mask, layout: str, size: int) -> Ownership:
+def _ownership_of(mask: Mask, layout: str, size: int, top_k: int | None) -> Ownership:
     """For one row. Zigzag cuts it whole, as its documents are not padded."""
-    dealt = mask if layout == BALANCED else Mask.documents([0, mask.tokens])
-    return Partition.of_rank(dealt, size, 0, layout).layout.ownership
+    if layout != BALANCED:
+        mask, top_k = Mask.documents([0, mask.tokens]), None
+    return Partition.of_rank(mask, size, 0, layout, top_k=top_k).layout.ownership
 
 
 def cut_of(
-    pack: Row, shape: tuple[int, int], group: dist.ProcessGroup, layout: str | None
+    pack: Row,
+    shape: tuple[int, int],
+    group: dist.ProcessGroup,
+    layout: str | None,
+    top_k: int | None = None,
 ) -> BatchCut:
-    """Each row is dealt on its own, since every rank needs equally many tokens of each."""
+    """Each row is dealt on its own, since every rank needs equally many tokens of each.
+
+    With the `top_k` of a sparse model, the balanced layout weighs that kind of work.
+    """
     size, (rows, tokens) = group.size(), shape
     padded, (row_of, starts) = tokens + -tokens % (2 * size), np.divmod(pack.starts, tokens)
     is_pack = bool((np.diff(row_of) == 0).any())
     layout = layout or (BALANCED if is_pack else ZIGZAG)
     masks = [mask_of(starts[row_of == n], pack.lengths[row_of == n], padded) for n in range(rows)]
-    ownership = Ownership.end_to_end([_ownership_of(mask, layout, size) for mask in masks])
+    ownership = Ownership.end_to_end([_ownership_of(x, layout, size, top_k) for x in masks])
 
     dealt = Row(ownership, row_of * padded + starts, pack.lengths)
     mask = mask_of(dealt.starts, dealt.lengths, ownership.tokens)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ....adapters.transformers_sparse import tokens_chosen
 from ....ahead import plan_ahead
 from ....config import Config
 from ....partition import Partition
@@ -72,10 +73,11 @@ class Feed:
         """For each kind of layer. The blocks of pictures are not known yet, and so planned late."""
         if self.work is None or not self.waiting or self.settings.plan_ahead is False:
             return
-        batch = self.waiting.popleft()
-        if (pack := pack_on_host(batch, head_of(self.trainer.model))) is None:
+        batch, head = self.waiting.popleft(), head_of(self.trainer.model)
+        if (pack := pack_on_host(batch, head)) is None:
             return
-        whole = cut_of(pack, shape_of(batch), group, self.settings.layout).batch
+        layout, top_k = self.settings.layout, tokens_chosen(head.config)
+        whole = cut_of(pack, shape_of(batch), group, layout, top_k).batch
         for rule in self.work.rules:
             part = translate(rule, whole, whole.tokens, whole.tokens).mask
             assert isinstance(part, Partition)

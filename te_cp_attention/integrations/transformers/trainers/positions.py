@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ....adapters.transformers import counts_from_its_padding_id
+from ....adapters.transformers_sparse import counts_no_padding
+from ..documents import counted_by_number
 from ..markers import Documents, counted_by_markers
 from ..model import embedder_of
 from ..objections import decoder_of, mixers_of
@@ -37,6 +39,8 @@ def default_positions(
         counts := counted_by_markers(documents, (len(text), text.size(1)), text.device)
     ) is not None:
         return counts
+    if counts_no_padding(decoder_of(head).config) and "attention_mask" in batch:
+        return counted_by_number(batch["attention_mask"].long())
     if beside_text(dict(batch)) and embedder_of(head) is not None:
         return None
     return torch.arange(text.size(1), device=text.device)[None]

@@ -12,6 +12,7 @@ from ..forwards import NAME, is_mixer
 from ..hybrids import take_over_mixers
 from ..objections import decoder_of, mixers_of, refuse_own_attention, refuse_shards
 from ..registration import install
+from ..sparse import take_over_sparse_layers
 from . import checks
 from .patched import refuse_patched_attention
 
@@ -48,6 +49,7 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     decoder = decoder_of(head)
     before = decoder.config._attn_implementation
     take_over_mixers(decoder)
+    take_over_sparse_layers(decoder)
     layers, mixers = attention_layers(decoder), mixers_of(decoder)
     if not layers and not mixers:
         raise _nothing_swapped(head, "has no attention layer, and no mixer that can be swapped")

@@ -12,6 +12,7 @@ import numpy as np
 from torch.nn import Embedding
 
 from ....adapters import transformers as names
+from ....adapters import transformers_sparse as sparse
 from ....dealing import AttentionWork, ModelWork
 from ....plan.runs import Ints
 from ..inputs import shape_of
@@ -64,6 +65,23 @@ def _rule_of(layer: Any, config: Any) -> Rule:
     return Rule()
 
 
+def _sparse(
+    layer: Any, config: Any, heads: int, qk_dim: int, v_dim: int
+) -> Iterator[AttentionWork]:
+    """One key for so many tokens costs as much as a key that is so many times narrower."""
+    if latent := _size(sparse.LATENT, layer):
+        qk_dim, v_dim = latent + (_size(sparse.ROTATED, layer) or 0), latent
+    if pool := sparse.pool_of(layer):
+        yield AttentionWork(1, heads, qk_dim, v_dim, _size(names.WINDOW, layer, config))
+    indexer, pool = sparse.indexer_of(layer), pool or 1
+    most_keys = None if pool > 1 and indexer is None else sparse.tokens_chosen(config)
+    yield AttentionWork(1, heads, qk_dim // pool, v_dim // pool, most_keys)
+    if indexer is not None:  # It scores every earlier key, with one product of attention's four.
+        pool = _size(sparse.INDEX_POOL, indexer, config) or 1
+        width = (_size(sparse.INDEX_HEADS, config) or 1) * (_size(sparse.INDEX_DIM, config) or 1)
+        yield AttentionWork(1, 1, width // (4 * pool), 0)
+
+
 def _attention(decoder: Any) -> Iterator[tuple[Rule, AttentionWork]]:
     config, layers = decoder.config, set(attention_layers(decoder))
     width = _size(names.WIDTH, config) or 0
@@ -74,7 +92,10 @@ def _attention(decoder: Any) -> Iterator[tuple[Rule, AttentionWork]]:
         rule, heads = _rule_of(layer, config), _size(names.HEADS, layer, config) or 1
         qk_dim = _size(names.QK_DIM, layer, config) or width // heads
         v_dim = _size(names.V_DIM, layer, config) or qk_dim
-        yield rule, AttentionWork(1, heads, qk_dim, v_dim, rule.window)
+        if sparse.is_sparse(layer):
+            yield from ((rule, x) for x in _sparse(layer, config, heads, qk_dim, v_dim))
+        else:
+            yield rule, AttentionWork(1, heads, qk_dim, v_dim, rule.window)
 
 
 def _parameters(decoder: Any) -> int:
