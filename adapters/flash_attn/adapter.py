@@ -28,7 +28,11 @@ class Adapter:
     `-left <= j - i - (n - m) <= right`. A negative side is unbounded, and `causal` sets `right` to
     0. LSE is `[batch, heads, tokens]` or `[heads, tokens]`, fp32, natural log, and -inf for a query
     that sees nothing. Results for tokens beyond the last of `cu_seqlens` are undefined. Neither
-    pass records anything for autograd.
+    pass records anything for autograd, or waits for the device if `max_seqlen_*` are integers.
+
+    Head sizes are padded with zeros to the nearest that has a kernel, and empty input gives zeros.
+    One tensor as both `cu_seqlens_q` and `cu_seqlens_k` says that every sequence is square, which
+    saves the workarounds for empty and off-diagonal ones.
     """
 
     def __init__(self, release: Release) -> None:

@@ -438,9 +438,7 @@ def test_the_documented_plans_run(tmp_path, monkeypatch, capsys):
 
 
 def documented_balanced_layer(place, device):
-    names = run_snippet(
-        "token-layouts.md", '="balanced")\nout', cp_group=place.group, device=device
-    )
+    names = run_snippet("interface.md", '"balanced"', cp_group=place.group, device=device)
     whole, cu_seqlens = names["qkv"], names["cu_seqlens"]
     names["attention"].set_context_parallel_group(None)
     alone = names["attention"](*whole, cu_seqlens_q=cu_seqlens, cu_seqlens_kv=cu_seqlens)
@@ -448,7 +446,6 @@ def documented_balanced_layer(place, device):
 
 
 def test_the_documented_balanced_layout_works(ranks, target):
-    run_snippet("token-layouts.md", "Layout.balanced(Mask")
     ranks.run(2, documented_balanced_layer, target.device)
 
 

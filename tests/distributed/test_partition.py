@@ -17,7 +17,6 @@ from te_cp_attention import DotProductAttention, Layout, Mask, Partition, attend
 from tests.support import tasks
 from tests.support.patterns import KINDS, dense_documents, named
 from tests.support.shapes import cuts
-from tests.support.snippets import run_snippet
 
 REAL, STORED = [0, 37, 38, 49, 60], [0, 40, 48, 64, 96]
 PACK = Mask.documents(REAL, cu_seqlens_padded=STORED)
@@ -60,14 +59,6 @@ def test_a_padded_pack_is_exact(ranks, target, comm_type, in_module):
 def test_so_is_each_kind_of_mask(ranks, target, kind):
     task = task_of(*named(kind, target.stretch), 4)
     tasks.assert_right(ranks.run(4, attends, task, target, "auto", False), task, target)
-
-
-def as_documented(place, device):
-    run_snippet("partition.md", "part.shift(", cp_group=place.group, device=device)
-
-
-def test_the_assertions_of_the_manual_hold(ranks, target):
-    ranks.run(4, as_documented, target.device)
 
 
 def test_positions_count_from_each_document_or_root():

@@ -1,8 +1,9 @@
 """Write docs/support.md: python -m tests.support.support_page
 
-Each cell is a real call of the module, stopped once it is planned and has passed every check.
+Each entry comes from a real call of the module, stopped once it has passed every check.
 """
 
+from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -144,9 +145,14 @@ def _as_if_installed(libraries):
     return stack
 
 
-def _accepted(by_layout):
-    layouts = [layout for layout, outcome in by_layout.items() if isinstance(outcome, list)]
-    return "all" if len(layouts) == len(QKV_FORMATS) else ", ".join(layouts) or "none"
+def _refusals(outcomes):
+    """`outcomes` has each feature's, by `cp_comm_type` and then by `qkv_format`."""
+    for name, by_type in outcomes.items():
+        for layout in QKV_FORMATS:
+            refusing = [t for t in by_type if not isinstance(by_type[t][layout], list)]
+            under = ", ".join(f"`{t}`" if t else "no CP" for t in refusing)
+            if refusing:
+                yield f"- {name} in {layout}" + f", under {under}" * (len(refusing) < len(by_type))
 
 
 def _kernels(outcomes):
@@ -154,7 +160,12 @@ def _kernels(outcomes):
         return next(k for k in selection.in_order(request) if not selection.objections(k, request))
 
     requests = {request for each in outcomes if isinstance(each, list) for request in each}
-    return ", ".join(sorted({first(request).name for request in requests})) or "-"
+    return ", ".join(sorted({first(request).name for request in requests}))
+
+
+def _dense_and_packed(by_type):
+    dense, packed = (_kernels(x[layout] for x in by_type.values()) for layout in ("sbhd", "thd"))
+    return dense if packed in (dense, "") else f"{dense}; packs: {packed}"
 
 
 def _table(rows, *headers):
@@ -171,60 +182,38 @@ def page():
         patch.object(passes, "_attend", _stop),
     ):
         outcomes = {
-            name: [{each: planned(feature, each, t) for each in QKV_FORMATS} for t in types]
+            name: {t: {each: planned(feature, each, t) for each in QKV_FORMATS} for t in types}
             for name, feature in FEATURES.items()
         }
-    accepted = [[name, *map(_accepted, row)] for name, row in outcomes.items()]
-    refusals = {
-        f"- {name}, {layout}: {outcome}": None
-        for name, row in outcomes.items()
-        for by_layout in row
-        for layout, outcome in by_layout.items()
-        if not isinstance(outcome, list)
-    }
-    kernels = {layout: [[name] for name in FEATURES] for layout in ("sbhd", "thd")}
+    kernels = {name: [] for name in FEATURES}
     for libraries in INSTALLS.values():
         with _as_if_installed(libraries):
-            for layout, rows in kernels.items():
-                for row in rows:
-                    row.append(_kernels(by_layout[layout] for by_layout in outcomes[row[0]]))
-    refused = "\n".join(refusals)
+            for name, cells in kernels.items():
+                cells.append(_dense_and_packed(outcomes[name]))
+    alike = defaultdict(list)
+    for name, cells in kernels.items():
+        alike[tuple(cells)].append(name)
+    rows = [["; ".join(names), *cells] for cells, names in alike.items()]
+    refused = "\n".join(_refusals(outcomes))
     return f"""\
 # What is supported
 
-This page is generated from the code's own checks, planner and kernel selection, by
-`python -m tests.support.support_page`. It says what is accepted, and measures nothing. To test
-your own install, use [`check` and `doctor`](commands.md).
-
-## Features, strategies and layouts
-
-A cell lists the values of `qkv_format` that run under that `cp_comm_type`; "all" is
-{", ".join(QKV_FORMATS)}.
-
-{_table(accepted, "Feature", "no CP", *(f"`{each}`" for each in CP_COMM_TYPES))}
-
-The calls that are left out raise these errors:
+Each feature in the table runs without context parallelism and under every `cp_comm_type`, in each
+`qkv_format` ({", ".join(QKV_FORMATS)}). These are the exceptions:
 
 {refused}
 
 FP8 attention, KV caches and `score_mod` are
-[delegated to TransformerEngine](transformer-engine-models.md).
+[delegated to TransformerEngine](transformer-engine-models.md#calls-that-te-still-runs).
 
-## Kernels on an H100
+The cells name the [kernels](backends.md) that `backend="auto"` picks for bf16 training on an H100
+with torch 2.11. Each column adds a package: nvidia-cudnn-frontend, then flash-attn {FLASH_VERSION}.
+Two names mean that the call's shape decides. `torch-blockwise` is plain torch, and slow.
 
-The kernels that `backend="auto"` picks for bf16 training with torch 2.11, without CP and under
-every strategy at CP={CP_SIZE}. Each column adds a package: nvidia-cudnn-frontend, then flash-attn
-{FLASH_VERSION}. Several names mean that calls of different shapes go to different kernels.
-`torch-blockwise` is plain torch: exact and linear in memory, but slow. On a real GPU cuDNN is also
-asked to build each kind of call, and the next kernel takes one that it cannot.
+{_table(rows, "Features", *INSTALLS)}
 
-### Dense input
-
-{_table(kernels["sbhd"], "Feature", *INSTALLS)}
-
-### Packed input (thd)
-
-{_table(kernels["thd"], "Feature", *INSTALLS)}
+`python -m tests.support.support_page` writes this page from the code's own checks, and runs no
+kernel. To test your install, use [`check` and `doctor`](commands.md).
 """
 
 

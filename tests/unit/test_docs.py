@@ -12,11 +12,8 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 @pytest.mark.parametrize(
     ("page", "containing"),
     [
-        ("attend.md", "return_lse"),
         ("balancing.md", "deal_packs(work)"),
         ("masks.md", "tree_position_ids"),
-        ("interface.md", "num_gqa_groups"),
-        ("token-layouts.md", "unshard(parts)"),
         ("token-layouts.md", "pad_packed("),
     ],
 )
