@@ -6,6 +6,7 @@ contiguous, indices are int32, and -1 names no key.
 
 from functools import cache
 from importlib import import_module
+from math import ceil
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ HEADS, WIDTHS, V_DIM = (16, 32, 64, 96, 128), (512, 576), 512
 INDEX_HEADS, INDEX_DIM, MOST_CHOSEN = (16, 32, 64), 128, 2048
 TARGET_HEADS = 16, 32, 64, 128  # It takes 64 at a time, and no remainder.
 KEY_MULTIPLE = 128
+ALIGNMENT = 16  # in bytes
 
 _WRAPPERS = (
     "indexer_forward_wrapper",
@@ -79,6 +81,15 @@ def forward(
         q, kv, slots, attn_sink=sinks, topk_length=lengths, softmax_scale=scale
     )
     return found["out"], found["lse"]
+
+
+def fits_deterministic(rows: int, heads: int, keys: int) -> bool:
+    """That backward has four planes within 32 bits. At 8k rows of 64 heads they hold 762k keys.
+
+    In each, a key has its gradient, and two words for every 128 rows of 64 heads.
+    """
+    words = max(WIDTHS) + 2 * ceil(rows / 128) * ceil(heads / 64)
+    return 4 * (keys + 128) * words <= 1 << 31  # Rounding adds less than 128 keys.
 
 
 def backward(

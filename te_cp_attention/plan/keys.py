@@ -41,7 +41,8 @@ class Numbering(NamedTuple):
 class Seen(NamedTuple):
     """Each row's intervals of keys, as `[intervals, rows]`. Only a tree or the like has several.
 
-    The first three fields name an interval's first key, each in its own way.
+    The first three fields name an interval's first key, each in its own way. A row's intervals
+    ascend, and its empty ones come last.
     """
 
     order: Ints  # among the keys that the row sees
@@ -89,7 +90,9 @@ def _seen(x: Slices, numbering: Numbering, held: Runs, at_hand: Runs, sequence: 
     row, first = held.before(query), numbering.before(start)
     position, length = numbering.next_key(start) % sequence, numbering.before(stop) - first
     columns = position, at_hand.before(first), length
-    order, counts = np.lexsort((start, row)), np.bincount(row, minlength=held.count)
+    order = np.lexsort((start, row))
+    order = order[length[order] > 0]
+    counts = np.bincount(row[order], minlength=held.count)
     table = np.zeros((len(Seen._fields), max(counts.max(), 1), held.count), np.int32)
     table[1:, expand_runs(0 * counts, counts), row[order]] = np.array(columns)[:, order]
     seen = Seen(*table)

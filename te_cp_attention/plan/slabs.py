@@ -32,15 +32,15 @@ class Segments(NamedTuple):
     diagonal: Ints  # [2 * segments - 1]: the last column that the first row sees
 
 
-def _first_rows(start: Ints, stop: Ints) -> Ints:
-    steps = np.diff([start, stop])
-    return np.flatnonzero(np.append(True, ((steps < 0) | (steps > 1)).any(0)))
+def _segment_of(start: Ints, stop: Ints) -> Ints:
+    """Each row's number. A window's are cut short, or their columns would grow with the length."""
+    steps, has_moved_far = np.diff([start, stop]), np.diff(start // (_COLUMNS[0] // 2)) > 0
+    return np.append(0, np.cumsum(((steps < 0) | (steps > 1)).any(0) | has_moved_far))
 
 
-def _origins(start: Ints, stop: Ints) -> Ints:
+def _origins(start: Ints, segment: Ints) -> Ints:
     """For each row, the slot in its segment's first column."""
-    first = _first_rows(start, stop)
-    return start[first].repeat(np.diff(first, append=len(start)))
+    return start[segment.searchsorted(segment)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,17 +61,17 @@ def _hull(seen: Seen) -> tuple[Ints, Ints]:
     return seen.slot[0], ((seen.slot + seen.length) * (seen.length > 0)).max(0)
 
 
-def _slab(keys: Keys, rows: Ints, columns: int) -> Slab:
+def _slab(keys: Keys, rows: Ints, segment: Ints, columns: int) -> Slab:
     table = np.ascontiguousarray(keys.table[:, :, rows])
     start, stop = _hull(Seen(*table))
-    first = _first_rows(start, stop)
+    first = np.flatnonzero(np.diff(segment, prepend=-1))
     end = np.append(first[1:], len(rows))
     fields = (
         np.stack([first, end], 1).ravel(),
         np.stack([start[first], stop[end - 1]], 1).ravel(),
         (stop - start - 1)[first].repeat(2)[:-1],
     )
-    Seen(*table).slot[:] -= _origins(start, stop)
+    Seen(*table).slot[:] -= _origins(start, segment)
     return Slab(rows, columns, table, Segments(*(each.astype(np.int32) for each in fields)))
 
 
@@ -80,10 +80,11 @@ def slabs_for(keys: Keys, top_k: int) -> list[Slab]:
     if not len(rows):
         return []
     start, stop = (each[rows] for each in _hull(keys.seen))
-    widths = _COLUMNS[_COLUMNS.searchsorted(stop - _origins(start, stop))]
+    segment = _segment_of(start, stop)
+    widths = _COLUMNS[_COLUMNS.searchsorted(stop - _origins(start, segment))]
     slabs = []
     for columns in np.unique(widths).tolist():
-        alike, height = rows[widths == columns], max(_SCORES // columns, _FEWEST_ROWS)
+        alike, height = np.flatnonzero(widths == columns), max(_SCORES // columns, _FEWEST_ROWS)
         parts = np.split(alike, range(height, len(alike), height))
-        slabs += [_slab(keys, part, columns) for part in parts]
+        slabs += [_slab(keys, rows[part], segment[part], columns) for part in parts]
     return slabs

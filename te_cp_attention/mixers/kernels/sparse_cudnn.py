@@ -55,6 +55,10 @@ def objections_to_indexer(kind: IndexerKind) -> list[str]:
     return found or _objections_of_device(kind.device)
 
 
+def is_huge(x: Selected) -> bool:
+    return x.deterministic and not cudnn.fits_deterministic(len(x.q), x.q.size(1), len(x.kv))
+
+
 def objections_to_attention(kind: AttentionKind) -> list[str]:
     found = _beyond(
         {
@@ -64,6 +68,7 @@ def objections_to_attention(kind: AttentionKind) -> list[str]:
         }
     )
     found += [f"cuDNN takes 16-bit types, not {kind.dtype}"] * (kind.dtype.itemsize != 2)
+    found += ["cuDNN's deterministic kernel cannot address so many keys"] * kind.is_huge
     return found or _objections_of_device(kind.device)
 
 
@@ -83,10 +88,11 @@ def _next_of(sizes: Sequence[int], size: int) -> int:
 
 
 def _padded(x: Tensor, *sizes: int, fill: float = 0) -> Tensor:
-    """Contiguous, with these sizes along its last axes."""
+    """Contiguous and aligned, with these sizes along its last axes."""
     more = [wanted - size for wanted, size in zip(sizes[::-1], x.shape[::-1], strict=False)]
     after = [side for each in more for side in (0, each)]
-    return (F.pad(x, after, value=fill) if any(more) else x).contiguous()
+    x = (F.pad(x, after, value=fill) if any(more) else x).contiguous()
+    return x.clone() if x.data_ptr() % cudnn.ALIGNMENT else x  # such as sinks in a flat buffer
 
 
 def _padded_slots(slots: Tensor) -> Tensor:

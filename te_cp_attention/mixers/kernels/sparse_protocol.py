@@ -29,6 +29,7 @@ class AttentionKind(NamedTuple):
     deterministic: bool
     dtype: torch.dtype
     device: torch.device
+    is_huge: bool = False  # The call has too many rows and keys at hand for cuDNN.
 
 
 class LossKind(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...plan.slabs import Slab
 from ...rowops import sum_dtype
-from ..sparse.indices import ORDER, SLOT, Names
+from ..sparse.indices import Names
 from .sparse_protocol import Attention, Indexer, Loss, Selected, Selection
 
 _ELEMENTS = 1 << 25  # of the largest temporary
@@ -28,9 +28,9 @@ def _rows_of(q: Tensor, slots: Tensor) -> Iterator[slice]:
 
 
 def hide_gaps(scores: Tensor, names: Names) -> Tensor:
-    """Set -inf in the columns that a row does not see."""
-    columns = torch.arange(scores.size(1), dtype=torch.int32, device=scores.device)
-    return scores.masked_fill_(names.renamed(columns, SLOT, ORDER) < 0, -torch.inf)
+    """Set -inf in the columns that a row does not see, and only there, so that they rank last."""
+    scores.nan_to_num_(nan=torch.inf)
+    return scores.masked_fill_(names.is_hidden(scores.size(1)), -torch.inf)
 
 
 def _select(x: Indexer, slab: Slab, names: Names, top_k: int) -> Tensor:

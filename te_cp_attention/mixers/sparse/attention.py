@@ -16,6 +16,7 @@ from ...runtime.route import Transfer
 from ..batch import Batch
 from ..form import Form, unsaved
 from ..kernels.selection import attention_choice
+from ..kernels.sparse_cudnn import is_huge
 from ..kernels.sparse_protocol import Attention, AttentionKind, Selected
 from . import fetching, indices
 
@@ -93,7 +94,7 @@ def _selected(x: Operands, plan: Plan, scale: float, group: Any, checks: bool) -
 def _kernel(x: Selected) -> Attention:
     (_, heads, width), keys = x.q.shape, x.slots.size(1)
     kind = AttentionKind(heads, width, x.v_dim, keys, x.deterministic, x.q.dtype, x.q.device)
-    return attention_choice(kind).kernel
+    return attention_choice(kind._replace(is_huge=is_huge(x))).kernel
 
 
 def forward(

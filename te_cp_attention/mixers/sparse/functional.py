@@ -42,12 +42,16 @@ class Prefetched:
 def _unpacked(kv: Any, part: Part, pool: int) -> tuple[Tensor, Tensor | None]:
     if not isinstance(kv, Prefetched):
         return check.tensor("kv", kv), None
+    if torch.compiler.is_compiling():  # A graph fetches them again.
+        return kv.kv, None
     if kv.origin != _origin(kv.kv, part, pool):
         raise ValueError(
             "kv was prefetched for another part or pool, or has changed in place since. Pass "
             "select_keys the same part and pool, or pass the tensor itself here."
         )
-    return kv.kv, kv.at_hand
+    # Rows that another autocast has rounded are fetched again, as backward does.
+    is_exact = kv.at_hand.dtype in (kv.kv.dtype, checked_dtype({"kv": kv.kv}))
+    return kv.kv, kv.at_hand if is_exact else None
 
 
 def _heads_of(name: str, q: Any) -> tuple[list[int], int, int]:

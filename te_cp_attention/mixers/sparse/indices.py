@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...offsets import MOST_TOKENS
 from ...plan.keys import Keys, Seen
 from ...plan.runs import Ints
 from ...runtime.agreement import ShardError
@@ -17,27 +18,41 @@ ORDER, POSITION, SLOT, _LENGTH = range(len(Seen._fields))
 
 
 class Names(NamedTuple):
-    table: Tensor  # [fields of `Seen`, intervals, rows, 1]
+    table: Tensor  # [fields of `Seen`, intervals, rows]
     pool: int
 
     @staticmethod
     def of(table: Ints, pool: int, device: torch.device) -> "Names":
-        return Names(on_device(table, device)[..., None], pool)
+        return Names(on_device(table, device), pool)
 
     def of_rows(self, rows: slice) -> "Names":
         return Names(self.table[:, :, rows], self.pool)
 
+    def _interval_of(self, index: Tensor, old: int, new: int) -> list[Tensor]:
+        """The only one that can hold each index: its first key by both names, and its length."""
+        fields = [self.table[field].T for field in (old, new, _LENGTH)]
+        if self.table.size(1) == 1:
+            return fields
+        starts = torch.where(fields[2] > 0, fields[0], MOST_TOKENS)[:, 1:].to(index.dtype)
+        index = index.expand(len(starts), -1)
+        at = torch.searchsorted(starts.contiguous(), index.contiguous(), right=True)
+        return [field.gather(1, at) for field in fields]
+
     def renamed(self, index: Tensor, old: int, new: int) -> Tensor:
         """`index` is `[rows, k]`, or `[k]` for all rows alike."""
-        found: Tensor | int = -1
-        for interval in self.table.unbind(1):
-            step = index - interval[old]
-            if old == POSITION and self.pool > 1:
-                step = torch.where(step % self.pool == 0, step // self.pool, -1)
-            is_inside = (step >= 0) & (step < interval[_LENGTH])
-            named = interval[new].add(step, alpha=self.pool if new == POSITION else 1)
-            found = torch.where(is_inside, named, found)
-        return torch.as_tensor(found).int()
+        old_start, new_start, length = self._interval_of(index, old, new)
+        step = index - old_start
+        if old == POSITION and self.pool > 1:
+            step = torch.where(step % self.pool == 0, step // self.pool, -1)
+        named = new_start.add(step, alpha=self.pool if new == POSITION else 1)
+        return torch.where((step >= 0) & (step < length), named, -1).int()
+
+    def is_hidden(self, slots: int) -> Tensor:
+        """`[rows, slots]`: whether each lies outside the row's intervals."""
+        start, length = self.table[SLOT].T.long().clamp_min(0), self.table[_LENGTH].T
+        edges, ones = length.new_zeros(len(length), slots + 1), torch.ones_like(length)
+        edges.scatter_add_(1, start, ones).scatter_add_(1, start + length, -ones)
+        return edges.cumsum_(1)[:, :-1] == 0
 
     def first(self, count: int, new: int) -> Tensor:
         """`[rows, count]`: the earliest keys that each row sees."""

@@ -95,6 +95,7 @@ def forward(
 
 
 def backward(saved: list[Any], dout: Tensor, plan: Plan, scale: float, group: Any) -> list[Tensor]:
-    dq, dslots, dweights = ((each * dout[0]).to(each.dtype) for each in saved[:3])
+    # A GPU would round a factor without axes to 16 bits, and a loss scale of 65,536 to inf.
+    dq, dslots, dweights = (torch.mul(x, dout[:1], out=torch.empty_like(x)) for x in saved[:3])
     dk = fetching.own_gradient(fetching.post_gradient(dslots, plan.keys, group), plan.keys)
     return [dq, dk.to(dq.dtype), dweights]
