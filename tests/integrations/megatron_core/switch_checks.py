@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import __version__, dist_checkpointing, parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch.nn.modules import module as torch_hooks
 
+from te_cp_attention.adapters.megatron import is_known_release
 from te_cp_attention.config import ConfigError
 from te_cp_attention.integrations.megatron import (
     CoreAttention,
@@ -188,3 +190,18 @@ def check_a_layout_is_imposed_only_on_releases_that_we_know():
             enable({"layout": "balanced"})
         enable({"layout": "zigzag"})
     assert all_ours(gpt(small_config(cp=2, num_layers=1)))
+
+
+def check_sparse_attention_is_served_only_on_the_release_that_we_know():
+    """An empty instance of Megatron's class stands in for one whose owner is not known either."""
+    try:
+        from megatron.core.transformer.experimental_attention_variant.dsa import DSAttention
+    except ImportError:
+        raise SkipTest("this release has no sparse attention") from None
+    enable({})
+    owner, layer = MegatronModule(small_config(cp=2)), DSAttention.__new__(DSAttention)
+    torch.nn.Module.__init__(layer)
+    owner.core_attention = layer
+    reason = "no AbsorbedMLASelfAttention" if is_known_release() else "megatron-core 0.21 is served"
+    with raises(SwitchError, f"nothing was swapped.*DSAttention .*{reason}"):
+        verify()

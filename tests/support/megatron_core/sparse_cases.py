@@ -2,17 +2,14 @@
 
 import contextlib
 import functools
-import os
-import time
-import traceback
 import warnings
 from unittest import mock
 
 import torch
 
-from te_cp_attention.integrations.megatron import disable
 from te_cp_attention.mixers.kernels import selection
 from tests.support.megatron_core import packs, sparse
+from tests.support.megatron_core.gpu_launches import timed
 
 PATTERN, CP_SIZE = "gpt:DD", 4
 # A document that must be spread over all ranks, among short ones; and ones near the top k.
@@ -119,14 +116,5 @@ CASES = {
 
 
 def outcomes(device):
-    """Each case's name, seconds, and its result or its traceback."""
-    for name, case in CASES.items():
-        start = time.monotonic()
-        try:
-            # A model sets NVTE_* for the whole process.
-            with mock.patch.dict(os.environ), _noting_kernels():
-                result = case(device)
-        except Exception:
-            result = traceback.format_exc()
-        disable()
-        yield name, time.monotonic() - start, result
+    with _noting_kernels():
+        yield from timed(CASES, lambda name: CASES[name](device))
