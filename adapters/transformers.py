@@ -25,6 +25,7 @@ LENGTH_BOUNDS = "max_length_q", "max_length_k"  # They size flash-attn's launch,
 # They travel with a model's keyword arguments, and change no hidden state.
 BYSTANDERS = (
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "cache_position"),
+    "margin",  # of the loss of TRL's RewardTrainer, which hands the model its whole batch
     *MARKERS,
     *LENGTH_BOUNDS,
 )

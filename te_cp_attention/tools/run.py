@@ -1,7 +1,7 @@
-"""Run an unmodified Megatron, NeMo, Trainer or SFTTrainer script with the attention swapped.
+"""Run an unmodified Megatron, NeMo, Trainer or TRL script with the attention swapped.
 
     torchrun --nproc-per-node 8 -m te_cp_attention run --config FILE SCRIPT ARGS...
-    te-cp-attention run --config FILE trl sft ARGS...
+    te-cp-attention run --config FILE trl dpo ARGS...
 
 SCRIPT is a Python file, or a Python program on the PATH. Its child processes inherit the switch.
 The exit status is the script's own, or 2 if the config is bad or nothing was swapped.
@@ -11,6 +11,7 @@ import argparse
 import runpy
 import shutil
 import sys
+from contextlib import ExitStack
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..config import ConfigError
 from ..integrations.errors import FAILURE_STATUS, SwitchError
 from ..integrations.megatron import disable, enable, verify
 from ..integrations.transformers.trainers import switch as trainers
+from ..integrations.transformers.trainers.recipes import take_block_from_recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +41,11 @@ def run(options: argparse.Namespace) -> int:
         command = [_script_named(command[0]), *command[1:]]
     if options.module and not _is_importable(command[0]):
         raise ConfigError(f"there is no module '{command[0]}'. For a script's path, leave out -m.")
-    trainers.watch(enable(options.config))
+    trainers.watch(settings := enable(options.config))
     try:
-        _run_as_main(command, options.module)
+        with ExitStack() as undo:
+            take_block_from_recipes(settings, undo)
+            _run_as_main(command, options.module)
         _require_a_swap()
     except SwitchError as error:
         print(f"te-cp-attention: {error}", file=sys.stderr)

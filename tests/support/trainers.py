@@ -47,10 +47,11 @@ class Script:
 
 
 def tokenizer(side="right"):
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="w0", eos_token="w1", padding_side=side
     )
@@ -139,7 +140,7 @@ def build(script, folder, seen, cp_size=1, dp_size=1, device="cpu"):
     args |= {"per_device_train_batch_size": BATCH // dp_size, "gradient_checkpointing": False}
     args |= {"include_num_input_tokens_seen": "non_padding", "dataloader_pin_memory": False}
     # SFTTrainer averages over each device's batch, and Trainer over those of all devices.
-    args["per_device_eval_batch_size"] = BATCH // (dp_size if script.trainer == "Trainer" else 2)
+    args["per_device_eval_batch_size"] = BATCH // (2 if script.trainer == "SFTTrainer" else dp_size)
     if cp_size > 1:
         parallelism = ParallelismConfig(cp_size=cp_size, dp_shard_size=dp_size)
         args |= {"parallelism_config": parallelism, "fsdp": True, "fsdp_config": dict(script.fsdp)}
@@ -156,8 +157,8 @@ def build(script, folder, seen, cp_size=1, dp_size=1, device="cpu"):
     else:
         import trl
 
-        kind, given["processing_class"] = trl.SFTTrainer, tokenizer()
-        given["args"] = trl.SFTConfig(
+        kind, given["processing_class"] = getattr(trl, script.trainer), tokenizer()
+        given["args"] = getattr(trl, script.trainer.replace("Trainer", "Config"))(
             **args | {"max_length": 45, "pad_to_multiple_of": None} | script.args
         )
     kind = (script.edit and script.edit(kind, given)) or kind

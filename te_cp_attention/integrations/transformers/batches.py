@@ -1,6 +1,7 @@
 """One forward's documents and the ranks that hold them, in a form that a graph can carry."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ class Batch(NamedTuple):
     tokens: int  # of a whole row, with those that a cache has seen
     is_alike: bool  # The first row's documents are every row's.
     ranks: Ranks = Ranks()
+    # If its one row is a tree of shared prefixes: what makes that tree's mask from a layer's rule.
+    tree: Callable[[Any], Any] | None = None
 
 
 def encoded_pack(pack: Row, tokens: int) -> Tensor:

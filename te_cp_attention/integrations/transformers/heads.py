@@ -66,3 +66,10 @@ def has_stock_loss(head: Any, model: Module) -> bool:
 def is_known(head: Any, model: Module) -> bool:
     """Whether all of `model` outside its decoder treats each token alone, and its loss sums."""
     return has_stock_loss(head, model) and not own_loss_of(head)
+
+
+def scores_each_token(head: Any) -> bool:
+    """Whether it is the stock classifier, which applies `score` to all tokens and picks one."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    return type(head).forward is GenericForSequenceClassification.forward

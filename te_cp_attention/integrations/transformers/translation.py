@@ -24,6 +24,8 @@ class Translation(NamedTuple):
 
 def translate(rule: Rule, batch: Batch, queries: int, keys: int) -> Translation:
     """`queries` and `keys` are the last of a whole row's tokens. Without a cache, they are all."""
+    if batch.tree is not None:
+        return Translation(batch.tree(rule), is_flat=True)
     is_flat = not batch.is_alike or rule.blocks is not None or rule.parts is not None
     rows = batch.rows if is_flat else 1
     total = rows * batch.tokens

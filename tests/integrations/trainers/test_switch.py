@@ -16,25 +16,11 @@ from te_cp_attention import Partition, functional
 from te_cp_attention.config import ConfigError
 from te_cp_attention.integrations.transformers import SwitchError, disable, enable, register
 from te_cp_attention.integrations.transformers.trainers import calls, checks
-from tests.support import trainers
 from tests.support.hugging_face import small_model
 from tests.support.trainers import Script, failure_of, run, streamed_evaluation
 
 PACKING = Script("SFTTrainer").with_args(packing=True)
 ROUTED = Script(family="mixtral", model={"output_router_logits": True})
-
-
-def as_dpo(kind, given):
-    import trl
-    from datasets import Dataset
-
-    pairs = {"prompt": ["w2"] * 8, "chosen": ["w3"] * 8, "rejected": ["w4"] * 8}
-    args = given["args"]
-    shared = {name: getattr(args, name) for name in ("use_cpu", "bf16", "parallelism_config")}
-    given["args"] = trl.DPOConfig(args.output_dir, fsdp=True, **shared)
-    given |= {"train_dataset": Dataset.from_dict(pairs), "eval_dataset": None}
-    given["ref_model"] = trainers.model_of(Script())
-    return trl.DPOTrainer
 
 
 def as_seq2seq(kind, given):
@@ -96,7 +82,6 @@ def with_a_router_loss_of_its_own(is_added, kind, given):
 
 
 REFUSED = {
-    "DPOTrainer is not supported": replace(PACKING, edit=as_dpo),
     "Seq2SeqTrainer is not supported": Script(edit=as_seq2seq),
     "Mine overrides compute_loss": Script(edit=overriding),
     "given different batches: input_ids": Script(edit=with_other_data_on_each_rank),

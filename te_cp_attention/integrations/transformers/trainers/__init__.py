@@ -1,4 +1,4 @@
-"""Stock `Trainer` and `SFTTrainer` scripts on our attention.
+"""Stock scripts of `Trainer` and TRL on our attention.
 
 Under context parallelism (CP) a trainer is not taught about shards. It sees its CP group as one
 data-parallel rank (`replicas`), whose model takes whole batches and returns whole results

@@ -22,7 +22,7 @@ from ....arguments import optional_tensor, refusal
 from ....runtime.fingerprints import RankMismatchError
 from ..batches import pack_in
 from ..caches import check_cache_position
-from ..inputs import shape_of
+from ..inputs import shape_of, tokens_of
 from ..markers import Documents, documents_in
 from ..packs import refuse_dropped_pack
 from ..reading import whole_batch
@@ -33,19 +33,19 @@ from ..targets import (
     refuse_targets_in_padding,
     targets_of,
 )
-from .cuts import BatchCut, cut_of
+from .cuts import BatchCut, Cut, cut_of
 from .positions import default_positions
 
 _UNCUT = "logits_to_keep", "support_ids", "score_ids"
 
 
-def _summary(value: Any) -> str:
+def summary_of(value: Any) -> str:
     if isinstance(value, Mapping):
-        return str({name: _summary(x) for name, x in value.items()})
+        return str({name: summary_of(x) for name, x in value.items()})
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_summary, value))}]"
+        return f"[{', '.join(map(summary_of, value))}]"
     if isinstance(value, np.ndarray):
-        return _summary(value.tolist())
+        return summary_of(value.tolist())
     if not isinstance(value, Tensor):
         return repr(value) if isinstance(value, int | float | str | None) else type(value).__name__
     content: Any = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
@@ -55,7 +55,9 @@ def _summary(value: Any) -> str:
 def refuse_different_batches(batch: Mapping[str, Any], group: dist.ProcessGroup) -> None:
     """Goes first: after it, every rank raises the same errors and sends the same sizes."""
     summaries: list[Any] = [None] * group.size()
-    dist.all_gather_object(summaries, {name: _summary(x) for name, x in batch.items()}, group=group)
+    dist.all_gather_object(
+        summaries, {name: summary_of(x) for name, x in batch.items()}, group=group
+    )
     first = summaries[0]
     for rank, other in enumerate(summaries):
         for name in first | other:
@@ -67,14 +69,20 @@ def refuse_different_batches(batch: Mapping[str, Any], group: dist.ProcessGroup)
                 )
 
 
-def _padding_token(config: Any) -> int:
-    """Any token will do behind the mask, except one whose place a picture or a sound would take."""
-    taken = [
+def placeholders_in(config: Any) -> list[int]:
+    """The tokens whose place a picture or a sound takes, and those around them."""
+    return [
         x
         for each in (config, config.get_text_config(decoder=True))
         for name, x in vars(each).items()
         if name.startswith((*OF_TOWERS, "vision_")) and name.endswith(("token_id", "token_index"))
+        if isinstance(x, int)
     ]
+
+
+def _padding_token(config: Any) -> int:
+    """Any token will do behind the mask, except a placeholder."""
+    taken = placeholders_in(config)
     return next(token for token in range(len(taken) + 1) if token not in taken)
 
 
@@ -98,7 +106,7 @@ def _check_shapes(batch: Mapping[str, Any], names: set[str], shape: tuple[int, i
         raise refusal("position_ids", positions, f"a tensor of shape {shape}, after any axes")
     for name in _UNCUT:
         if name in batch:
-            raise refusal(name, batch[name], "a batch without it, under context parallelism")
+            raise refusal(name, batch[name], "a batch without it, as its rows are laid out anew")
 
 
 def _marked_documents(batch: dict[str, Any], shape: tuple[int, int]) -> Documents:
@@ -140,6 +148,38 @@ def pack_on_host(batch: Mapping[str, Any], head: Any) -> Row | None:
         return None
 
 
+def read_batch(batch: dict[str, Any], head: Any) -> tuple[Row, Tensor | None]:
+    """The documents of a batch from `with_flat_mask`, and its positions. It is checked too."""
+    text = batch["input_ids"] if "input_ids" in batch else batch["inputs_embeds"]
+    shape = len(text), text.size(1)
+    optional_tensor("position_ids", batch.get("position_ids"))
+    _check_shapes(batch, {*_fillers(head, batch), *PER_TOKEN_OF_PICTURES}, shape)
+    refuse_targets_in_padding(batch)
+    documents = _documents_of(head, batch, text)
+    refuse_dropped_pack(documents, batch.get("attention_mask"), shape)
+    check_cache_position(head, batch, 0, shape[1])
+    return _pack_of(documents, batch, shape), documents.position_ids
+
+
+def own_arguments(
+    batch: Mapping[str, Any], positions: Tensor | None, head: Any, cut: Cut
+) -> dict[str, Any]:
+    """`batch`, with this rank's shard of all that it has for each token."""
+    shape, fillers = cut.padding.shape, _fillers(head, batch)
+    # The cut says all that the collator's markers did.
+    dropped = "labels", "cache_position", *MARKERS, *LENGTH_BOUNDS
+    whole = {name: x for name, x in batch.items() if name not in dropped}
+    own = {name: cut.own(x, fillers[name]) if name in fillers else x for name, x in whole.items()}
+    for name in PER_MARKED_TOKEN.keys() & whole.keys():
+        marks = PER_MARKED_TOKEN[name]
+        numbers = cut.own(whole[marks].flatten().cumsum(0).view(shape) - 1, 0)[own[marks]]
+        own[name] = [x[numbers] for x in whole[name]]
+    if positions is not None:
+        axes = [cut.own(x.expand(shape), 0) for x in positions.reshape(-1, *positions.shape[-2:])]
+        own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
+    return own
+
+
 def sharded(
     batch: Mapping[str, Any], head: Any, group: dist.ProcessGroup, layout: str | None
 ) -> tuple[dict[str, Any], BatchCut]:
@@ -147,34 +187,15 @@ def sharded(
 
     `batch` comes from `with_flat_mask`.
     """
-    whole, fillers = dict(batch), _fillers(head, batch)
-    text = whole["input_ids"] if "input_ids" in whole else whole["inputs_embeds"]
-    shape = len(text), text.size(1)
-    optional_tensor("position_ids", whole.get("position_ids"))
-    _check_shapes(whole, {*fillers, *PER_TOKEN_OF_PICTURES}, shape)
-    refuse_targets_in_padding(whole)
-    documents = _documents_of(head, whole, text)
-    refuse_dropped_pack(documents, whole.get("attention_mask"), shape)
-    check_cache_position(head, whole, 0, shape[1])
-    positions = documents.position_ids
-    cut = cut_of(
-        _pack_of(documents, whole, shape), shape, group, layout, tokens_chosen(head.config)
-    )
+    whole = dict(batch)
+    (pack, positions), shape = read_batch(whole, head), shape_of(whole)
+    cut = cut_of(pack, shape, group, layout, tokens_chosen(head.config))
     if (targets := targets_of(whole)) is not None:
         whole["shift_labels"] = targets
-    # The cut says all that the collator's markers did.
-    for name in "labels", "cache_position", *MARKERS, *LENGTH_BOUNDS:
-        whole.pop(name, None)
     if cut.added_tokens:
-        whole.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=text.device))
-    own = {name: cut.own(x, fillers[name]) if name in fillers else x for name, x in whole.items()}
-    for name in PER_MARKED_TOKEN.keys() & whole.keys():
-        marks = PER_MARKED_TOKEN[name]
-        numbers = cut.own(whole[marks].flatten().cumsum(0).view(shape) - 1, 0)[own[marks]]
-        own[name] = [x[numbers] for x in whole[name]]
+        device = tokens_of(whole).device
+        whole.setdefault("attention_mask", torch.ones(shape, dtype=torch.long, device=device))
+    own = own_arguments(whole, positions, head, cut)
     for name in PER_TOKEN_OF_PICTURES.keys() & whole.keys():
         own[name] = cut.padded(whole[name], PER_TOKEN_OF_PICTURES[name])
-    if positions is not None:
-        axes = [cut.own(x.expand(shape), 0) for x in positions.reshape(-1, *positions.shape[-2:])]
-        own["position_ids"] = torch.stack(axes) if positions.dim() == 3 else axes[0]
     return own, cut

@@ -2,24 +2,23 @@
 
 import inspect
 import pkgutil
-import sys
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from packaging.version import Version
 
+from ....adapters import trl
+from ....config import Config
 from ...errors import SwitchError
 from ..objections import adapter_objections
+from . import sharing
 
-SFT_MODULE = "trl.trainer.sft_trainer"
 TESTED = "transformers 5.17 to 5.27, accelerate 1.15 and 1.16, and TRL 1.20"
 _OLDEST = {"transformers": "5.17", "accelerate": "1.15"}
-_OLDEST_TRL = "1.20"
 
 _TRAINER = "transformers.trainer:Trainer"
 _ACCELERATOR = "accelerate:Accelerator"
-_SFT = f"{SFT_MODULE}:SFTTrainer"
 # Each method that we wrap or rely on, and the parameters that it must begin with.
 HOOKS = {
     f"{_TRAINER}.training_step": ("model", "inputs"),
@@ -38,22 +37,17 @@ HOOKS = {
     f"{_ACCELERATOR}._prepare_cp": ("args",),
     f"{_ACCELERATOR}.gather_for_metrics": ("input_data", "use_gather_object"),
 }
-_SFT_HOOKS = {
-    f"{_SFT}.{name}": HOOKS[f"{_TRAINER}.{name}"] for name in ("prediction_step", "compute_loss")
-}
 # An override of one of these might call the model, or count tokens, where we cannot see it.
 _STEPS = (
-    "compute_loss",
     "training_step",
     "prediction_step",
     "evaluation_loop",
     "get_batch_samples",
     "_get_num_items_in_batch",
     "_prepare_context_parallel_inputs",
+    *trl.STEPS,
 )
-_STOCK = {"transformers.trainer.Trainer", "trl.trainer.base_trainer._BaseTrainer"} | {
-    f"{SFT_MODULE}.SFTTrainer"
-}
+_SERVED = trl.SFT, *trl.PREFERENCE
 
 
 def _release_of(library: str) -> Version:
@@ -79,7 +73,7 @@ def _check_hooks(hooks: dict[str, tuple[str, ...]]) -> None:
     for path, wanted in hooks.items():
         try:
             found = tuple(inspect.signature(pkgutil.resolve_name(path)).parameters)[1:]
-        except (AttributeError, ImportError):
+        except (AttributeError, ImportError, TypeError):
             found = None
         if found is None or found[: len(wanted)] != wanted:
             library, name = path.replace(":", ".").partition(".")[0], path.partition(":")[2]
@@ -96,22 +90,36 @@ def check_libraries() -> None:
 
 
 def cp_size_of(trainer: Any) -> int:
-    parallelism = trainer.accelerator.parallelism_config
+    """Also during a step, when the trainer itself sees only replicas."""
+    parallelism = getattr(trainer.accelerator, "of_process", trainer.accelerator).parallelism_config
     return 1 if parallelism is None else parallelism.cp_size
 
 
-def is_sft(trainer: Any) -> bool:
-    return isinstance(trainer, getattr(sys.modules.get(SFT_MODULE), "SFTTrainer", ()))
+def _is_of_a_library(kind: type) -> bool:
+    return kind.__module__.startswith(("transformers.", "trl."))
 
 
-def objections_in_class(kind: type, methods: tuple[str, ...], fix: str) -> Iterator[str]:
+def objections_in_class(
+    kind: type, served: tuple[str, ...], methods: tuple[str, ...], fix: str
+) -> Iterator[str]:
+    """`served` are the trainers of TRL that may stand beside `Trainer`."""
     for base in kind.__mro__:
-        if f"{base.__module__}.{base.__name__}" in _STOCK:
+        if f"{base.__module__}:{base.__name__}" in (_TRAINER, trl.BASE, *served):
             continue
-        if base.__module__.startswith(("transformers.", "trl.")):
-            yield f"{base.__name__} is not supported. Use Trainer or SFTTrainer"
+        if _is_of_a_library(base):
+            names = " or ".join(path.partition(":")[2] for path in (_TRAINER, *served))
+            yield f"{base.__name__} is not supported. Use {names}"
         elif own := [name for name in methods if name in vars(base)]:
             yield f"{base.__name__} overrides {', '.join(own)}. {fix}"
+
+
+def own_loss_of(trainer: Any) -> str | None:
+    """Which subclass overrides which method that makes the loss, if any."""
+    own = (base for base in type(trainer).__mro__ if not _is_of_a_library(base))
+    found = (
+        f"{x.__name__} overrides {name}" for x in own for name in trl.LOSSES if name in vars(x)
+    )
+    return next(found, None)
 
 
 def _objections_in_options(trainer: Any) -> Iterator[str]:
@@ -157,18 +165,24 @@ def refuse_under_cp(trainer: Any, objections: list[str]) -> None:
         )
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: Any, settings: Config) -> None:
     parallelism = trainer.accelerator.parallelism_config
     if parallelism is not None and parallelism.sp_size > 1:
         raise SwitchError(
             f"sp_size={parallelism.sp_size} puts DeepSpeed's attention where cp_attention puts "
             "ours. Use cp_size instead, or set cp_attention.enabled to false."
         )
-    if cp_size_of(trainer) == 1:
+    if cp_size_of(trainer) == 1 and not settings.share_prefixes:
         return
-    fix = "Use the stock methods; a loss of your own can be given as compute_loss_func"
-    in_class = objections_in_class(type(trainer), _STEPS, fix)
-    refuse_under_cp(trainer, [*in_class, *_objections_in_options(trainer)])
-    if is_sft(trainer):
-        _check_release("trl", _OLDEST_TRL)
-        _check_hooks(_SFT_HOOKS)
+    kind = trl.kind_of(trainer)
+    fix = "Use the stock methods; a loss of your own can call token_log_probs in compute_loss"
+    in_class = list(objections_in_class(type(trainer), _SERVED, _STEPS, fix))
+    if cp_size_of(trainer) > 1:
+        refuse_under_cp(trainer, [*in_class, *_objections_in_options(trainer)])
+    if settings.share_prefixes:
+        if kind not in trl.PREFERENCE and own_loss_of(trainer) is None:
+            settings.refuse_to_share_prefixes(type(trainer).__name__)
+        if reasons := [*in_class, *sharing.objections_in_options(trainer)]:
+            raise sharing.cannot_share(reasons)
+    if kind is not None:
+        _check_hooks(trl.hooks_of(kind))

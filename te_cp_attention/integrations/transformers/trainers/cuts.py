@@ -1,6 +1,7 @@
 """Deal a trainer's whole batch to the ranks of a group, and rejoin what they make of it."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -17,6 +18,22 @@ from ....runtime.groups import ranks_of
 from ..batches import Batch, encoded_pack
 from ..rows import Row, mask_of
 from ..targets import padding_after_text, real_tokens
+
+
+class Cut(Protocol):
+    """How whole rows, `[rows, tokens, ...]`, become this rank's shard, and the way back."""
+
+    @property
+    def batch(self) -> Batch: ...
+
+    @property
+    def padding(self) -> Tensor: ...
+
+    def own(self, x: Tensor, filler: int) -> Tensor: ...
+
+    def is_shard(self, x: Tensor) -> bool: ...
+
+    def whole(self, x: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +65,7 @@ class BatchCut:
         return rows[:, : self.padding.size(1)].contiguous()
 
 
-def _ownership_of(mask: Mask, layout: str, size: int, top_k: int | None) -> Ownership:
+def ownership_of(mask: Mask, layout: str, size: int, top_k: int | None) -> Ownership:
     """For one row. Zigzag cuts it whole, as its documents are not padded."""
     if layout != BALANCED:
         mask, top_k = Mask.documents([0, mask.tokens]), None
@@ -71,7 +88,7 @@ def cut_of(
     is_pack = bool((np.diff(row_of) == 0).any())
     layout = layout or (BALANCED if is_pack else ZIGZAG)
     masks = [mask_of(starts[row_of == n], pack.lengths[row_of == n], padded) for n in range(rows)]
-    ownership = Ownership.end_to_end([_ownership_of(x, layout, size, top_k) for x in masks])
+    ownership = Ownership.end_to_end([ownership_of(x, layout, size, top_k) for x in masks])
 
     dealt = Row(ownership, row_of * padded + starts, pack.lengths)
     mask = mask_of(dealt.starts, dealt.lengths, ownership.tokens)

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ....adapters import trl
 from ...dealer import KEY, Dealer
 from ...errors import SwitchError
 from ...megatron.inventory import announce
@@ -62,7 +63,7 @@ def _objections_in_model(model: Any) -> Iterator[str]:
 
 def refuse_to_deal(trainer: Any) -> None:
     objections = [
-        *objections_in_class(type(trainer), _TRAINING, "Use the stock methods"),
+        *objections_in_class(type(trainer), (trl.SFT,), _TRAINING, "Use the stock methods"),
         *_objections_in_options(trainer),
         *_objections_in_model(trainer.model),
     ]

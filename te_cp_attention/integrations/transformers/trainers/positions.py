@@ -32,8 +32,8 @@ def default_positions(
     """None beside pictures: the model then sees whole rows, and places the patches itself."""
     if cause := _counts_otherwise(decoder_of(head), batch.get("attention_mask")):
         raise ValueError(
-            f"The batch has no position_ids, and {type(head).__name__} {cause}. Under context "
-            "parallelism, have the collator return them."
+            f"The batch has no position_ids, and {type(head).__name__} {cause}. For context "
+            "parallelism or shared prefixes, have the collator return them."
         )
     if (
         counts := counted_by_markers(documents, (len(text), text.size(1)), text.device)

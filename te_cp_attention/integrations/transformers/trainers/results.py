@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from ....adapters.transformers import OF_TOWERS
-from .cuts import BatchCut
+from .cuts import Cut
 from .routers import whole_routers
 
 
-def _whole(name: str, x: Any, cut: BatchCut) -> Any:
+def _whole(name: str, x: Any, cut: Cut) -> Any:
     if name == "router_logits":
         return whole_routers(x, cut)
     if isinstance(x, tuple):
@@ -19,5 +19,5 @@ def _whole(name: str, x: Any, cut: BatchCut) -> Any:
     return cut.whole(x) if is_shard else x
 
 
-def whole_fields(output: Mapping[str, Any], cut: BatchCut, skipped: set[str]) -> dict[str, Any]:
+def whole_fields(output: Mapping[str, Any], cut: Cut, skipped: set[str]) -> dict[str, Any]:
     return {name: _whole(name, x, cut) for name, x in output.items() if name not in skipped}

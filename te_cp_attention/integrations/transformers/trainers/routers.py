@@ -15,7 +15,7 @@ from torch import Tensor
 from ....adapters.transformers import ROUTER_FLAG, ROUTER_LOSS, ROUTER_WEIGHTS
 from ..forwards import deferring_routers
 from ..objections import decoder_of
-from .cuts import BatchCut
+from .cuts import Cut
 
 
 class Deferred(NamedTuple):
@@ -57,13 +57,13 @@ def deferred_router_loss(head: Any) -> Iterator[list[Deferred]]:
         yield calls
 
 
-def whole_routers(shards: tuple[Tensor, ...], cut: BatchCut) -> tuple[Tensor, ...]:
+def whole_routers(shards: tuple[Tensor, ...], cut: Cut) -> tuple[Tensor, ...]:
     """Each is `[rows * tokens, experts]`."""
     rows = cut.batch.rows
     return tuple(cut.whole(x.reshape(rows, -1, x.size(-1))).flatten(0, 1) for x in shards)
 
 
-def router_loss(call: Deferred, cut: BatchCut, mask: Tensor | None) -> Tensor:
+def router_loss(call: Deferred, cut: Cut, mask: Tensor | None) -> Tensor:
     return call.function(whole_routers(call.shards, cut), call.experts, call.top_k, mask)
 
 

@@ -1,13 +1,13 @@
 """Every change that the switch makes to a trainer. They live on that object, not on its class."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from ....adapters import trl
 from ....config import Config
 from ..forwards import expecting_pack
 from ..heads import wrappers_around
@@ -17,6 +17,8 @@ from .calls import WholeBatchModel
 from .checks import cp_size_of
 from .dealing import refuse_to_deal
 from .feeds import Feed
+from .models import StepModels
+from .references import prepare_to_precompute
 from .replicas import Replica, drop_repeats
 from .swap import head_of, swap_attention
 
@@ -28,22 +30,29 @@ def _wrap(trainer: Any, name: str, wrapper: Call) -> None:
 
 
 def take_over(trainer: Any, settings: Config, on_training: Callable[[], None]) -> None:
-    settings.refuse_to_share_prefixes(type(trainer).__name__)
     if settings.balance_microbatches:
         refuse_to_deal(trainer)
         _wrap(trainer, "_prepare_for_training", partial(_announced, on_training))
     _wrap(trainer, "call_model_init", partial(_swapped_model, trainer, settings))
     _wrap(trainer, "_prepare_inputs", _checked_inputs)
-    _wrap(trainer, "compute_loss", partial(_checked_loss, trainer))
-    feed = Feed(trainer, settings)
+    models, feed = StepModels(trainer, settings), Feed(trainer, settings)
+    _wrap(trainer, "compute_loss", partial(_checked_loss, models))
+    has_reference = trl.kind_of(trainer) in trl.WITH_REFERENCE
     plans_ahead = cp_size_of(trainer) > 1 and settings.plan_ahead is not False
     if settings.balance_microbatches or plans_ahead:
         _wrap(trainer, "_run_epoch", feed.run_epoch)
         _wrap(trainer, "get_batch_samples", feed.get_batch_samples)
+    if cp_size_of(trainer) > 1 or settings.share_prefixes:
+        _wrap(trainer, "training_step", partial(_training_step, models, feed))
+        _wrap(trainer, "prediction_step", partial(_prediction_step, models))
+        if has_reference:
+            _wrap(trainer, trl.REFERENCE_PASS, partial(_reference_pass, models))
     if cp_size_of(trainer) == 1:
         return
-    steps = _Steps(trainer, Replica(trainer.accelerator), settings.layout, feed)
-    _wrap(trainer, "training_step", steps.training_step)
+    steps = _Steps(trainer, Replica(trainer.accelerator))
+    if has_reference:
+        _wrap(trainer, trl.PRECOMPUTE, steps.precompute)
+    _wrap(trainer, "training_step", steps.as_replica)
     _wrap(trainer, "prediction_step", steps.prediction_step)
     _wrap(trainer, "evaluation_loop", steps.evaluation_loop)
     _wrap(trainer, "_get_num_items_in_batch", steps.count_targets)
@@ -94,23 +103,56 @@ def _checked_inputs(plain: Call, inputs: Any) -> Any:
 
 
 def _checked_loss(
-    trainer: Any, plain: Call, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    models: StepModels, plain: Call, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    is_wrapped = bool(wrappers_around(head_of(trainer.model), trainer.model))
+    trained = models.trainer.model
+    is_wrapped = bool(wrappers_around(head_of(trained), trained))
     pack = shape_of_pack(inputs) if is_wrapped and isinstance(inputs, Mapping) else None
     with expecting_pack(pack):
         result = plain(model, inputs, *args, **kwargs)
+    models.check_own_loss()
     if isinstance(model, WholeBatchModel) and isinstance(result, Tensor):
-        model.gradient_watch.check_loss(result)
+        model.prepare_backward(result)
     return result
+
+
+def _training_step(
+    models: StepModels, feed: Feed, plain: Call, /, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    models.refuse_noise()
+    with models.taking_whole_batches(model, wants_logits=False) as whole:
+        loss = plain(whole, *args, **kwargs)
+        if (group := models.group) is not None:
+            feed.plan_next(group)  # before the check, which may wait for the GPU
+        whole.gradient_watch.check_backward()
+    return loss
+
+
+def _prediction_step(
+    models: StepModels,
+    plain: Call,
+    /,
+    model: Any,
+    inputs: Any,
+    prediction_loss_only: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with models.taking_whole_batches(model, wants_logits=not prediction_loss_only) as whole:
+        return plain(whole, inputs, prediction_loss_only, *args, **kwargs)
+
+
+def _reference_pass(models: StepModels, plain: Call, /, model: Any, inputs: Any) -> Any:
+    with models.taking_whole_batches(model, wants_logits=False) as whole:
+        return plain(whole, inputs)
 
 
 @dataclass(eq=False)
 class _Steps:
+    """Under CP: the methods in which a trainer counts ranks, or gathers from them."""
+
     trainer: Any
     replica: Replica
-    layout: str | None
-    feed: Feed
     counted_all_replicas: bool = False
 
     def as_replica(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,42 +162,20 @@ class _Steps:
         finally:
             self.trainer.accelerator = before
 
-    @property
-    def _group(self) -> Any:
-        return self.replica.torch_device_mesh["cp"].get_group()
-
-    @contextmanager
-    def _on_shards(self, model: Any, wants_logits: bool) -> Iterator[WholeBatchModel]:
-        """Only for a step, so that callbacks and the rest of the script meet a plain model."""
-        whole = WholeBatchModel(model, self._group, self.layout, wants_logits)
+    def _over_examples(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """For a loop that gathers a result for each example, of which it drops the repeats."""
+        self.replica.is_evaluating = True
         try:
-            yield whole
+            return self.as_replica(plain, *args, **kwargs)
         finally:
-            whole.release()
-
-    def training_step(self, plain: Call, /, model: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._on_shards(model, wants_logits=False) as whole:
-            loss = self.as_replica(plain, whole, *args, **kwargs)
-            self.feed.plan_next(self._group)  # before the check, which may wait for the GPU
-            whole.gradient_watch.check_backward()
-        return loss
+            self.replica.is_evaluating = False
 
     def prediction_step(
-        self,
-        plain: Call,
-        /,
-        model: Any,
-        inputs: Any,
-        prediction_loss_only: bool,
-        *args: Any,
-        **kwargs: Any,
+        self, plain: Call, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         self.counted_all_replicas = False
         self.replica.note_size(inputs)
-        with self._on_shards(model, wants_logits=not prediction_loss_only) as whole:
-            loss, *others = self.as_replica(
-                plain, whole, inputs, prediction_loss_only, *args, **kwargs
-            )
+        loss, *others = self.as_replica(plain, model, inputs, *args, **kwargs)
         if loss is not None and self.counted_all_replicas:
             # Each has a share of one loss. The loop would weigh the shares by their examples.
             loss = self.replica.gather(loss).sum() / self.replica.num_processes
@@ -164,11 +184,11 @@ class _Steps:
     def evaluation_loop(self, plain: Call, /, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.replica.num_processes > 1:
             drop_repeats(dataloader)
-        self.replica.is_evaluating = True
-        try:
-            return self.as_replica(plain, dataloader, *args, **kwargs)
-        finally:
-            self.replica.is_evaluating = False
+        return self._over_examples(plain, dataloader, *args, **kwargs)
+
+    def precompute(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
+        prepare_to_precompute(self.trainer)
+        return self._over_examples(plain, *args, **kwargs)
 
     def count_targets(self, plain: Call, /, *args: Any, **kwargs: Any) -> Any:
         count = self.as_replica(plain, *args, **kwargs)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
+from ....adapters import trl
 from ....config import Config
 from ....layout import BALANCED, ZIGZAG
 from ...errors import SwitchError
@@ -13,7 +14,7 @@ from ..hybrids import take_over_mixers
 from ..objections import decoder_of, mixers_of, refuse_own_attention, refuse_shards
 from ..registration import install
 from ..sparse import take_over_sparse_layers
-from . import checks
+from . import checks, sharing
 from .patched import refuse_patched_attention
 
 
@@ -43,7 +44,7 @@ def _checked_again(layers: WeakSet[Any], before: str, prepare_inputs: Any, input
     return prepare_inputs(inputs)
 
 
-def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
+def swap_attention(trainer: Any, model: Any, settings: Config, is_reference: bool = False) -> None:
     if (head := head_of(model)) is None:
         raise _nothing_swapped(model, "holds no model of transformers")
     decoder = decoder_of(head)
@@ -67,15 +68,22 @@ def swap_attention(trainer: Any, model: Any, settings: Config) -> None:
     how = f"backend={settings.backend or 'auto'}, cp_size={checks.cp_size_of(trainer)}"
     if checks.cp_size_of(trainer) > 1:
         checks.refuse_under_cp(trainer, list(checks.objections_in_adapters(model)))
-        refuse_shards(head)
+        # A reward model's head reads the whole sequence, and is given it.
+        is_pooled = trl.kind_of(trainer) == trl.REWARD and not head.config.is_encoder_decoder
+        refuse_shards(decoder if is_pooled else head)
         how += f", layout={settings.layout or f'{BALANCED} for packs, else {ZIGZAG}'}"
+    if settings.share_prefixes:
+        if reasons := list(sharing.objections_in_model(head, model)):
+            raise sharing.cannot_share(reasons)
+        how += ", share_prefixes"
     # Weakly, since `model_init` replaces the model.
     check = partial(_checked_again, WeakSet(layers), before, trainer._prepare_inputs)
     trainer._prepare_inputs = check
     if trainer.accelerator.is_main_process:
         counts = {"attention layers": len(layers), "mixers": len(mixers)}
         swapped = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        name = "the reference " * is_reference + type(head).__name__.removeprefix("FSDP")
         announce(
-            f"rank 0 swapped {swapped} of {type(head).__name__} in "
+            f"rank 0 swapped {swapped} of {name} in "
             f"{type(trainer).__name__}: {before} -> {NAME}({how})"
         )

@@ -11,12 +11,14 @@ from weakref import WeakSet
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ....adapters import trl
 from ....config import Config, ConfigSource, load_config
 from ... import workers
 from ...errors import SwitchError
 from ...imports import after_import
 from ..registration import OWN_LOOP, install
 from . import checks, steps
+from .references import fill_reference_models
 from .replicas import Replica
 from .swap import swap_attention
 
@@ -62,7 +64,7 @@ def watch(settings: Config) -> None:
     switch.undo.enter_context(switch.until_a_trainer)
     after_import("transformers.modeling_utils", partial(_watch_optimizers, switch), switch.undo)
     after_import("transformers.trainer", partial(_patch_transformers, switch), switch.undo)
-    after_import(checks.SFT_MODULE, partial(_patch_trl, switch), switch.undo)
+    after_import(trl.module_of(trl.SFT), partial(_patch_trl, switch), switch.undo)
 
 
 def enable_as_inherited() -> None:
@@ -144,7 +146,7 @@ def _patch_transformers(switch: _Switch) -> None:
 
 
 def _patch_trl(switch: _Switch) -> None:
-    _wrap_constructor(sys.modules[checks.SFT_MODULE].SFTTrainer, _build_sft, switch.undo)
+    _wrap_constructor(sys.modules[trl.module_of(trl.SFT)].SFTTrainer, _build_sft, switch.undo)
 
 
 def _build_trainer(switch: _Switch, trainer: Any, construct: Callable[[], None]) -> None:
@@ -154,14 +156,17 @@ def _build_trainer(switch: _Switch, trainer: Any, construct: Callable[[], None])
     with ExitStack() as undo:
         _extend_fsdp_to_cpus(AcceleratorState, undo)
         construct()
-    checks.check_trainer(trainer)
+    checks.check_trainer(trainer, switch.handover.settings)
     swap_attention(trainer, trainer.model, switch.handover.settings)
     steps.take_over(trainer, switch.handover.settings, switch.until_a_trainer.close)
     switch.has_swapped = True
     switch.handover.mark_used()
     if not switch.handover.settings.balance_microbatches:  # That key also needs it to train.
         switch.until_a_trainer.close()
-    if checks.cp_size_of(trainer) > 1 and checks.is_sft(trainer):
+    kind = trl.kind_of(trainer) if checks.cp_size_of(trainer) > 1 else None
+    if kind in trl.WITH_REFERENCE:
+        fill_reference_models(kind, switch.undo)
+    if kind == trl.SFT:
         # The rest of its constructor refuses packing if it sees CP, which for torch's is right.
         trainer.accelerator = Replica(trainer.accelerator)
 
