@@ -26,6 +26,9 @@ UNNAMED = f"{ZIGZAG} by default"
 # After a name: a dense batch that is seen as a pack, so each sequence is dealt on its own.
 OF_A_BATCH = " batch"
 
+# While a framework's own slicer deals balanced packs for a sparse model, that model's `top_k`.
+slicers_top_k: list[int] = []
+
 
 def size_of(cp_size: Any) -> int:
     return integer("cp_size", cp_size, 1, MOST_RANKS)

@@ -19,6 +19,7 @@ from .layout import (
     ownership_named,
     rank_of,
     size_of,
+    slicers_top_k,
 )
 from .offsets import MOST_TOKENS, Offsets, check_total, host_offsets
 from .plan.ownership import Ownership
@@ -53,6 +54,11 @@ def _ownership(tokens: int, size: int, offsets: Offsets | None, layout: Layout |
             "layout='balanced' follows from the documents, but cu_seqlens_padded is None. Pass "
             f"their offsets, which for one document are [0, {tokens}], or layout=Layout.balanced("
             "mask, cp_size)."
+        )
+    if layout == BALANCED and slicers_top_k and size > 1:
+        raise ValueError(
+            "layout='balanced' names other rows than this sparse model's packs have. Use the shard "
+            f"or gather of Partition(Mask.documents(offsets), group, top_k={slicers_top_k[0]})."
         )
     if offsets is None:
         return ownership_named(layout, "x", np.array([0, tokens]), size)

@@ -19,12 +19,11 @@ from te_cp_attention.config import Config
 from te_cp_attention.integrations.imports import after_import
 from te_cp_attention.integrations.megatron import sparse
 from te_cp_attention.integrations.megatron.core_attention import CoreAttention
-from te_cp_attention.integrations.megatron.layouts.cuts import forget_top_k
 from te_cp_attention.integrations.megatron.layouts.patching import impose
 from te_cp_attention.integrations.megatron.mixers import become_served
 from te_cp_attention.integrations.megatron.specs import stock_classes
 from te_cp_attention.integrations.megatron.steps.schedules import follow_steps
-from te_cp_attention.layout import ZIGZAG
+from te_cp_attention.layout import ZIGZAG, slicers_top_k
 
 
 def patch_megatron(settings: Config, undo: ExitStack) -> None:
@@ -33,7 +32,7 @@ def patch_megatron(settings: Config, undo: ExitStack) -> None:
     # This hook comes first, since the layout's own refuses what is not served by then.
     serve = functools.partial(sparse.serve, settings)
     undo.callback(torch_hooks.register_module_module_registration_hook(serve).remove)
-    undo.callback(forget_top_k)
+    undo.callback(slicers_top_k.clear)
     impose(settings.layout or ZIGZAG, undo)
     follow_steps(settings, undo)
     for stock in stock_classes():

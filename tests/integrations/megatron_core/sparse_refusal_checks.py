@@ -10,7 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import csa, dsa, dsa_gqa
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
-from te_cp_attention import Mask
+from te_cp_attention import Mask, unshard
 from te_cp_attention.integrations.megatron import (
     SwitchError,
     disable,
@@ -129,6 +129,9 @@ def check_a_batch_that_was_cut_before_the_model_was_built():
     )
     with raises(ValueError, "top_k"):
         shard_packed_batch(*how, layout="balanced", top_k=0)
+    # The name would put this model's outputs in another order.
+    with raises(ValueError, "top_k=6"):
+        unshard([torch.arange(4)] * 2, cu_seqlens_padded=[0, 8], layout="balanced")
 
 
 def check_a_mask_that_is_not_causal():

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, SwitchError, cannot_follow
 from te_cp_attention.integrations.megatron.masks import LayerMasks
-from te_cp_attention.layout import BALANCED, ZIGZAG, Layout, layout_named, ownership_named
+from te_cp_attention.layout import (
+    BALANCED,
+    ZIGZAG,
+    Layout,
+    layout_named,
+    ownership_named,
+    slicers_top_k,
+)
 from te_cp_attention.mask import Mask
 from te_cp_attention.partition import Partition
 from te_cp_attention.plan.ownership import Ownership
@@ -18,16 +25,11 @@ from te_cp_attention.plan.runs import Ints
 from te_cp_attention.runtime.plans import PACKED_PLANS_KEPT
 from te_cp_attention.uploads import taken
 
-# Of the first sparse model that was built under the switch. A slicer sees no model.
-_top_k: list[int] = []
-
 
 def weigh_for(top_k: int | None) -> None:
-    if top_k and not _top_k:
-        _top_k.append(top_k)
-
-
-forget_top_k = _top_k.clear
+    """A slicer sees no model, so it follows the first sparse one that is built under the switch."""
+    if top_k and not slicers_top_k:
+        slicers_top_k.append(top_k)
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ class Cut:
 
     @staticmethod
     def of(layout: str, offsets: Ints, size: int, rank: int, top_k: int | None = None) -> "Cut":
-        top_k = (top_k or next(iter(_top_k), None)) if layout == BALANCED and size > 1 else None
+        top_k = (
+            (top_k or next(iter(slicers_top_k), None)) if layout == BALANCED and size > 1 else None
+        )
         return Cut(layout, (0, *np.unique(offsets)[1:].tolist()), size, rank, top_k)
 
     @property
