@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 
+from te_cp_attention.integrations.transformers.objections import sparse_layers_of
 from tests.gpu.test_pictures import errors_of, moved
 from tests.support.hugging_face import small_model
 from tests.support.model_checks import Call, each_alone, results_of
@@ -25,8 +26,19 @@ SIZES = {
     | {"n_routed_experts": 2, "num_experts_per_tok": 2, "mlp_layer_types": ["moe"] * 2},
     "qwen4_text": {"num_attention_heads": 16, "head_dim": 256, "hc_lowrank": 16}
     | {"indexer_n_heads": 32, "indexer_head_dim": 128, "indexer_budget": 512}
-    | {"layer_types": ["indexed_attention"] * 2},
+    | {"layer_types": ["indexed_attention"] * 2, "partial_rotary_factor": 0.25},
 }
+
+
+def waits_in_layers(model, group, call):
+    """Where a sparse layer's forward waits for the GPU."""
+    for layer in sparse_layers_of(model.model):
+        layer.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("warn"))
+        layer.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("default"))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        results_of(model, group, call)
+    return [f"{x.filename}:{x.lineno}" for x in seen if "called a synchronizing" in str(x.message)]
 
 
 def errors_in_bf16(place, family, device):
@@ -46,13 +58,16 @@ def errors_in_bf16(place, family, device):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*plain torch")
         found = {name: results_of(model.bfloat16(), place.group, x) for name, x in calls.items()}
-    return errors_of(alone, expected), {name: errors_of(x, expected) for name, x in found.items()}
+    errors = {name: errors_of(x, expected) for name, x in found.items()}
+    waits = waits_in_layers(model, place.group, calls["balanced"]) if device == "cuda" else []
+    return errors_of(alone, expected), errors, waits
 
 
 @pytest.mark.parametrize("family", SIZES)
 def test_bf16_loses_no_more_than_it_does_on_each_document_alone(newest, target, family):
     """A near tie flips a key in bf16, with us or without."""
-    for stock, ours in newest.run(2, errors_in_bf16, family, target.device):
+    for stock, ours, waits in newest.run(2, errors_in_bf16, family, target.device):
         print(f"{family}: errors {ours}, and {stock} without us")
         assert (stock < 0.15).all()
         assert all((x < 2 * stock).all() for x in ours.values()), ours
+        assert not waits

@@ -32,6 +32,7 @@ from tests.support.model_checks import (
     wrong_results,
 )
 from tests.support.model_inputs import counting, packed, padded, texts, words
+from tests.support.newest_transformers import NewestPool
 from tests.support.sweeps import long
 from tests.support.tiny_models import tiny_configs, tiny_model
 
@@ -347,19 +348,28 @@ def test_the_switch_weighs_chosen_keys_and_the_indexer(newest):
 def _with_model(family, has_lora, kind, given):
     model = built(family, "eager")
     given["model"] = with_lora(model, task_type="CAUSAL_LM") if has_lora else model
+    for name in "train_dataset", "eval_dataset":  # Padding on the left would predict a first token.
+        given[name] = given[name].map(lambda x: {"labels": [-100, *x["labels"][1:]]})
 
 
-def trains(place, script, switched):
-    return trainers.run(place if switched else None, script, switched=switched)
+def trains_alone(_, script):
+    return trainers.stock_run(script.with_args(ddp_find_unused_parameters=True))
+
+
+@pytest.fixture(scope="module")
+def alone():
+    pool = NewestPool(1, timeout=240)
+    yield pool
+    pool.close()
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("collator", ["left", "flatten"])
 @pytest.mark.parametrize("family", [GLM, "LoRA", V4, QWEN])
-def test_a_stock_trainer_under_cp_trains_as_on_one_process(newest, family, collator):
+def test_a_stock_trainer_under_cp_trains_as_on_one_process(newest, alone, family, collator):
     """The reference has a row for each document, since transformers lets a pack's meet."""
     edit = partial(_with_model, GLM if family == "LoRA" else family, family == "LoRA")
     script = trainers.Script(collator=collator, edit=edit).with_args(gradient_checkpointing=True)
-    (stock,) = newest.run(1, trains, replace(script, collator="left"), False)
-    for seen in newest.run(2, trains, script, True):
-        trainers.assert_same_run(seen, stock)
+    (stock,) = alone.run(1, trains_alone, replace(script, collator="left"))
+    for seen in newest.run(2, trainers.run, script):
+        trainers.assert_same_run(seen, stock, without=["total_flos"])

@@ -48,7 +48,7 @@ def _serve(inboxes):
     places = {size: _place(size, rank) for size in range(2, len(inboxes) + 1)}
     while True:
         size, function, arguments = pickle.loads(inboxes[rank].recv_bytes())
-        yield function(places[size], *arguments)
+        yield function(places.get(size), *arguments)
 
 
 class Pool:
