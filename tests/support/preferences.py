@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.nn.functional import logsigmoid, pad
 
 from te_cp_attention import functional
-from tests.support.trainers import SIZES, VOCABULARY, Script, model_of, run
+from tests.support.trainers import SIZES, VOCABULARY, Script, assert_same_run, model_of, run
 
 SHARING = {"share_prefixes": True}
 
@@ -163,3 +163,23 @@ def watched_run(place, script, dp_size=1, device="cpu"):
         mock.patch.object(Partition, "gather", gathering),
     ):
         return run(place, script, dp_size, device=device), set(calls), max(widths)
+
+
+def _sharing(script):
+    return replace(script, block=script.block | SHARING)
+
+
+def assert_as_on_one_process(two, script, stock, widest=4):
+    """Under CP, then with shared prefixes, and then with those alone.
+
+    The widest that may be gathered is a router's logits.
+    """
+    for each in script, _sharing(script):
+        for seen, calls, width in two.run(2, watched_run, each):
+            assert_same_run(seen, stock)
+            assert {size for size, _ in calls} == {2}
+            assert ((2, True) in calls) == (each is not script)
+            assert 0 < width <= widest
+    seen, calls, _ = watched_run(None, _sharing(script))
+    assert_same_run(seen, stock)
+    assert (1, True) in calls

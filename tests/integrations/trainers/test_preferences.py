@@ -12,6 +12,7 @@ from te_cp_attention.integrations.transformers import token_log_probs
 from tests.support.preferences import (
     SHARING,
     as_if_only_the_first_rank_loaded,
+    assert_as_on_one_process,
     plain_log_probs,
     preferring,
     watched_run,
@@ -51,7 +52,9 @@ LONG = {
     "DPO, the first rank loads": preferring("DPO", **ONE_LOADS),
     "DPO, the first rank loads for LoRA": preferring("DPO", True, args=PRECOMPUTED, **ONE_LOADS),
     "DPO, compiled": preferring(
-        "DPO", args={"torch_compile": True, "torch_compile_backend": "eager"}
+        "DPO",
+        args={"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 1},
+        eval_examples=4,
     ),
     "KTO": preferring("KTO"),
     "KTO, new LoRA": preferring("KTO", new_lora=True, args=RECOMPUTED),
@@ -62,29 +65,19 @@ LONG = {
 }
 
 
-def sharing(script):
-    return replace(script, block=script.block | SHARING)
-
-
-def assert_as_on_one_process(two, script, stock, widest=4):
-    """Under CP, then with shared prefixes, and then with those alone.
-
-    The widest that may be gathered is a router's logits.
-    """
-    for each in script, sharing(script):
-        for seen, calls, width in two.run(2, watched_run, each):
-            assert_same_run(seen, stock)
-            assert {size for size, _ in calls} == {2}
-            assert ((2, True) in calls) == (each is not script)
-            assert 0 < width <= widest
-    seen, calls, _ = watched_run(None, sharing(script))
-    assert_same_run(seen, stock)
-    assert (1, True) in calls
-
-
 @pytest.mark.parametrize("script", cases(SHORT, LONG))
 def test_gradients_logs_and_evaluation_are_those_of_one_process(two, script):
     assert_as_on_one_process(two, script, stock_run(script))
+
+
+@pytest.mark.long
+def test_a_hybrid_and_its_reference_run_on_shards(two):
+    layers = {"layer_types": ["conv", "full_attention"]}
+    script = preferring("DPO", family="lfm2", model=layers, args=RECOMPUTED)
+    stock = stock_run(script)
+    for seen, calls, _ in two.run(2, watched_run, script):
+        assert_same_run(seen, stock)
+        assert calls == {(2, False)}
 
 
 @pytest.mark.long

@@ -12,16 +12,25 @@ from te_cp_attention.integrations.transformers import SwitchError, register, tok
 from te_cp_attention.integrations.transformers.objections import decoder_of
 from te_cp_attention.integrations.transformers.trainers.calls import WholeBatchModel
 from tests.support.hugging_face import small_model
-from tests.support.model_inputs import PER_TOKEN, illustrated, padded, words
+from tests.support.model_inputs import (
+    PER_TOKEN,
+    counting,
+    illustrated,
+    packed,
+    padded,
+    texts,
+    words,
+)
 from tests.support.preferences import (
     SHARING,
+    assert_as_on_one_process,
     plain_log_probs,
     preferring,
     with_its_own_loss,
 )
 from tests.support.sweeps import long
 from tests.support.tiny_models import tiny_configs, tiny_model
-from tests.support.trainers import Script, failure_of
+from tests.support.trainers import Script, failure_of, stock_run
 
 
 def answered(prompt, length):
@@ -77,11 +86,34 @@ def test_rows_at_other_positions_share_nothing_and_run_as_they_are():
     assert tokens_for_text(None, [5, 9], left=[0]) == 2 * 29
 
 
-def tokens_for_pictures(place, family):
+def test_rows_that_begin_apart_run_as_they_are():
+    inputs = padded(texts([9, 14])).inputs
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    assert compared(None, small_model("llama", "eager", vocab_size=60), inputs, labels) == 2 * 14
+
+
+def test_the_documents_of_a_pack_share_their_prefix():
+    register()
+    model, tokens = small_model("llama", vocab_size=60), []
+    documents = [answered({"input_ids": words(20, seed=0)}, length) for length in (5, 9)]
+    inputs = packed(documents, position_ids=torch.cat(list(map(counting, documents)), 1)).inputs
+    labels = inputs["input_ids"].masked_fill(inputs["position_ids"] < 20, -100)
+    wanted = plain_log_probs(model, labels, **inputs)
+    model.model.norm.register_forward_hook(lambda _, __, x: tokens.append(x.size(1)))
+    whole = WholeBatchModel(model, None, None, False, shares_prefixes=True)
+    torch.testing.assert_close(token_log_probs(whole, labels, **inputs), wanted, rtol=0, atol=1e-4)
+    assert tokens == [18 + 7 + 11]
+
+
+def seeing(family):
     import transformers
 
     kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[transformers.CONFIG_MAPPING[family]]
-    eager = tiny_model(kind, next(tiny_configs(kind, family)), "eager")
+    return tiny_model(kind, next(tiny_configs(kind, family)), "eager")
+
+
+def tokens_for_pictures(place, family):
+    eager = seeing(family)
     one, other = illustrated(eager)
     # The same tokens, and another picture.
     other = one | {name: x for name, x in other.items() if name not in PER_TOKEN}
@@ -105,12 +137,33 @@ def test_pictures_are_part_of_a_prefix(two, family):
         assert on_shards == paired + -paired % 4
 
 
+def _illustrated_pairs(prompts, examples):
+    """As TRL's collator for pictures: the chosen rows, and then the rejected ones."""
+    asked = [prompts[len(x["prompt_ids"]) % 2] for x in examples] * 2
+    lengths = [len(x[name]) for name in ("chosen_ids", "rejected_ids") for x in examples]
+    inputs = padded(list(map(answered, asked, lengths))).inputs
+    ends = torch.tensor([[x["input_ids"].size(1)] for x in asked])
+    is_answer = torch.arange(inputs["input_ids"].size(1)) >= ends
+    return inputs | {"completion_mask": inputs["attention_mask"] * is_answer}
+
+
+def with_pictures(family, kind, given):
+    given["model"], given["ref_model"] = seeing(family), seeing(family)
+    given["data_collator"] = partial(_illustrated_pairs, illustrated(given["model"]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_dpo_trains_on_pictures_as_on_one_process(two, family):
+    script = preferring("DPO", change=partial(with_pictures, family), args={"learning_rate": 1e-3})
+    stock = stock_run(script)
+    assert any("vis" in name and x.any() for name, x in stock["gradients"][0].items())
+    assert_as_on_one_process(two, script, stock)
+
+
 def test_a_block_that_reaches_the_end_of_a_prefix_is_refused():
     """PaliGemma's prompt sees its own last token, of which each answer has a copy."""
-    import transformers
-
-    kind = transformers.PaliGemmaForConditionalGeneration
-    eager = tiny_model(kind, next(tiny_configs(kind, "paligemma")), "eager")
+    eager = seeing("paligemma")
     prompt = illustrated(eager)[0]
     inputs = padded([answered(prompt, length) for length in (3, 4)]).inputs
     inputs["token_type_ids"][:, : prompt["input_ids"].size(1)] = 0

@@ -6,7 +6,7 @@ With `share_prefixes`, with or without a group, the shards are those of a tree.
 """
 
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
@@ -29,7 +29,7 @@ from . import routers
 from .batches import refuse_different_batches, sharded, with_flat_mask
 from .cuts import Cut
 from .gradients import GradientWatch
-from .seams import Seam, inner_model_of, on_shards, on_tree, remove_seams
+from .seams import Seam, inner_model_of, on_shards, on_tree, remove_seam
 from .swap import head_of
 from .trees import TreeCut, tree_cut_of
 
@@ -50,17 +50,26 @@ class WholeBatchModel:
         self._model, self._head, self._group = model, head_of(model), group
         self._layout, self._wants_logits = layout, wants_logits
         self._shares_prefixes = shares_prefixes
+        self._seamed = inner_model_of(self._head), decoder_of(self._head)  # where a seam may be
         self._unsharded: list[Any] = []
         self.gradient_watch, self.has_given_log_probs = watch or GradientWatch(group), False
         self._to_whole_rows()
-        self._is_bare = not wrappers_around(self._head, model)
-        self._is_known = is_known(self._head, model)
+
+    # These two walk all modules, which a batch with nothing to share and no CP does not pay for.
+    @cached_property
+    def _is_bare(self) -> bool:
+        return not wrappers_around(self._head, self._model)
+
+    @cached_property
+    def _is_known(self) -> bool:
+        return is_known(self._head, self._model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_model"), name)
 
     def _to_whole_rows(self) -> None:
-        remove_seams(self._head)
+        for model in self._seamed:
+            remove_seam(model)
         if self._group is not None:
             set_context_parallel_group(self._head, None)
 
@@ -93,8 +102,8 @@ class WholeBatchModel:
         """Check a call, and find its tree if its rows share a prefix."""
         if self._group is not None:
             refuse_different_batches(batch, self._group)
-        if self._is_bare:
-            refuse_unread(self._head, batch)
+            if self._is_bare:
+                refuse_unread(self._head, batch)
         self._to_whole_rows()
         # A loss that the model's own head makes would count a shared token once.
         makes_loss = batch.get("labels") is not None and not batch.get("fused_lm_head")

@@ -57,7 +57,7 @@ class GradientWatch:
 
     def check_loss(self, loss: Tensor) -> None:
         """Before the backward. Its gradient may enter a call on shards only through a gather."""
-        for node, _ in edges_behind([loss], self._is_whole):
+        for node, _ in edges_behind([loss] if self._calls else [], self._is_whole):
             if any(node._sequence_nr() in call for call in self._calls):
                 raise NotImplementedError(
                     "The loss reads a tensor from inside the model, as a forward hook would take "

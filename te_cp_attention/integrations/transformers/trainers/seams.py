@@ -105,7 +105,7 @@ def _objections_to_tree(
 
 
 class Seam:
-    """Takes the calls of `model` until `remove_seams`, and has `run` make them on shards.
+    """Takes the calls of `model` until `remove_seam`, and has `run` make them on shards.
 
     It returns whole results, or if `is_open` the shards, for a head that treats each token alone.
     """
@@ -138,7 +138,6 @@ class Seam:
         return output.to_tuple() if given.get("return_dict") is False else output
 
 
-def remove_seams(head: Any) -> None:
-    for model in inner_model_of(head), decoder_of(head):
-        if vars(model).pop(SEAM, None) is not None:
-            set_context_parallel_group(model, None)
+def remove_seam(model: Any) -> None:
+    if vars(model).pop(SEAM, None) is not None:
+        set_context_parallel_group(model, None)

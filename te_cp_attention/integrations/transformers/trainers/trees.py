@@ -4,6 +4,7 @@ Only the decoder sees the tree. The model around it puts pictures among the toke
 positions and masks from them, on whole rows as ever.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....adapters.transformers import TOKEN_TYPES
+from ....adapters.transformers import MARKERS, TOKEN_TYPES
 from ....layout import BALANCED, Layout
 from ....mask import Mask
 from ....partition import Partition
 from ....plan.runs import Ints, expand_runs
 from ....plan.slices import UNBOUNDED, Slices
-from ....prefixes import PrefixTree, prefix_tree
+from ....prefixes import LEAST_SHARE, PrefixTree, prefix_tree
 from ....runtime.groups import ranks_of
 from ....uploads import beside
 from ..batches import Batch, encoded_pack
@@ -85,6 +86,19 @@ def _pictures_of_rows(batch: dict[str, Any], ids: Tensor, config: Any) -> Tensor
     return numbers % (len(ids) // 2) if is_paired else numbers
 
 
+def _begin_apart(batch: dict[str, Any]) -> bool:
+    """Whether a glance shows that nothing is shared. Reading the documents takes far longer."""
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    is_marked = any(name in batch for name in ("position_ids", *MARKERS))
+    if is_marked or not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        return False
+    real = mask.cpu().numpy()
+    if not real[:, 0].all() or real.max() > 1:  # padding on the left, or numbered documents
+        return False
+    starts = ids[:, : math.ceil(LEAST_SHARE * real.sum(1).min())].tolist()
+    return len(set(map(tuple, starts))) == len(starts)
+
+
 def tree_cut_of(
     batch: dict[str, Any],
     targets: Tensor | None,
@@ -93,7 +107,7 @@ def tree_cut_of(
     layout: str | None,
 ) -> TreeCut | None:
     """None if nothing is shared. `batch` comes from `with_flat_mask`, and `targets` are shifted."""
-    if "input_ids" not in batch:
+    if "input_ids" not in batch or _begin_apart(batch):
         return None
     pack, positions = read_batch(batch, head)
     if len(pack.starts) < 2:
