@@ -15,6 +15,7 @@ INDEXED_LAYER = "indexed_attention"
 POOLED_LAYERS = "compressed_sparse_attention", "heavily_compressed_attention"
 SPARSE_LAYERS = INDEXED_LAYER, *POOLED_LAYERS
 COUNTS = "compression"  # where such a layer finds its second mask, beside that of its window
+CACHE, COMPRESSOR = "cache", "compressor"  # a layer's argument, and its name for the pooled keys
 
 COUNTS_MASK, CHOSEN_MASK = "create_compression_mask", "build_attention_mask_from_topk"
 PREPARE_KEYS, SELECT_TOKENS = "prepare_indexer_keys", "select_indexer_tokens"

@@ -182,6 +182,22 @@ def test_a_recompute_finds_its_own_microbatch(newest, family, is_reentrant):
     newest.run(2, recomputes_its_own_batch, family, is_reentrant)
 
 
+def under_autocast(place, family):
+    """Every key is chosen, since rounding would change a choice."""
+    model, eager = both(family, **{"indexer_budget" if family == QWEN else "index_topk": 24})
+    with torch.autocast("cpu", torch.bfloat16):
+        found = results_of(model, place.group, Call(pack_of(LENGTHS), None, True))
+    expected = each_alone(eager, texts(LENGTHS)).logits
+    assert all(x.isfinite().all() for x in found.gradients.values())
+    return float((found.logits - expected).norm(dim=1).median() / expected.norm(dim=1).median())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [GLM, V4, QWEN])
+def test_autocast_only_rounds(newest, family):
+    assert all(error < 0.05 for error in newest.run(2, under_autocast, family))
+
+
 def with_lora(model, **options):
     from peft import LoraConfig, get_peft_model
 

@@ -60,6 +60,11 @@ def _layers(**lists):
     return {"layer_types": None, "num_hidden_layers": len(lists["mlp_layer_types"])} | lists
 
 
+# Their defaults have a window in no layer, or in all.
+WITH_OPTIONAL_WINDOWS = (
+    r"qwen2(_moe|_vl_text|_5_vl_text|_5_omni_text)?|qwen3|cohere_compass_text"
+    r"|dots1|laguna|mellum|ministral|smollm3|step3p5"
+)
 # Where a config's defaults are incomplete or do not survive shrinking, by model type.
 CHANGES = {
     r"(qwen2.*|paddleocr|glm4v|glm_ocr).*_text": MROPE,
@@ -150,6 +155,16 @@ CHANGES = {
 }
 
 
+def _with_windows(settings):
+    """In every other layer."""
+    kinds, ropes = ("full_attention", "sliding_attention"), settings["rope_parameters"]
+    changes = {"layer_types": [kinds[n % 2] for n in range(settings["num_hidden_layers"])]}
+    changes |= {"use_sliding_window": True} if "use_sliding_window" in settings else {}
+    if ropes and kinds[0] in ropes:
+        changes["rope_parameters"] = {x: dict(ropes.get(x) or ropes[kinds[0]]) for x in kinds}
+    return changes | {"sliding_window": 6}
+
+
 def _shrunk(key, value):
     if isinstance(value, dict):
         shrunk = {name: _shrunk(str(name), each) for name, each in value.items()}
@@ -162,6 +177,8 @@ def _shrunk(key, value):
         for pattern, changes in CHANGES.items():
             if re.fullmatch(pattern, value.get("model_type", "")):
                 shrunk |= copy.deepcopy(changes)
+        if re.fullmatch(WITH_OPTIONAL_WINDOWS, value.get("model_type", "")):
+            shrunk |= _with_windows(shrunk)
         return shrunk
     if key == "mrope_section" and value:
         return [2, 3, 3] if len(value) == 3 else [2] * len(value)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ....adapters.transformers import SLIDING_LAYER, cache_in, without_caches
-from ....adapters.transformers_sparse import COUNTS, is_sparse, pool_of
+from ....adapters.transformers_sparse import CACHE, COUNTS, is_sparse, pool_of
 from ..forwards import NAME, comparing, group_of
 from ..hybrids.masks import note_unfilled
 from ..inputs import Call, by_name
@@ -43,4 +43,4 @@ def _call(layer: Any, plain: Call, given: dict[str, Any]) -> Any:
     if has_window:  # The layer joins this to the mask of its pooled keys, of which it gets none.
         masks = masks | {SLIDING_LAYER: x.new_empty(len(x), 1, x.size(1), 0)}
     with attending(call):
-        return plain(**without_caches(given) | {"attention_mask": masks, "cache": call})
+        return plain(**without_caches(given) | {"attention_mask": masks, CACHE: call})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....adapters.transformers_sparse import COMPRESSOR
 from ....mixers.sparse.pooling import Groups
 from ..masks import CausalMask
 from .scores import Scores
@@ -48,7 +49,7 @@ class Attending:
     def update_compressed_states(self, keys: Tensor, *_: Any, name: str = "", **__: Any) -> Any:
         """The indexer goes on with a symbol, and the compressor with no keys at all."""
         rows = self.rows(keys) if self.groups is None else self.groups.spread(keys)
-        if name != "compressor":
+        if name != COMPRESSOR:
             return Scores(rows)
         assert self.groups is not None
         self.kv, self.pool = rows.to(self.dtype), self.groups.pool
