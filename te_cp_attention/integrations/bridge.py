@@ -47,7 +47,7 @@ def process_config_with_overrides(
 
 def _settings(path: str | os.PathLike[str] | None, overrides: list[str]) -> Config:
     from megatron.bridge.training.utils.omegaconf_utils import parse_hydra_overrides
-    from omegaconf import OmegaConf  # type: ignore[import-not-found]
+    from omegaconf import OmegaConf
 
     if not overrides:
         if path is None:

@@ -261,7 +261,7 @@ def cut_elsewhere(layout: str) -> SwitchError:
     return cannot_follow(
         layout,
         "this batch was not cut by shard_packed_batch or by Megatron's get_batch_on_this_cp_rank. "
-        "A caller that slices zigzag itself, as NeMo, verl and ms-swift do, would put tokens at "
+        "A caller that slices zigzag itself, as NeMo and ms-swift do, would put tokens at "
         "wrong positions",
         "Give one of those the batch with its offsets, and give the model what it returns",
     )
