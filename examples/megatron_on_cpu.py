@@ -4,6 +4,7 @@ This patches torch for the rest of the process. It is for demos and tests only.
 """
 
 import functools
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -91,6 +92,8 @@ def _allow_importing_megatron_0_21() -> None:
     if importlib.util.find_spec("triton") is None:
         for module in _IMPORT_TRITON:
             sys.modules[f"megatron.core.{module}"] = mock.MagicMock()
+        if importlib.metadata.version("megatron-core").startswith("0.18."):
+            sys.modules["megatron.core.transformer.moe.paged_stash"] = mock.MagicMock()
     if sys.version_info < (3, 12):
         warn = warnings.warn
 

@@ -1,4 +1,4 @@
-"""Wait for a module to be imported."""
+"""Wait for a module to be imported, and replace functions that others have imported."""
 
 import importlib.util
 import sys
@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+Function = Callable[..., Any]
 
 
 def after_import(name: str, action: Callable[[], None], undo: ExitStack) -> None:
@@ -44,3 +46,17 @@ class _ImportWatcher:
 
             spec.loader.exec_module = execute_then_act
         return spec
+
+
+def replace_everywhere(functions: dict[Function, Function], undo: ExitStack) -> None:
+    rebind(functions)
+    undo.callback(rebind, {new: old for old, new in functions.items()})
+
+
+def rebind(functions: dict[Function, Function]) -> None:
+    """In every module, since Megatron and the script may have imported them by name already."""
+    by_id = {id(old): new for old, new in functions.items()}  # Not every global can be hashed.
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
+            names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})

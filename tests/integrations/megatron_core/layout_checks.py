@@ -67,6 +67,16 @@ def check_a_rope_gpt_with_a_pipeline_and_recompute():
     _assert_matches_stock({"cp": 2, "pp": 2, **RECOMPUTE}, num_layers=2)
 
 
+def check_megatron_cuts_each_document_in_zigzag_without_te():
+    """As for `pretrain_gpt.py --sft`. The last document is followed by padding."""
+    lengths = [[8, 40, 13]]
+    expected = packs.on_each_document(config_for(num_layers=2), lengths)
+    found = _step(config_for(cp=2, pp=2, num_layers=2), _by_megatron, lengths, "zigzag")
+    _assert_close(found, expected)
+    with raises(ValueError, "divisible|multiple"):
+        packs.cut_by_megatron(documents_of([3, 61]))
+
+
 def check_the_comparison_sees_wrong_positions():
     expected = packs.on_each_document(config_for(num_layers=1), PACKS[:1])
     with packs.wrong_positions():

@@ -65,7 +65,8 @@ SUITES = {
         [*RECENT, *EVERY_RELEASE, *HYBRIDS, *SPARSE, *STEPS, "bridge_checks"],
         {"megatron-bridge": "0.8.0"},
     ),
-    **dict.fromkeys(("0.20.1", "0.19.2", "0.17.1"), (LAYOUTS, {})),
+    "0.20.1": (LAYOUTS, {}),
+    **dict.fromkeys(("0.19.2", "0.18.2", "0.17.1"), ([*LAYOUTS, "validation_checks"], {})),
     "0.14.0": ([*EVERY_RELEASE, "nemo2_checks"], {"nemo-toolkit": "2.5.3", "nemo-run": "0.11.1"}),
     "0.12.3": ([*EVERY_RELEASE, "nemo1_checks"], {"nemo-toolkit": "2.3.2"}),
 }

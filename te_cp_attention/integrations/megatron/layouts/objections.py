@@ -57,6 +57,10 @@ def framework_layout(config: Any) -> str:
     return getattr(config, "attention_cp_layout", ZIGZAG)
 
 
+def has_dynamic_cp(config: Any) -> bool:
+    return any(getattr(config, name, False) for name in _SCHEDULERS)
+
+
 def is_imposed(layout: str, config: Any) -> bool:
     """Whether this model needs our patches to work in `layout`."""
     return getattr(config, "context_parallel_size", 1) > 1 and layout != framework_layout(config)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from torch.nn.modules import module as torch_hooks
 
 from te_cp_attention.adapters import megatron as adapter
-from te_cp_attention.integrations.imports import after_import
+from te_cp_attention.integrations.imports import after_import, rebind, replace_everywhere
 from te_cp_attention.integrations.megatron.errors import WHOLE_ROW, cannot_follow
 from te_cp_attention.integrations.megatron.layouts import (
     checks,
     objections,
     recent,
+    reports,
     rolling,
     rotary,
     slicers,
@@ -92,6 +93,13 @@ _READERS = [
         "tensor shifts dims cp_group packed_seq_params return_sum? cp_layout? fill_value?",
     ),
 ]
+_THD_SLICER = _Target(
+    "utils",
+    "get_thd_batch_on_this_cp_rank",
+    slicers.cut_thd_batch,
+    "batch cu_seqlens cu_seqlens_padded max_seqlen cp_size cp_rank",
+    is_optional=True,
+)
 _SLICERS = [
     _Target(
         "utils",
@@ -99,13 +107,7 @@ _SLICERS = [
         slicers.cut_batch,
         f"batch cp_group use_contiguous_cp? {_HOW_TO_CUT}",
     ),
-    _Target(
-        "utils",
-        "get_thd_batch_on_this_cp_rank",
-        slicers.cut_thd_batch,
-        "batch cu_seqlens cu_seqlens_padded max_seqlen cp_size cp_rank",
-        is_optional=True,
-    ),
+    _THD_SLICER,
     _Target(
         "context_parallel.utils",
         "get_batches_on_this_cp_rank",
@@ -123,6 +125,17 @@ _SLICERS = [
     ),
 ]
 _ZIGZAG_SLICER = _Target("utils", "get_batch_on_this_cp_rank", slicers.note_cut, "batch ...")
+# These cut each document in zigzag, with a kernel of TE's.
+_SLICERS_THAT_NEED_TE = [
+    _THD_SLICER,
+    *(
+        _Target("utils", name, slicers.cut_documents, "batch cp_group", is_optional=True)
+        for name in (
+            "get_sft_batch_on_this_cp_rank",  # its name in megatron-core 0.18
+            "_get_batch_on_this_cp_rank_per_document_balancing",
+        )
+    ),
+]
 _WHOLE_ROW_SLICERS = (
     "get_pretrain_batch_on_this_cp_rank",  # its name in megatron-core 0.18
     "_get_batch_on_this_cp_rank_per_sequence_balancing",
@@ -150,13 +163,15 @@ def guard_whole_row_slicer() -> None:
         if original is not None and not hasattr(original, "te_cp_guard"):
             guard = _calling(original, ZIGZAG, slicers.cut_whole_row)
             vars(guard)["te_cp_guard"] = True
-            _rebind({original: guard})
+            rebind({original: guard})
 
 
 def impose(layout: str, undo: ExitStack) -> None:
     """Zigzag suits any release: only a pack that was cut as a whole row needs one that we know."""
     guard_whole_row_slicer()
     wanted = [*_DOORS, *_READERS, *([_ZIGZAG_SLICER] if layout == ZIGZAG else _SLICERS)]
+    if layout == ZIGZAG and getattr(_module("utils"), "tex", None) is None:
+        wanted += _SLICERS_THAT_NEED_TE
     if adapter.is_known_release():
         wanted.append(_HYBRID_DOOR)
     wanted = [target for target in wanted if not target.is_optional or _exists(target)]
@@ -182,6 +197,7 @@ def impose(layout: str, undo: ExitStack) -> None:
     undo.callback(recent.forget)
     for module, names in _ZIGZAG_ONLY.items():
         after_import(module, functools.partial(_forbid, module, names, layout, undo), undo)
+    after_import(reports.TRAINING, functools.partial(_share_reports, layout, undo), undo)
     if layout == ZIGZAG:
         return
     refuse = functools.partial(objections.refuse_part, layout)
@@ -253,6 +269,12 @@ def _forbid(module: str, names: tuple[str, ...], layout: str, undo: ExitStack) -
     replace_everywhere({f: _following(f, layout, refuse) for f in functions}, undo)
 
 
+def _share_reports(layout: str, undo: ExitStack) -> None:
+    original = getattr(sys.modules[reports.TRAINING], "evaluate", None)
+    if original and "forward_step_func" in inspect.signature(original).parameters:
+        replace_everywhere({original: _following(original, layout, reports.evaluate)}, undo)
+
+
 def _calling(
     original: Function,
     layout: str,
@@ -285,17 +307,3 @@ def _following(
         return replacement(call) if _followed == [layout] else call.proceed()
 
     return _calling(original, layout, unless_disabled, why_not)
-
-
-def replace_everywhere(functions: dict[Function, Function], undo: ExitStack) -> None:
-    _rebind(functions)
-    undo.callback(_rebind, {new: old for old, new in functions.items()})
-
-
-def _rebind(functions: dict[Function, Function]) -> None:
-    """In every module, since Megatron and the script may have imported them by name already."""
-    by_id = {id(old): new for old, new in functions.items()}  # Not every global can be hashed.
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")  # without waking a lazy module
-            names.update({k: by_id[id(v)] for k, v in list(names.items()) if id(v) in by_id})

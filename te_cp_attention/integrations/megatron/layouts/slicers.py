@@ -68,6 +68,15 @@ def cut_batch(call: PatchedCall) -> dict[str, Any]:
     return batch
 
 
+def cut_documents(call: PatchedCall) -> dict[str, Any]:
+    """Megatron's zigzag over each document of a pack, where the TE that it needs is missing."""
+    batch, (size, rank) = call["batch"], size_and_rank(call["cp_group"])
+    if size > 1:
+        offsets, cut = _offsets_and_cut(batch, ZIGZAG, size, rank)
+        _cut_pack(batch, [key for key in batch if key in _PER_TOKEN], cut, offsets)
+    return batch
+
+
 def cut_whole_row(call: PatchedCall) -> dict[str, Any]:
     """Megatron's zigzag over a whole row, which from 0.19 on is also given packs.
 
