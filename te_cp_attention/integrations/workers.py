@@ -23,7 +23,7 @@ from ..config import Config, ConfigError, load_config
 from .errors import FAILURE_STATUS, SwitchError
 
 VARIABLE = "TE_CP_SWITCH"
-MEGATRON, TRAINERS = "megatron", "trainers"
+AUTOMODEL, MEGATRON, TRAINERS = "automodel", "megatron", "trainers"
 _SITE = str(Path(__file__).with_name("worker_site"))
 
 

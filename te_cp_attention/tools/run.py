@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..config import ConfigError
+from ..integrations import automodel
 from ..integrations.errors import FAILURE_STATUS, SwitchError
 from ..integrations.megatron import disable, enable, verify
 from ..integrations.transformers.trainers import switch as trainers
@@ -42,6 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if options.module and not _is_importable(command[0]):
         raise ConfigError(f"there is no module '{command[0]}'. For a script's path, leave out -m.")
     trainers.watch(settings := enable(options.config))
+    automodel.enable(settings)
     try:
         with ExitStack() as undo:
             take_block_from_recipes(settings, undo)
@@ -52,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
         return FAILURE_STATUS
     finally:
         trainers.disable()
+        automodel.disable()
         disable()
     return 0
 

@@ -1,4 +1,4 @@
-"""Turn a switch on in a worker, if it ever imports Megatron, or the models of transformers.
+"""Turn a switch on in a worker, if it ever imports Megatron, Automodel or transformers' models.
 
 Every Python process below the launcher runs this at start-up, so it imports nothing heavy.
 """
@@ -14,6 +14,7 @@ _TRAINERS = "te_cp_attention.integrations.transformers.trainers.switch"
 # Every module that a switch patches is listed, since it cannot patch one that is half imported.
 _SWITCH_FOR_IMPORT = {
     "megatron": _MEGATRON,
+    "nemo_automodel": "te_cp_attention.integrations.automodel.switch",
     "transformers.modeling_utils": _TRAINERS,
     "transformers.trainer": _TRAINERS,
     "trl.trainer.sft_trainer": _TRAINERS,
