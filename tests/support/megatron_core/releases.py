@@ -54,17 +54,23 @@ def wheel(name, version):
         with zipfile.ZipFile(next(scratch.glob("*.whl"))) as archive:
             archive.extractall(scratch / "ready")
 
-    return _cached(f"{name}-{version}", unpack)
+    return cached(f"{name}-{version}", unpack)
+
+
+def packages(purpose, *requirements):
+    """Without their dependencies, in one folder."""
+
+    def install(scratch):
+        _pip("install", *requirements, "--no-compile", f"--target={scratch / 'ready'}")
+
+    return cached(f"{purpose}-packages-{sys.implementation.cache_tag}", install)
 
 
 def small_packages():
-    def install(scratch):
-        _pip("install", *SMALL_PACKAGES, "--no-compile", f"--target={scratch / 'ready'}")
-
-    return _cached(f"small-packages-{sys.implementation.cache_tag}", install)
+    return packages("small", *SMALL_PACKAGES)
 
 
-def _cached(name, fill):
+def cached(name, fill):
     folder = ROOT / ".cache" / name
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
