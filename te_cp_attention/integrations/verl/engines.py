@@ -4,7 +4,6 @@ import functools
 import importlib
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,9 @@ import torch.distributed as dist
 
 from te_cp_attention.adapters import verl as adapter
 from te_cp_attention.config import Config
+from te_cp_attention.integrations.imports import rebind
 from te_cp_attention.integrations.megatron import enable
 from te_cp_attention.integrations.megatron.inventory import announce
-from te_cp_attention.integrations.megatron.layouts.patching import replace_everywhere
 from te_cp_attention.integrations.verl import objections, packs, steps
 from te_cp_attention.integrations.verl.routers import Routers, loss_by_microbatch
 from te_cp_attention.layout import BALANCED, ZIGZAG
@@ -41,7 +40,7 @@ def _patch_verl() -> None:
     util, engine = map(importlib.import_module, (adapter.PACKING, adapter.MEGATRON))
     prepare = engine.prepare_micro_batches
     functions = packs.replacements(util) | {prepare: steps.following_deals(prepare)}
-    replace_everywhere(functions, ExitStack())
+    rebind(functions)
 
 
 class Served:

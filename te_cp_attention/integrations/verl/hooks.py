@@ -14,8 +14,7 @@ from typing import Any
 from te_cp_attention.adapters import verl as adapter
 from te_cp_attention.config import ConfigError, load_config
 from te_cp_attention.integrations import workers
-from te_cp_attention.integrations.imports import after_import
-from te_cp_attention.integrations.megatron.layouts.patching import replace_everywhere
+from te_cp_attention.integrations.imports import after_import, rebind
 from te_cp_attention.integrations.verl import engines, minibatches
 from te_cp_attention.integrations.verl.objections import refuse_moved_hooks
 
@@ -59,7 +58,7 @@ def _hook_converter(module: Any) -> None:
         return original(config, *args, **kwargs)
 
     validate = minibatches.warning_of_parted_groups(module.validate_config)
-    replace_everywhere({original: convert, module.validate_config: validate}, _for_good)
+    rebind({original: convert, module.validate_config: validate})
 
 
 def _hook_trainer(module: Any) -> None:

@@ -1,7 +1,5 @@
 """verl, a megatron-core that it can import, what else it needs, and a tiny model's sizes."""
 
-import sys
-
 from tests.support.megatron_core import releases
 
 MEGATRON = "0.19.2"  # verl 0.9.1 imports a module that 0.20 has dropped.
@@ -19,9 +17,5 @@ MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCA
 
 
 def folders():
-    def install(scratch):
-        releases._pip("install", *NEEDS.split(), "--no-compile", f"--target={scratch / 'ready'}")
-
-    needs = releases._cached(f"verl-needs-{sys.implementation.cache_tag}", install)
     wheels = releases.wheel("verl", "0.9.1"), releases.wheel("megatron-core", MEGATRON)
-    return [*wheels, releases.small_packages(), needs]
+    return [*wheels, releases.small_packages(), releases.packages("verl", *NEEDS.split())]
