@@ -37,6 +37,12 @@ LONG = {
     "DPO, weighted": preferring("DPO", args={"use_weighting": True} | RECOMPUTED),
     "DPO, new LoRA": preferring("DPO", new_lora=True, args=RECOMPUTED),
     "DPO, trained LoRA": preferring("DPO", lora={}),
+    "DPO, trained LoRA, tied and kept whole": preferring(
+        "DPO", lora={}, model={"tie_word_embeddings": True}, fsdp={"reshard_after_forward": False}
+    ),
+    "DPO, new LoRA, FSDP's recompute": preferring(
+        "DPO", new_lora=True, fsdp={"activation_checkpointing": True}
+    ),
     "DPO, precomputed": preferring("DPO", args=PRECOMPUTED),
     "DPO, precomputed with LoRA": preferring("DPO", new_lora=True, args=PRECOMPUTED),
     "DPO, experts": preferring("DPO", **EXPERTS),
