@@ -154,8 +154,8 @@ def multi_token_prediction_without_te():
 
 def check_multi_token_prediction():
     fields = {"num_layers": 2, "mtp_num_layers": 2, "mtp_loss_scaling_factor": 1.0}
-    # With any attention, 0.16 and 0.17 fail to recompute all of such a layer on packed input.
-    recompute = {"recompute_granularity": "selective"} if __version__ < "0.18" else RECOMPUTE
+    # With any attention, 0.16 to 0.18 fail to recompute all of such a layer on packed input.
+    recompute = {"recompute_granularity": "selective"} if __version__ < "0.19" else RECOMPUTE
     with multi_token_prediction_without_te():
         _assert_matches_stock({"cp": 2, "pp": 2, **recompute}, **fields)
 
