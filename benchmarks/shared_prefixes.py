@@ -125,12 +125,13 @@ def main() -> None:
         Job(TINY_LAYERS, 64, 8, "cpu") if options.tiny else Job(LLAMA_8B_LAYERS, 8192, 1024, "cuda")
     )
     pairs, runs = pairs_for(job, WARM_UP + 2 * options.steps), []
-    for shares in True, False:  # So what the first run leaves in a cache can only help the peer.
+    # The first run is not counted. It builds the kernels for rows that share nothing, for both.
+    for shares in False, True, False:
         with tempfile.TemporaryDirectory() as folder:
             runs.append(train(job, pairs, shares, folder))
         gc.collect()
         forget_plans()
-    (shared, found), (plain, wanted) = runs
+    _, (shared, found), (plain, wanted) = runs
     print("| Pairs | Without the key, ms | With it, ms | Speed-up: median, least, most |")
     print("|---|---|---|---|")
     names = f"prompts of {job.prompt}, answers of {job.answer}", "nothing to share"

@@ -28,7 +28,7 @@ from examples.verl_job import ACTOR, actor_of, import_verl, job_config, rollouts
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STOCK, PLAIN, SHARED = "verl with TE's attention", "without the key", "share_prefixes"
 BLOCKS = {STOCK: {"enabled": False}, PLAIN: {"layout": "balanced"}, SHARED: {SHARED: True}}
-ROLLOUTS = 8
+ROLLOUTS, WARM_UP = 8, 3
 
 
 def job_for(options: Any, folder: Path) -> Any:
@@ -76,13 +76,13 @@ def timed(actor: Any, batch: Any) -> tuple[float, float]:
 
 
 def steps_of(actors: dict[str, Any], options: Any, groups: int, answers: int) -> dict[str, Any]:
-    """The actors alternate. A first step of one group builds kernels, and is not counted."""
+    """The actors alternate. The first steps build and compile kernels, and are not counted."""
     results = defaultdict(list)
-    for step in range(1 + options.steps):
-        batch = batch_for(options, groups if step else 1, answers, seed=answers * 1000 + step)
+    for step in range(WARM_UP + options.steps):
+        batch = batch_for(options, groups, answers, seed=answers * 1000 + step)
         for name, actor in actors.items():
             results[name].append(timed(actor, batch))
-    return {name: np.array(each[1:]).T for name, each in results.items()}
+    return {name: np.array(each[WARM_UP:]).T for name, each in results.items()}
 
 
 def report(title: str, results: dict[str, Any]) -> None:
@@ -96,9 +96,8 @@ def report(title: str, results: dict[str, Any]) -> None:
 
 def compare(job: Any, options: Any) -> None:
     stock = {}
-    if (
-        DEVICE == "cuda"
-    ):  # It runs before the switch is on. Megatron's own attention takes no packs.
+    # Stock runs before the switch is on, and only with TE: Megatron's own attention takes no packs.
+    if DEVICE == "cuda":
         stock = steps_of(actors_for(job, STOCK), options, options.groups, ROLLOUTS)
         gc.collect()
     actors = actors_for(job, PLAIN, SHARED)
@@ -110,7 +109,7 @@ def compare(job: Any, options: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = {"layers": 4, "hidden": 4096, "vocabulary": 16_000, "prompt": 8192, "answer": 1024}
-    for name, default in (sizes | {"groups": 2, "steps": 3}).items():
+    for name, default in (sizes | {"groups": 2, "steps": 6}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--room", type=int, help="verl's ppo_max_token_len_per_gpu")
     options = parser.parse_args()
