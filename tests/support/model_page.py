@@ -106,7 +106,8 @@ def _read(written):
     for title, text in re.findall(r"### (.*)\n\n((?:\|.*\n)+)", written):
         lines = text.splitlines()[2:]
         tables[title] = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-    versions = {row[0]: {title: {} for title in LISTS} for row in tables.pop("Counts", ())}
+    opening = written.partition("###")[0]
+    versions = {x: {title: {} for title in LISTS} for x in re.findall(r"`(.*?)`", opening)}
     for title, rows in tables.items():
         for *row, models in rows:
             for model_type, text in re.findall(r"`(.*?)`(?: \((.*?)\))?", models):
@@ -126,7 +127,7 @@ def write(version, swept, is_whole):
         for title, rows in swept.items()
     }
     versions = dict(sorted(versions.items(), key=lambda item: Version(item[0])))
-    parts = ["### Counts", counts(versions)]
+    parts = [f"The lists cover transformers {', '.join(f'`{x}`' for x in versions)}."]
     for title in LISTS:
         parts += [f"### {title}", _list(versions, title)]
     PAGE.write_text(opening + MARKER + "\n" + "\n\n".join(parts) + "\n")
