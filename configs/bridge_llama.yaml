@@ -1,5 +1,5 @@
 # Overrides for a Megatron-Bridge Llama recipe: CP, an interleaved pipeline and recompute, on a
-# multiple of 4 GPUs. The block acts only through the routes in docs/megatron-bridge.md.
+# multiple of 4 GPUs. The block acts only through the routes in docs/nemo.md.
 model:
   context_parallel_size: 2
   pipeline_model_parallel_size: 2

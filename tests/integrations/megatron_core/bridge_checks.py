@@ -66,7 +66,7 @@ def _stock_step():
 
 def check_a_provider_takes_a_step_as_documented():
     expected = _stock_step()
-    cfg = run_snippet("megatron-bridge.md", "integrations.bridge", cfg=Recipe(_provider()))["cfg"]
+    cfg = run_snippet("nemo.md", "integrations.bridge", cfg=Recipe(_provider()))["cfg"]
     chunks = _provide(cfg.model)
     assert len(chunks) == 2 and cfg.model.recompute_granularity == "full"
     assert [slot.cp_comm_type for slot in steps.slots(*chunks)] == ["all_gather"] * 2

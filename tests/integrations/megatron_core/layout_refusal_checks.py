@@ -261,6 +261,6 @@ def check_the_manuals_example_runs_and_reports_its_layout():
     given = {"whole": whole, "cu_seqlens": offsets, "cp_size": size, "cp_rank": rank}
     given |= {"seq_length": 62, "build_model": lambda: gpt(small_config(cp=2, num_layers=1))}
     with announcements() as lines:
-        names = run_snippet("megatron-balanced.md", "shard_packed_batch(", **given)
+        names = run_snippet("megatron-batches.md", "build_model()", **given)
     assert names["losses"].shape == (1, 31)
     assert torch.distributed.get_rank() != 0 or "layout=balanced" in lines[0]

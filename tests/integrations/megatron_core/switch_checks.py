@@ -176,7 +176,7 @@ def check_the_documented_layer_spec_and_packed_batch():
     model.load_state_dict(stock.state_dict())
     given = {"tokens": text[:, :-1], "labels": text[:, 1:], "cu_seqlens": [0, 7, 20]}
     given |= {"cp_size": 2, "cp_rank": parallel_state.get_context_parallel_rank()}
-    names = run_snippet("megatron.md", "pad_to=", model=model, seq_length=TOKENS, **given)
+    names = run_snippet("megatron-batches.md", "loss_mask", model=model, seq_length=TOKENS, **given)
     loss = names["loss"].detach()
     dist.all_reduce(loss, group=parallel_state.get_context_parallel_group())
     close(loss, expected)
