@@ -48,6 +48,7 @@ def options_of(command, line):
 
 
 @pytest.mark.usefixtures("target")  # It surveys the GPU, if there is one.
+@pytest.mark.long
 def test_doctor_survives_libraries_that_print_raise_and_crash(tmp_path):
     (tmp_path / "flash_attn.py").write_text("print('hello'); raise OSError('undefined symbol: x')")
     (tmp_path / "transformer_engine.py").write_text("import os; os.kill(os.getpid(), 9)")
@@ -239,6 +240,7 @@ def test_check_alone_exits_with_1(tmp_path, target, fault, words):
     assert re.search(words, done.stdout + done.stderr, re.DOTALL)
 
 
+@pytest.mark.long
 def test_check_under_torchrun_follows_the_config(tmp_path, target):
     (config := tmp_path / "recipe.yaml").write_text("cp_attention: {cp_comm_type: [a2a, p2p, a2a]}")
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"

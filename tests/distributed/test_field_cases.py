@@ -19,7 +19,6 @@ from tests.support.cases import (
     module_for,
     results_of,
 )
-from tests.support.sweeps import long
 
 
 def pack(real, rooms=None):
@@ -140,7 +139,8 @@ def many_documents(place, target, comm_type, count):
         torch.testing.assert_close(found.float(), whole.flatten(0, 1)[held], atol=bound, rtol=0)
 
 
-@pytest.mark.parametrize("comm_type", ["p2p", long("a2a")])
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+@pytest.mark.long
 def test_a_pack_of_65536_documents(ranks, target, comm_type):
     target = target if target.device == "cuda" else target._replace(dim=2)
     ranks.run(2, many_documents, target, comm_type, 65_536)

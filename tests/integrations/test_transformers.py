@@ -283,6 +283,7 @@ def real_weights_match(place, device, folder):
     assert_matches(model, given, place.group)
 
 
+@pytest.mark.long
 def test_smollm2_logits_and_gradients_match_at_cp_2(ranks, target, smol):
     ranks.run(2, real_weights_match, target.device, smol)
 

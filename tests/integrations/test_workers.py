@@ -69,6 +69,7 @@ def test_run_reaches_the_trainer_of_a_child(tmp_path, start):
     assert done.returncode == 0 and SWAPPED in done.stderr, done.stderr
 
 
+@pytest.mark.long
 def test_a_child_may_import_trls_trainer_before_anything_else(tmp_path):
     pytest.importorskip("trl")
     child = "from trl import SFTTrainer; print(SFTTrainer.__init__.__code__.co_filename)"

@@ -114,6 +114,7 @@ def test_a_killed_rank_ends_the_run(endless_demo):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.long
 def test_ranks_do_not_outlive_a_killed_demo(endless_demo):
     demo, ranks = endless_demo
     demo.kill()

@@ -112,6 +112,7 @@ def test_enable_fails_at_exit_if_neither_the_launcher_nor_a_worker_built_a_model
     assert "no Megatron-Core model was built" in done.stderr
 
 
+@pytest.mark.long
 def test_a_launcher_may_leave_the_model_to_a_worker():
     rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     worker = (

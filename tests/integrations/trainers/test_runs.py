@@ -256,6 +256,7 @@ torch.testing.assert_close(model.state_dict(), torch.load(sys.argv[2]), rtol=0, 
 @pytest.mark.parametrize(
     "script", cases({"packing": PACKING}, {"padded": Script(), "LoRA": replace(PACKING, lora={})})
 )
+@pytest.mark.long
 def test_a_resumed_run_ends_on_the_same_weights_which_load_without_us(two, script, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "optim": "adamw_torch"}
     script = script.with_args(output_dir=str(tmp_path), learning_rate=0.01, **saving)
