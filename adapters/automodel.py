@@ -10,6 +10,7 @@ from torch.nn import Conv1d, Module
 
 PACKAGE, TESTED_RELEASE = "nemo_automodel", "0.7.0"
 UNUSED_OFFSET = -1000  # It fills the offsets of a step's microbatches up to one count.
+NEAT_DOCUMENTS = "_packed_seq_ids"  # In a dense batch whose rows hold several documents.
 
 
 class Hook(NamedTuple):

@@ -98,14 +98,17 @@ def _cut_rows(
     model: Any,
     cut: Callable[..., tuple[Any, Batch, Any]],
     cp_mesh: Any,
-    *args: Any,
+    tp_mesh: Any,
+    given: Batch,
     **kwargs: Any,
 ) -> tuple[Any, Batch, Any]:
     """Automodel cuts each row of a dense batch in zigzag, which is also its balanced layout."""
     has_cp = cp_mesh is not None and cp_mesh.size() > 1
     if has_cp and layout not in (ZIGZAG, BALANCED):
         raise cannot_follow(layout, "Automodel cuts a dense batch in zigzag", "Pack the batches")
-    context, batch, placement = cut(cp_mesh, *args, **kwargs)
+    if has_cp:
+        _refuse_lost_mask(given)
+    context, batch, placement = cut(cp_mesh, tp_mesh, given, **kwargs)
     if not any(map(adapter.packs_only, model.modules())):
         return context, batch, placement
     if not has_cp:
@@ -119,6 +122,21 @@ def _cut_rows(
     rows = len(batch["labels"]) // turns
     masks = functools.partial(Mask.documents, np.arange(rows + 1) * placement.padded_seq_len)
     return context, _with_packs(batch, (Pack(masks, cp_mesh, ZIGZAG),)), placement
+
+
+def _refuse_lost_mask(batch: Batch) -> None:
+    """Automodel's cut drops the `attention_mask`, which is harmless only with right padding."""
+    if adapter.NEAT_DOCUMENTS in batch:
+        raise SwitchError(
+            "Under CP, Automodel drops the mask of a pack with packing_strategy: neat, so its "
+            "documents would see each other. Set packed_sequence.packing_strategy to thd."
+        )
+    mask = batch.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 2 and (mask[:, 1:] > mask[:, :-1]).any():
+        raise SwitchError(
+            "Under CP, Automodel drops the attention_mask, and this one hides more than the end of "
+            "a row. Pad on the right, and pack documents with packing_strategy: thd."
+        )
 
 
 def _with_packs(batch: Batch, packs: tuple[Pack, ...]) -> Batch:

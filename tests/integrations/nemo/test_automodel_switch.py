@@ -3,11 +3,14 @@
 import importlib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from te_cp_attention.adapters import automodel as adapter
-from te_cp_attention.integrations.automodel import disable, enable
+from te_cp_attention.config import Config
+from te_cp_attention.integrations.automodel import batches, disable, enable, layers
 from te_cp_attention.integrations.errors import SwitchError
 
 
@@ -63,3 +66,28 @@ def test_a_worker_inherits_the_switch(release, tmp_path):
     program = f"from {adapter.PARALLELIZE.module} import {adapter.PARALLELIZE.name} as hook\n"
     program += "assert hook.__wrapped__"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def cut_dense(batch, cp_size):
+    """With a stand-in for Automodel's sharder, which returns the batch as it is."""
+    layers.route_packs(model := torch.nn.Identity(), [], "zigzag")
+    theirs = SimpleNamespace(shard_batch=lambda _cp, _tp, batch: (None, batch, None))
+    arguments = {"model": model, "num_chunks": 1, "model_sharder": None, "is_thd": False}
+    sharder = batches.choose_sharder(Config(), lambda: theirs, arguments)
+    return sharder.shard_batch(SimpleNamespace(size=lambda: cp_size), None, batch)[1]
+
+
+@pytest.mark.parametrize(
+    ("key", "row", "complaint"),
+    [
+        ("_packed_seq_ids", [1, 1, 2, 0], "packing_strategy: neat"),
+        ("attention_mask", [1, 1, 2, 0], "hides more than the end"),
+        ("attention_mask", [False, True, True, True], "hides more than the end"),
+    ],
+)
+def test_a_mask_that_the_cut_would_drop_is_refused(key, row, complaint):
+    batch, right = {key: torch.tensor([row])}, {"attention_mask": torch.tensor([[1, 1, 0, 0]])}
+    with pytest.raises(SwitchError, match=complaint):
+        cut_dense(batch, cp_size=2)
+    assert cut_dense(batch, cp_size=1) is batch
+    assert cut_dense(right, cp_size=2) is right
