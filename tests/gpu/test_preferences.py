@@ -9,13 +9,16 @@ from tests.support.ranks import Pool
 from tests.support.trainers import stock_run
 
 SIZES = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.05}
-ARGS = {"max_steps": 1, "gradient_checkpointing": True, "max_grad_norm": 0}
+# Only a second step would show a weight that FSDP has left stale.
+ARGS = {"max_steps": 2, "gradient_checkpointing": True, "max_grad_norm": 0}
 SCRIPT = preferring("DPO", model=SIZES, args=ARGS, actions=("train",))
 
 
 def worst_error(seen, exact):
-    (gradients,), (wanted,) = seen["gradients"], exact["gradients"]
-    return max(((gradients[name] - x).norm() / x.norm()).item() for name, x in wanted.items())
+    steps = zip(seen["gradients"], exact["gradients"], strict=True)
+    return max(
+        ((ours[n] - x).norm() / x.norm()).item() for ours, one in steps for n, x in one.items()
+    )
 
 
 def test_gradients_are_as_close_as_those_of_one_process(target):
