@@ -105,7 +105,8 @@ def _mixers(device: torch.device, with_trials: bool) -> dict[str, dict[str, str]
 
 
 def _survey(config: Config, mixer_trials: bool = False) -> dict[str, Any]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # A tensor's device has an index, and the mixers' kernels need it.
+    device = torch.empty(0, device="cuda" if torch.cuda.is_available() else "cpu").device
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     library = cudnn.versions()
     problems = {
