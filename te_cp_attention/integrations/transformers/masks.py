@@ -8,7 +8,7 @@ from torch import Tensor
 from ...adapters.transformers import tunes_temperature
 from .batches import Batch
 from .documents import counted_by_number
-from .forwards import NAME, Forward, Tally, current
+from .forwards import NAME, Forward, Tally, comparing, current, group_of
 from .markers import Documents
 from .predicates import Rule, rule_of
 from .reading import whole_batch
@@ -102,6 +102,19 @@ def binding_of(request: Request, source: Batch | Documents, tally: Tally) -> Bin
     places = places_in_documents(batch) if request.needs_places else None
     shape, own_keys = (batch.rows, queries // batch.ranks.size), keys // batch.ranks.size
     return Binding(translate(rule, batch, queries, keys), shape, own_keys, places, batch, tally)
+
+
+def checked_binding(module: Any, mask: Any, step: str) -> Binding | None:
+    """The binding on the mask that `module` got. Under CP it must be one for shards."""
+    group, binding = group_of(module), mask.binding if isinstance(mask, CausalMask) else None
+    with comparing(group, step):
+        if group is not None and (binding is None or not binding.is_sharded):
+            raise NotImplementedError(
+                f"{type(module).__name__} cannot run on shards whose positions were never "
+                "gathered. Call the model or its decoder with a 2-D attention_mask, not the "
+                "decoder's forward or a layer."
+            )
+    return binding
 
 
 def masks_in(attention_mask: Any) -> list[Any]:

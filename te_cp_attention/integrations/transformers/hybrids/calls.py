@@ -8,24 +8,18 @@ from torch import Tensor
 
 from ....adapters.transformers import MIXER_MASK_ARGUMENTS, without_caches
 from ..batches import pack_in
-from ..forwards import MIXER, Mixing, comparing, group_of, mixing
+from ..forwards import MIXER, Mixing, mixing
 from ..host import host_function, on_host
 from ..inputs import Call
-from ..masks import CausalMask
+from ..masks import checked_binding
 
 
 def call_mixer(mixer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from transformers import Cache
 
     key = next((x for x in MIXER_MASK_ARGUMENTS if x in kwargs), "")
-    mask, group, name = kwargs.get(key), group_of(mixer), type(mixer).__name__
-    binding = mask.binding if isinstance(mask, CausalMask) else None
-    with comparing(group, "a mixer"):
-        if group is not None and (binding is None or not binding.is_sharded):
-            raise NotImplementedError(
-                f"{name} cannot run on shards whose positions were never gathered. Call the model "
-                "or its decoder with a 2-D attention_mask, not the decoder's forward or a layer."
-            )
+    mask, name = kwargs.get(key), type(mixer).__name__
+    binding = checked_binding(mixer, mask, "a mixer")
     if mask is None or binding is None:
         return plain(*args, **kwargs)
     # Our functions never read padding, but another library's would, on the rows that it may run.

@@ -6,10 +6,10 @@ import torch
 
 from ....adapters.transformers import SLIDING_LAYER, cache_in, without_caches
 from ....adapters.transformers_sparse import CACHE, COUNTS, is_sparse, pool_of
-from ..forwards import NAME, comparing, group_of
+from ..forwards import NAME
 from ..hybrids.masks import note_unfilled
 from ..inputs import Call, by_name
-from ..masks import CausalMask
+from ..masks import CausalMask, checked_binding
 from .masks import window_as_tensor, window_of
 from .running import Attending, attending
 
@@ -22,17 +22,10 @@ def call_layer(layer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str,
 
 @torch.compiler.disable
 def _call(layer: Any, plain: Call, given: dict[str, Any]) -> Any:
-    masks, x, group = given["attention_mask"], given["hidden_states"], group_of(layer)
+    masks, x = given["attention_mask"], given["hidden_states"]
     has_window = pool_of(layer) is not None
     mask = masks[COUNTS] if has_window else masks
-    binding = mask.binding if isinstance(mask, CausalMask) else None
-    with comparing(group, "a sparse layer"):
-        if group is not None and (binding is None or not binding.is_sharded):
-            raise NotImplementedError(
-                f"{type(layer).__name__} cannot run on shards whose positions were never gathered. "
-                "Call the model or its decoder with a 2-D attention_mask, not the decoder's "
-                "forward or a layer."
-            )
+    binding = checked_binding(layer, mask, "a sparse layer")
     if binding is None:  # It has transformers' own counts, as in generation.
         if has_window and isinstance(masks[SLIDING_LAYER], CausalMask):
             masks = masks | {SLIDING_LAYER: window_as_tensor(masks[SLIDING_LAYER], x)}
