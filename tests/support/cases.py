@@ -10,7 +10,7 @@ import torch
 
 from te_cp_attention import DotProductAttention, shard
 from te_cp_attention.backends.selection import forget_choices, record_kernels
-from te_cp_attention.runtime.plans import forget_plans
+from te_cp_attention.runtime.plans import forget_plans, recent_calls
 from tests.support import oracle
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p", "auto")
@@ -307,9 +307,10 @@ def _run_dirty(place, case, target, comm_type):
 
 
 def forget_kernels():
-    """Their trials, their order, and the plans that were made for them."""
+    """Their trials, their order, their plans, and the calls that would be planned again ahead."""
     forget_choices()
     forget_plans()
+    recent_calls.clear()
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from te_cp_attention import Mask, Partition, attend, convolve, recur
 from te_cp_attention.ahead import plan_ahead
 from te_cp_attention.mixers import convolution, passes, recurrent
 from te_cp_attention.runtime import plans
+from tests.support.cases import forget_kernels
 from tests.support.cudnn_stand_in import launches_of_cudnn
 from tests.support.threads import Threads
 
@@ -33,8 +34,9 @@ def plans_made(offsets, is_planned):
 
 @pytest.fixture(autouse=True)
 def after_one_batch():
-    plans.forget_plans()
+    forget_kernels()
     passes.forget_mixer_plans()
+    passes.recent_mixers.clear()
     assert plans_made([0, 7, 20], is_planned=False) == [2, 1, 1]
 
 
