@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 CACHES = "past_key_values", "cache"  # as 5.17 and 5.27 call it
+SHARED_KEYS = "shared_kv_states"  # a layer's argument: the dict where it leaves or finds K and V
 
 # Integers that a processor makes for each token.
 TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
@@ -78,6 +79,12 @@ def shortest_reach(config: Any) -> int | None:
     names = *WINDOW, *CHUNK
     reaches = [getattr(config, name) for name in names if getattr(config, name, None)]
     return min(reaches) if reaches else None
+
+
+def shares_keys(config: Any) -> bool:
+    """Some layers of Gemma 3n, Gemma 4 and Mistral Large 4 take an earlier layer's K and V."""
+    sources = getattr(config, "kv_source_layers", None) or ()
+    return bool(getattr(config, "num_kv_shared_layers", 0)) or len(set(sources)) < len(sources)
 
 
 def tunes_temperature(owner: Any) -> bool:

@@ -38,8 +38,13 @@ from tests.support.tiny_models import tiny_configs, tiny_model
 
 pytestmark = pytest.mark.cpu
 
-GLM, V4, QWEN = "glm_moe_dsa", "deepseek_v4", "qwen4_moe_text"
-LATENT = "deepseek_v32", GLM, "hy_v4", "mistral_large4", "dots3_note_text", "axk2", "glm5_next"
+GLM, V4, QWEN, MISTRAL = "glm_moe_dsa", "deepseek_v4", "qwen4_moe_text", "mistral_large4"
+LATENT = "deepseek_v32", GLM, "hy_v4", MISTRAL, "dots3_note_text", "axk2", "glm5_next"
+GEMMA4_SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
 
 
 def families(*short):
@@ -163,8 +168,8 @@ def test_no_square_is_built_and_the_latents_are_prefetched_and_never_expanded(ne
     newest.run(2, makes_no_square, family)
 
 
-def recomputes_its_own_batch(place, family, is_reentrant):
-    model, batches = built(family).train(), [pack_of(LENGTHS), pack_of([2, 3, 19])]
+def recomputes_its_own_batch(place, family, is_reentrant, changes):
+    model, batches = built(family, **changes).train(), [pack_of(LENGTHS), pack_of([2, 3, 19])]
     for group in None, place.group:
         checkpointed = copy.deepcopy(model)
         checkpointed.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
@@ -177,9 +182,35 @@ def recomputes_its_own_batch(place, family, is_reentrant):
 @pytest.mark.parametrize("is_reentrant", [False, long(True)])
 @pytest.mark.parametrize("family", families(GLM))
 def test_a_recompute_finds_its_own_microbatch(newest, family, is_reentrant):
-    if is_reentrant and family == "mistral_large4":
-        pytest.skip("transformers hands its shared latents past a reentrant checkpoint")
-    newest.run(2, recomputes_its_own_batch, family, is_reentrant)
+    if is_reentrant and family == MISTRAL:
+        pytest.skip("its shared latents are refused, as the next tests show")
+    newest.run(2, recomputes_its_own_batch, family, is_reentrant, {})
+
+
+def test_a_recompute_reads_the_latents_of_its_own_source_layer(newest):
+    two_sources = {"kv_source_layers": [0, 0, 2, 2], "no_rope_layers": [1] * 4}
+    newest.run(2, recomputes_its_own_batch, MISTRAL, False, two_sources)
+
+
+def refuses_to_lose_shared_gradients(place, family, changes):
+    model = built(family, **changes).train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    inputs = pack_of(LENGTHS).inputs | {"use_cache": False}
+    with refused("use_reentrant=True"):
+        model(**inputs)
+    with torch.no_grad():  # Nothing is lost here.
+        assert model(**inputs).logits.isfinite().all()
+    set_context_parallel_group(model, place.group)
+    with refused("use_reentrant=True"):
+        model(**sharded(inputs, place.group)[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [(MISTRAL, {}), ("gemma3n_text", {}), ("gemma4_text", GEMMA4_SHARING)],
+)
+def test_layers_that_share_keys_refuse_a_reentrant_recompute(newest, family, changes):
+    newest.run(2, refuses_to_lose_shared_gradients, family, changes)
 
 
 def under_autocast(place, family):

@@ -12,6 +12,7 @@ from .callers import unseen_markers, unseen_masks
 from .forwards import NAME, Tally, comparing, current, group_of, mark_of
 from .markers import documents_in
 from .masks import Binding, CausalMask, binding_of
+from .shared_keys import refuse_lost_gradients
 
 
 def unsupported(module: Any, mask: Any, others: dict[str, Any]) -> str:
@@ -89,6 +90,7 @@ def attend(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     group, comm_type = group_of(module), "auto"
     with comparing(group, "attention") as facts:
+        refuse_lost_gradients(module)
         if what := unsupported(module, attention_mask, others):
             raise refusal_of(module, what)
         binding = _binding(module, attention_mask, group is not None, others)

@@ -100,6 +100,7 @@ class Forward:
     given: dict[str, Any]  # the arguments by name
     outer: "Forward | None"
     tally: Tally
+    has_gradients: bool  # when it began. A reentrant checkpoint turns them off inside.
     batch: Batch | None = None  # under CP, from the gather of a model around the decoder
     is_whole: bool = False  # That model runs on whole rows.
     source: Batch | Documents | None = None  # of the masks, once the decoder has been called
@@ -246,7 +247,7 @@ def running() -> list[Forward]:
 def entering(given: dict[str, Any], group: dist.ProcessGroup | None) -> Iterator[Forward]:
     """With `check_ranks=True`, an error anywhere in the call reaches the other ranks."""
     outer = current()
-    forward = Forward(given, outer, outer.tally if outer else Tally())
+    forward = Forward(given, outer, outer.tally if outer else Tally(), torch.is_grad_enabled())
     if outer and group is not None:
         forward.batch, forward.is_whole, forward.source = outer.batch, outer.is_whole, outer.source
     _thread.forward = forward

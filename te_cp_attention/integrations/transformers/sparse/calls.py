@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from ....adapters.transformers import SLIDING_LAYER, cache_in, without_caches
+from ....adapters.transformers import SHARED_KEYS, SLIDING_LAYER, cache_in, without_caches
 from ....adapters.transformers_sparse import CACHE, COUNTS, is_sparse, pool_of
 from ..forwards import NAME
 from ..hybrids.masks import note_unfilled
 from ..inputs import Call, by_name
 from ..masks import CausalMask, checked_binding
+from ..shared_keys import as_first_seen, refuse_lost_gradients
 from .masks import window_as_tensor, window_of
 from .running import Attending, attending
 
@@ -22,6 +23,9 @@ def call_layer(layer: Any, plain: Call, args: tuple[Any, ...], kwargs: dict[str,
 
 @torch.compiler.disable
 def _call(layer: Any, plain: Call, given: dict[str, Any]) -> Any:
+    refuse_lost_gradients(layer)
+    if SHARED_KEYS in given:
+        given = given | {SHARED_KEYS: as_first_seen(layer, given[SHARED_KEYS])}
     masks, x = given["attention_mask"], given["hidden_states"]
     has_window = pool_of(layer) is not None
     mask = masks[COUNTS] if has_window else masks
