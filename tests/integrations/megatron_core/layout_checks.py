@@ -182,6 +182,8 @@ def check_each_token_gets_its_successor_and_gradients_go_back():
 
 
 def experts_without_te():
+    if logging := sys.modules.get("megatron.core.transformer.moe.moe_logging"):  # from 0.18
+        logging.destroy_moe_metrics_tracker()  # The first model sizes it.
     return mock.patch.object(moe_utils, "te_general_gemm", None, create=True)  # unset without TE
 
 
