@@ -11,6 +11,9 @@ else
 NO_LINTERS := $(shell $(PYTHON) -c "import mypy, ruff" 2>/dev/null || echo yes)
 endif
 
+# Many images set this. Each process of the tests would then compile Megatron and us anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-oldest-torch lint demo sweep
 
 test: lint

@@ -55,6 +55,7 @@ def test_the_hybrid_demo_matches_stock_megatron():
     assert "runs through convolve and recur: 2 x GatedDeltaNet" in done.stdout
 
 
+@pytest.mark.long
 @pytest.mark.fused
 def test_a_shared_prompt_gives_the_gradients_of_the_repeated_one(target):
     options = ["--prompt=65", "--answers=3", "--answer=16", f"--device={target.device}"]

@@ -11,7 +11,7 @@ from tests.support.tiny_models import tiny_configs, tiny_model
 from tests.support.trainers import Script, assert_same_run, run, stock_run
 
 FAMILIES = "gemma3", "gemma4", "paligemma", "llama4", "llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"
-SHORT = ("Trainer", "qwen2_vl"), ("SFTTrainer", "llava")
+SHORT = "Trainer", "qwen2_vl"
 ROUTED = (
     *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "olmoe", "gpt_oss", "ernie4_5_moe"),
     *("glm4v_moe", "minimax_m2", "flex_olmo"),
@@ -51,7 +51,7 @@ def with_routers(family, kind, given):
 @pytest.mark.parametrize(
     ("trainer", "family"),
     [
-        (pytest.param if (trainer, family) in SHORT else long)(trainer, family)
+        (pytest.param if (trainer, family) == SHORT else long)(trainer, family)
         for trainer in ("Trainer", "SFTTrainer")
         for family in FAMILIES
         if (trainer, family) != ("SFTTrainer", "llama4")  # TRL 1.20 fails on it by itself.
